@@ -1,0 +1,51 @@
+"""Exact k-nearest-neighbour search across many GPUs, on Dask.
+
+The names in ``__all__`` are the public interface. Every submodule is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mgknn import settings as settings
+from mgknn.errors import ClusterError, DataLostError, DeadlineError, WorkerCrashError
+
+if TYPE_CHECKING:
+    from mgknn.cluster.launch import local_cluster
+    from mgknn.estimators.classifier import KNeighborsClassifier
+    from mgknn.estimators.nearest import NearestNeighbors
+    from mgknn.estimators.regressor import KNeighborsRegressor
+    from mgknn.index import Index
+
+__version__ = "0.1.0"
+__all__ = [
+    "ClusterError",
+    "DataLostError",
+    "DeadlineError",
+    "Index",
+    "KNeighborsClassifier",
+    "KNeighborsRegressor",
+    "NearestNeighbors",
+    "WorkerCrashError",
+    "local_cluster",
+]
+
+# Loaded on first use, so that a restarted worker is back without importing scikit-learn.
+_HOMES = {
+    "Index": "index",
+    "KNeighborsClassifier": "estimators.classifier",
+    "KNeighborsRegressor": "estimators.regressor",
+    "NearestNeighbors": "estimators.nearest",
+    "local_cluster": "cluster.launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mgknn' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mgknn.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

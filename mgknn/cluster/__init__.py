@@ -1,0 +1,1 @@
+"""Shards on Dask workers. docs/architecture.md shows how the parts fit."""

@@ -1,0 +1,217 @@
+"""The scheduler plugin: it knows every index, and answers clients' and workers' questions."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from distributed import SchedulerPlugin
+
+from mgknn.cluster import calls, dask_api
+from mgknn.cluster.calls import Line
+from mgknn.cluster.faults import Fault, Kind
+from mgknn.cluster.messages import Route, Spec
+from mgknn.cluster.roster import Entry, Roster
+from mgknn.cluster.watchdog import POLL, Watchdog
+from mgknn.settings import Limits
+from mgknn.shards import CLOSED
+
+NAME = "mgknn"
+RELEASE = "mgknn-release"
+
+
+class Lease:
+    """Keeps an index alive. It pickles as the one lease on that index in the receiving process.
+
+    The graph of a lazy result holds one, so the scheduler has it for as long as it has the tasks.
+    """
+
+    held: ClassVar[weakref.WeakValueDictionary[str, Lease]] = weakref.WeakValueDictionary()
+
+    def __init__(self, index: str) -> None:
+        self.index = index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _lease_on, (self.index,)
+
+
+def _lease_on(index: str) -> Lease:
+    return Lease.held.setdefault(index, Lease(index))
+
+
+@dataclass(frozen=True)
+class Readiness:
+    """How a fit stands once there is nothing more to wait for."""
+
+    #: Shards that have to be sent again.
+    missing: tuple[int, ...] = ()
+    warnings: tuple[str, ...] = ()
+    #: Why no worker can take the index.
+    fault: Fault | None = None
+
+
+class Catalog(SchedulerPlugin):
+    def start(self, scheduler: Any) -> None:  # type: ignore[override]
+        self._scheduler, self._roster = scheduler, Roster()
+        self._watchdog = Watchdog(scheduler, self._roster)
+        self._one_suspect = asyncio.Lock()
+        offered: list[Any] = [self.reserve, self.define, self.ready, self.outage, self.route]
+        offered += [self.relay, self.status, self.drop, self.leave]
+        dask_api.add_handlers(scheduler, calls.handlers({f.__name__: f for f in offered}))
+        dask_api.add_stream_handler(scheduler, RELEASE, self._release)
+        dask_api.surround_retirement(scheduler, self.leave, self._stay)
+        dask_api.spare_restarting_workers(scheduler)
+        for address in scheduler.workers:
+            self._watchdog.joined(address)
+        self._housekeeping = asyncio.create_task(self._keep_house())
+
+    async def before_close(self) -> None:
+        self._housekeeping.cancel()
+        self._watchdog.close()
+
+    def add_worker(self, scheduler: Any, worker: str) -> None:
+        self._watchdog.joined(worker)
+
+    def remove_worker(self, scheduler: Any, worker: str, **_: Any) -> None:
+        self._watchdog.left(worker)
+
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        self._forget([i for i, entry in self._roster.entries.items() if entry.owner == client])
+
+    def _forget(self, indexes: list[str]) -> None:
+        for index in indexes:
+            self._roster.entries.pop(index, None)
+        self._watchdog.replan(wake=bool(indexes))
+
+    def _release(self, index: str, grace: float, **_: Any) -> None:
+        if entry := self._roster.entries.get(index):
+            entry.expires = time.monotonic() + grace
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(self._watchdog.limits.tick)
+            with suppress(ValueError):  # A bad setting is reported to the next fit.
+                self._watchdog.limits = Limits.current()
+            now, entries = time.monotonic(), self._roster.entries.items()
+            released = [index for index, entry in entries if entry.expires and entry.expires < now]
+            self._forget([index for index in released if index not in Lease.held])
+
+    def _entry(self, index: str) -> Entry:
+        if index not in self._roster.entries:
+            raise Fault(Kind.REFUSED, detail=f"{CLOSED} (Or the client that fitted it has gone.)")
+        return self._roster.entries[index]
+
+    async def _until(self, condition: Callable[[], object], seconds: float = float("inf")) -> None:
+        end = time.monotonic() + seconds
+        while not condition() and time.monotonic() < end:
+            await asyncio.sleep(POLL / 2)
+
+    async def _fresh_reports(self, seconds: float) -> None:
+        """Wait for news from each worker that is not known to be in trouble."""
+        now, seats = time.monotonic(), self._roster.seats.values()
+        self._watchdog.wake()
+        await self._until(
+            lambda: all(s.asked >= now or s.trouble or not s.address for s in seats), seconds
+        )
+
+    async def reserve(self, index: str, owner: str, limits: Limits) -> int | Readiness:
+        """Begin a fit, and return the number of workers that it can count on."""
+        try:
+            self._watchdog.limits = Limits.current()
+        except ValueError as error:
+            raise Fault(Kind.REFUSED, detail=f"On the scheduler: {error}") from None
+        if owner not in self._scheduler.clients:
+            raise Fault(Kind.REFUSED, detail="The client is no longer connected to the scheduler.")
+        self._roster.entries[index] = Entry(owner, limits.kill)
+        seats = self._roster.seats.values()
+        await self._fresh_reports(limits.recovery)
+        await self._until(
+            lambda: any(s.up for s in seats) or self._common_exception(), limits.recovery
+        )
+        if not any(seat.up for seat in seats):
+            return Readiness(fault=self._common_exception() or Fault(Kind.UNREACHABLE))
+        return max(1, sum(not (seat.trouble or seat.leaving) for seat in seats))
+
+    def _common_exception(self) -> Fault | None:
+        """What was raised, if no worker could start the plugin (mgknn is not installed, say)."""
+        faults = [seat.trouble for seat in self._roster.seats.values()]
+        return faults[0] if faults and all(f and f.kind is Kind.RAISED for f in faults) else None
+
+    async def define(self, spec: Spec) -> None:
+        self._entry(spec.id).spec = spec
+        self._watchdog.replan()
+
+    async def outage(self) -> tuple[bool, Fault | None]:
+        """Whether any worker is up, and the trouble of one that is not."""
+        seats = self._roster.seats.values()
+        return any(s.up for s in seats), next((s.trouble for s in seats if s.trouble), None)
+
+    async def ready(self, index: str, limits: Limits) -> Readiness:
+        """Wait until the workers that are up have made their copies and loaded their shards."""
+        await self._fresh_reports(limits.recovery)
+        roster, seats = self._roster, self._roster.seats.values()
+        while True:
+            entry = self._entry(index)
+            faults = [fault for _, fault in entry.barred.values()]
+            refusals = [fault for fault in faults if fault.kind is Kind.REFUSED]
+            if refusals or (faults and not any(entry.placement)):
+                return Readiness(fault=(refusals or faults)[0])
+            shards = range(len(entry.placement))
+            if missing := tuple(shard for shard in shards if not roster.holders((index, shard))):
+                return Readiness(missing)
+            if not any(seat.up and index in roster.orders(seat).building for seat in seats):
+                entry.ready = True
+                notes = ((seat.address, seat.report.warnings.get(index)) for seat in seats)
+                return Readiness(warnings=tuple(f"Worker {w}: {note}" for w, note in notes if note))
+            await asyncio.sleep(POLL / 2)
+
+    async def route(self, index: str, fault: Fault | None) -> Route:
+        """`fault` ended the caller's last attempt."""
+        self._entry(index)
+        if fault is not None:
+            self._watchdog.record("retry", f"an attempt failed: {fault.headline}", [index])
+            self._watchdog.wake()
+        return self._roster.route(index, time.monotonic())
+
+    async def relay(
+        self, address: str, limits: Limits, connect: float, alone: bool, op: str, *arguments: object
+    ) -> Any:
+        """Call a worker for a caller that cannot reach it, or whose query has to run `alone`."""
+        async with self._one_suspect if alone else nullcontext():
+            if address not in self._scheduler.workers:
+                raise Fault(Kind.UNREACHABLE, address)
+            return await Line(self._scheduler, address, limits, connect=connect).call(
+                op, *arguments
+            )
+
+    async def status(self, index: str) -> dict[str, Any]:
+        await self._fresh_reports(1)
+        self._entry(index)
+        return self._roster.status(index)
+
+    async def drop(self, index: str) -> None:
+        """Returns once the workers that are up have freed it."""
+        await self._fresh_reports(1)
+        self._forget([index])
+        seats = self._roster.seats.values()
+        await self._until(
+            lambda: not any(seat.up and index in seat.report.indexes for seat in seats),
+            self._watchdog.limits.stall,
+        )
+
+    async def leave(self, address: str) -> None:
+        """Returns once the seat holds no last copy, or nobody is left to take one."""
+        if seat := self._roster.seat_at(address):
+            seat.leaving = True
+            self._watchdog.replan()
+            await self._until(lambda: not (seat.up and self._roster.last_copies_on(seat)))
+
+    def _stay(self, address: str) -> None:
+        if seat := self._roster.seat_at(address):
+            seat.leaving = False
+            self._watchdog.replan()

@@ -1,0 +1,160 @@
+"""Every use of ``distributed``'s semi-internal interface, so that an upgrade touches one module."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager
+from functools import partial
+from typing import Any
+
+from distributed import LocalCluster, Nanny
+from distributed.core import Status, send_recv
+from distributed.deploy.cluster import Cluster
+from distributed.protocol.serialize import Serialize, Serialized, ToPickle, deserialize
+
+#: What a handler returns when there is nobody left to answer.
+NO_REPLY = Status.dont_reply
+
+
+def add_handlers(server: Any, handlers: Mapping[str, Callable[..., Any]]) -> None:
+    server.handlers.update(handlers)
+
+
+def add_stream_handler(scheduler: Any, op: str, handler: Callable[..., None]) -> None:
+    scheduler.stream_handlers[op] = handler
+
+
+def send_on_stream(client: Any, op: str, **fields: object) -> None:
+    """Send behind the graphs that `client` has submitted. Safe from any thread or finaliser."""
+    if client.status == "running":
+        client._send_to_scheduler({"op": op, **fields})
+
+
+def event_loop(node: Any) -> asyncio.AbstractEventLoop:
+    """Of a client, scheduler, worker or nanny."""
+    loop: asyncio.AbstractEventLoop = node.loop.asyncio_loop
+    return loop
+
+
+def scheduler_address(node: Any) -> str:
+    return str(node.scheduler.address)
+
+
+def is_running(node: Any) -> bool:
+    """Whether a client or a worker is still in touch with its scheduler."""
+    return node.status not in ("closing", "closed", Status.closing, Status.closed, Status.failed)
+
+
+@asynccontextmanager
+async def connection(node: Any, address: str, timeout: float) -> AsyncIterator[Any]:
+    """A comm from `node`'s pool. After any failure it is cut, so no late message is ever read."""
+    try:
+        comm = await node.rpc.connect(address, timeout=timeout)
+    except RuntimeError as error:  # The pool has been closed.
+        raise OSError(str(error)) from error
+    try:
+        yield comm
+    except BaseException:
+        comm.abort()
+        raise
+    finally:
+        node.rpc.reuse(address, comm)
+
+
+def wrap(value: object) -> object:
+    """Arrays inside travel as separate frames, with no copy."""
+    return ToPickle(value)
+
+
+def unwrap(value: Any) -> Any:
+    """A scheduler's comms leave some values serialised, and in-process ones leave them wrapped."""
+    if isinstance(value, Serialized):
+        return deserialize(value.header, value.frames)
+    return value.data if isinstance(value, ToPickle | Serialize) else value
+
+
+async def run_remotely(comm: Any, function: Callable[..., Any], *arguments: object) -> Any:
+    """Run an importable function on a worker or a nanny, which it receives as ``dask_worker``."""
+    reply = await send_recv(
+        comm, op="run", function=pickle.dumps(function), args=pickle.dumps(arguments)
+    )
+    if reply["status"] == "OK":
+        return unwrap(reply["result"])
+    raise RuntimeError(f"{reply['traceback_text']}{reply['exception_text']}")
+
+
+async def add_scheduler_plugin(comm: Any, plugin: object, name: str) -> None:
+    blob = pickle.dumps(plugin)
+    await send_recv(comm, op="register_scheduler_plugin", plugin=blob, name=name, idempotent=True)
+
+
+async def add_plugin(node: Any, plugin: object, name: str) -> None:
+    """Add a plugin to the worker or nanny that this runs on."""
+    reply = await node.plugin_add(plugin=plugin, name=name)
+    if reply["status"] != "OK":
+        node.plugins.pop(name, None)
+        raise RuntimeError(f"{reply['traceback_text']}{reply['exception_text']}")
+
+
+def work_directory(node: Any) -> Any:
+    """A locked folder in Dask's scratch space, which Dask purges if this process is killed."""
+    return node._workspace.new_work_dir(prefix="mgknn-")
+
+
+def running_tasks(worker: Any) -> int:
+    return len(worker.state.executing) + len(worker.state.long_running)
+
+
+def surround_run(worker: Any, around: Callable[[], AbstractContextManager[None]]) -> None:
+    """Have ``client.run`` enter `around` on this worker."""
+    original = worker.handlers["run"]
+
+    async def run(comm: Any, **message: Any) -> Any:
+        with around():
+            return await original(comm, **message)
+
+    worker.handlers["run"] = run
+
+
+def surround_retirement(
+    scheduler: Any, before: Callable[[str], Awaitable[None]], called_off: Callable[[str], None]
+) -> None:
+    """Await ``before(address)`` ahead of retiring a worker; Dask has no hook for that."""
+    original = scheduler._track_retire_worker
+
+    async def track(ws: Any, *arguments: Any, **keywords: Any) -> Any:
+        await before(ws.address)
+        outcome = await original(ws, *arguments, **keywords)
+        if outcome[1] != "OK":
+            called_off(ws.address)
+        return outcome
+
+    scheduler._track_retire_worker = track
+
+
+def spare_restarting_workers(scheduler: Any) -> None:
+    """Stop a ``LocalCluster`` around `scheduler` from closing a nanny that is still at work.
+
+    It does that to a nanny which has no worker 15 s after losing one, be it from a slow start or
+    a second crash, and the nanny's copies would go with it.
+    """
+    for cluster in list(LocalCluster._instances):
+        if isinstance(cluster, LocalCluster) and cluster.scheduler is scheduler:
+            cluster._update_worker_status = partial(_note_status, cluster)  # type: ignore[method-assign]
+
+
+def _note_status(cluster: Any, op: str, address: Any) -> None:
+    name = cluster.scheduler_info["workers"][address]["name"] if op == "remove" else None
+    nanny = cluster.workers.get(name)
+    if not isinstance(nanny, Nanny):
+        type(cluster)._update_worker_status(cluster, op, address)
+        return
+
+    def forget_if_closed() -> None:
+        if nanny.status == Status.closed and cluster.workers.get(name) is nanny:
+            del cluster.workers[name]
+
+    asyncio.get_running_loop().call_later(15, forget_if_closed)
+    Cluster._update_worker_status(cluster, op, address)

@@ -1,0 +1,44 @@
+"""What can go wrong with one attempt. Faults travel between processes, and never reach users."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+
+class Kind(enum.Enum):
+    UNREACHABLE = "could not be reached"
+    SILENT = "did not respond"
+    # These two befell a worker that had taken the request on.
+    CRASHED = "crashed"
+    STALLED = "stalled"
+    MOVED = "no longer has the shard"
+    RAISED = "raised an exception"
+    #: The request is wrong, and would be wrong anywhere.
+    REFUSED = "refused"
+
+
+@dataclass
+class Fault(Exception):
+    kind: Kind
+    worker: str = ""
+    phase: str = ""
+    shards: tuple[int, ...] = ()
+    detail: str = ""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Fault, (self.kind, self.worker, self.phase, self.shards, self.detail)
+
+    def located(self, worker: str, phase: str = "", shards: tuple[int, ...] = ()) -> Fault:
+        """With whatever it does not yet know filled in."""
+        where = self.worker or worker, self.phase or phase, self.shards or shards
+        return Fault(self.kind, *where, self.detail)
+
+    @property
+    def headline(self) -> str:
+        shards = f" of shard{'s' * (len(self.shards) > 1)} {', '.join(map(str, self.shards))}"
+        phase = f" during {self.phase}{shards * bool(self.shards)}" * bool(self.phase)
+        return f"worker {self.worker} {self.kind.value}{phase}"
+
+    def __str__(self) -> str:
+        return f"{self.headline}:\n{self.detail}" if self.detail else self.headline

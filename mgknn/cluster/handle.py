@@ -1,0 +1,102 @@
+"""The owner's handle on an index that lives on a cluster."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import uuid
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from distributed import Client, KilledWorker
+
+from mgknn.cluster import calls, catalog, dask_api
+from mgknn.cluster.link import Link
+from mgknn.cluster.messages import Spec
+from mgknn.cluster.remote import RemoteRows
+from mgknn.deadline import Deadline
+from mgknn.errors import ClusterError, WorkerCrashError
+from mgknn.settings import Limits
+
+#: Seconds that a dropped index is kept, for a graph on its way from another client.
+_GRACE = 2.0
+
+
+class RemoteShards:
+    rows: RemoteRows
+
+    def __init__(self, client: Client, deadline: Deadline) -> None:
+        self.client, self.id = client, uuid.uuid4().hex
+        self.link = Link(client, Limits.current())
+        # First, since a scheduler without the catalog would hang up on a release.
+        self.link.run(self.link.install(), deadline)
+        self._lease = catalog.Lease(self.id)
+        self._release = weakref.finalize(self._lease, _release, client, self.id)
+        self._release.atexit = False
+
+    def define(self, spec: Spec, deadline: Deadline) -> None:
+        self.ask("define", spec, deadline=deadline)
+        self.rows = RemoteRows.through(self.link, spec, self._lease)
+
+    def ask(self, op: str, *arguments: object, deadline: Deadline) -> Any:
+        return self.link.run(self.link.ask(op, *arguments), deadline)
+
+    def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
+        return self.gather(self.client.compute(collections, optimize_graph=False), deadline)
+
+    def gather(self, futures: list[Any], deadline: Deadline) -> list[Any]:
+        """Wait for Dask tasks, for as long as the cluster is fit to run them."""
+        try:
+            return self.link.run(self._gather(futures), deadline)
+        except KilledWorker as error:
+            raise WorkerCrashError(str(error)) from error
+
+    async def _gather(self, futures: list[Any]) -> list[Any]:
+        limits = self.link.limits
+        task = asyncio.ensure_future(self.client.gather(futures, asynchronous=True))
+        staffed = healthy = time.monotonic()
+        try:
+            while not (await asyncio.wait([task], timeout=2 * limits.tick))[0]:
+                any_up, trouble = await self.link.ask("outage")
+                now = time.monotonic()
+                # A silent worker may be loading the user's data, so it is given the long timeout.
+                staffed = now if any_up or trouble else staffed
+                healthy = healthy if trouble else now
+                if now - staffed > limits.recovery:
+                    raise ClusterError(no_workers(limits))
+                if now - healthy > limits.busy + limits.recovery:
+                    raise ClusterError(
+                        f"Dask tasks are held up, because {trouble.headline} and has not been "
+                        "replaced. Restart it, or let mgknn do so with the setting mgknn.kill."
+                    )
+            return list(task.result())
+        finally:
+            calls.abandon(task)
+
+    def status(self) -> dict[str, Any]:
+        return dict(self.ask("status", self.id, deadline=Deadline(None)))
+
+    def close(self) -> None:
+        """If the scheduler is out of reach, the index goes when the client does."""
+        self.rows.forget_route()
+        with suppress(ClusterError):
+            drop = self.link.ask("drop", self.id, silence=self.link.limits.stall)
+            self.link.run(drop, Deadline(None))
+
+    def abandon(self) -> None:
+        """Have a failed fit's shards freed, without waiting."""
+        self._release.detach()
+        _release(self.client, self.id, grace=0.0)
+
+
+def no_workers(limits: Limits) -> str:
+    return (
+        f"No worker became available within mgknn.recovery-timeout ({limits.recovery:g} s). "
+        "Start or scale the cluster."
+    )
+
+
+def _release(client: Client, index: str, grace: float = _GRACE) -> None:
+    with suppress(Exception):  # The client can close at any moment, and that frees the index too.
+        dask_api.send_on_stream(client, catalog.RELEASE, index=index, grace=grace)

@@ -1,0 +1,82 @@
+"""A worker's progress, in a memory-mapped file that its nanny can read whatever the worker does."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+MAX_LANES = 64
+
+_LANE = np.dtype(
+    [
+        ("since", "f8"),  # When the current step began on the monotonic clock; 0 when idle.
+        ("cpu", "f8"),  # The thread's CPU time then.
+        ("thread", "i8"),
+        ("slow", "i8"),
+        ("phase", "S16"),
+    ]
+)
+_LEDGER = np.dtype(
+    [
+        ("pid", "i8"),
+        ("tasks", "i8"),  # Dask tasks that are running.
+        ("others", "i8"),  # Plus one for each client.run; minus one for each task waiting on us.
+        ("lanes", _LANE, MAX_LANES),
+    ]
+)
+
+
+class Ledger:
+    def __init__(self, folder: Path, *, create: bool = False) -> None:
+        path = folder / "ledger"
+        if create:
+            # Replaced, not rewritten: truncating a mapped file would crash its reader.
+            record = np.zeros(1, _LEDGER)
+            record["pid"] = os.getpid()
+            path.with_suffix(".new").write_bytes(record.tobytes())
+            path.with_suffix(".new").replace(path)
+        self._record = np.asarray(np.memmap(path, _LEDGER, "r+" if create else "r", shape=1))
+        self.lanes = self._record["lanes"][0]
+        self._lock = threading.Lock()
+
+    @property
+    def pid(self) -> int:
+        return int(self._record["pid"][0])
+
+    def mark(self, lane: int, phase: str, slow: bool = False) -> None:
+        """From the lane's own thread: a step begins."""
+        now = time.monotonic(), time.thread_time()
+        self.lanes[lane] = (*now, threading.get_native_id(), slow, phase)
+
+    def clear(self, lane: int) -> None:
+        self.lanes["since"][lane] = 0
+
+    def count_tasks(self, running: int) -> None:
+        self._record["tasks"] = running
+
+    @contextmanager
+    def counting_others(self, change: int) -> Iterator[None]:
+        with self._lock:
+            self._record["others"] += change
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._record["others"] -= change
+
+    @property
+    def foreign_code_runs(self) -> bool:
+        return int(self._record["tasks"][0] + self._record["others"][0]) > 0
+
+    def overdue(self, seconds: float, slow_seconds: float) -> np.void | None:
+        """The oldest step that has outlasted its allowance, an ordinary one before a slow one."""
+        lanes = self.lanes.copy()
+        age = time.monotonic() - lanes["since"]
+        late = lanes[(lanes["since"] > 0) & (age >= np.where(lanes["slow"], slow_seconds, seconds))]
+        return min(late, key=lambda lane: (lane["slow"], lane["since"])) if len(late) else None

@@ -1,0 +1,121 @@
+"""A caller's way into the cluster, over the event loop and connections of a client or a worker."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import time
+from collections.abc import Coroutine
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, TypeVar
+
+from distributed import get_worker
+
+from mgknn.cluster import agent, catalog, clients, dask_api
+from mgknn.cluster.calls import Line
+from mgknn.cluster.faults import Fault, Kind
+from mgknn.cluster.retry import Attempt
+from mgknn.deadline import Deadline
+from mgknn.errors import ClusterError
+from mgknn.settings import Limits
+
+T = TypeVar("T")
+
+#: Seconds for which calls go through the scheduler once no worker could be reached directly.
+_RELAY_SPELL = 60.0
+
+
+class Link:
+    def __init__(self, node: Any, limits: Limits) -> None:
+        self.node, self.limits = node, limits
+        self._check_running()
+        self.scheduler = dask_api.scheduler_address(node)
+        self._relay_until = 0.0
+
+    @classmethod
+    def from_task(cls, scheduler: str, limits: Limits) -> Link:
+        try:
+            return cls(get_worker(), limits)
+        except ValueError:
+            return cls(clients.resolve(scheduler), limits)
+
+    def _check_running(self) -> None:
+        if not dask_api.is_running(self.node):
+            raise ClusterError(
+                "The Dask client is closed, or has lost its scheduler. Connect and fit again."
+            )
+
+    def run(self, work: Coroutine[Any, Any, T], deadline: Deadline) -> T:
+        """Wait for `work` on the event loop. However the wait ends, the work is dropped."""
+        future = None
+        try:
+            self._check_running()
+            deadline.step()
+            future = asyncio.run_coroutine_threadsafe(work, dask_api.event_loop(self.node))
+            with self._not_foreign():
+                while not concurrent.futures.wait([future], timeout=0.02).done:
+                    deadline.step()
+                    self._check_running()
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise ClusterError("The call was cancelled, because Dask is shutting down.") from None
+        finally:
+            with suppress(RuntimeError):  # The loop has been closed.
+                work.close() if future is None else future.cancel()
+
+    def _not_foreign(self) -> AbstractContextManager[None]:
+        """A task that only waits for us is no excuse for a stall of ours."""
+        plugin = getattr(self.node, "plugins", {}).get(agent.NAME)
+        return plugin.ledger.counting_others(-1) if plugin else nullcontext()
+
+    def _to_scheduler(self, silence: float) -> Line:
+        # A large graph can keep a scheduler silent for a while, so it gets longer than a worker.
+        return Line(self.node, self.scheduler, self.limits, silence=silence or self.limits.recovery)
+
+    def _scheduler_error(self, fault: Fault) -> Exception:
+        if fault.kind is Kind.REFUSED:
+            return ValueError(fault.detail)
+        advice = fault.detail or "Check that it is running; after a restart, fit again."
+        return ClusterError(f"The scheduler at {self.scheduler} {fault.kind.value}. {advice}")
+
+    async def install(self) -> None:
+        """Start the catalog, unless it is running."""
+        plugin = catalog.Catalog()
+        try:
+            line = self._to_scheduler(0)
+            await line.use(lambda comm: dask_api.add_scheduler_plugin(comm, plugin, catalog.NAME))
+        except Fault as fault:
+            raise self._scheduler_error(fault) from None
+
+    async def ask(self, op: str, *arguments: object, silence: float = 0) -> Any:
+        """Call the catalog."""
+        try:
+            return await self._to_scheduler(silence).call(op, *arguments)
+        except Fault as fault:
+            raise self._scheduler_error(fault) from None
+
+    async def tell(self, worker: str, attempt: Attempt, op: str, *arguments: object) -> Any:
+        """Call a worker, directly if that works. Raises `Fault` if the worker is to blame."""
+        alone = attempt.alone and op == "coordinate"
+        if not alone and time.monotonic() >= self._relay_until:
+            try:
+                line = Line(self.node, worker, self.limits, connect=attempt.connect)
+                return await line.call(op, *arguments)
+            except Fault as fault:
+                if fault.kind is not Kind.UNREACHABLE or fault.worker != worker:
+                    raise
+            reply = await self._relayed(worker, attempt, False, op, arguments)
+            self._relay_until = time.monotonic() + _RELAY_SPELL
+            return reply
+        return await self._relayed(worker, attempt, alone, op, arguments)
+
+    async def _relayed(
+        self, worker: str, attempt: Attempt, alone: bool, op: str, arguments: tuple[object, ...]
+    ) -> Any:
+        route = worker, self.limits, attempt.connect, alone
+        try:
+            return await self._to_scheduler(0).call("relay", *route, op, *arguments)
+        except Fault as fault:
+            if fault.worker == self.scheduler:
+                raise self._scheduler_error(fault) from None
+            raise

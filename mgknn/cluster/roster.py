@@ -1,0 +1,183 @@
+"""What the catalog knows, and the orders and routes that follow from it. No clock, no I/O."""
+
+from __future__ import annotations
+
+import zlib
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from mgknn.cluster.faults import Fault
+from mgknn.cluster.messages import Orders, Report, Route, ShardKey, Spec
+from mgknn.cluster.placement import Placement, place
+from mgknn.settings import Limits
+
+
+@dataclass(eq=False)
+class Seat:
+    """A nanny and its successive workers, which inherit each other's copies; or a lone worker."""
+
+    key: str
+    host: str
+    nanny: str | None
+    #: The worker's address; None between a worker and its replacement.
+    address: str | None = None
+    #: When it stopped being usable; None while it is.
+    down_since: float | None = None
+    trouble: Fault | None = None
+    leaving: bool = False
+    report: Report = field(default_factory=Report)
+    #: When the report was asked for.
+    asked: float = 0.0
+    #: Deaths in a row with loading or copying to do.
+    strikes: int = 0
+
+    @property
+    def up(self) -> bool:
+        return self.down_since is None
+
+    @property
+    def state(self) -> str:
+        if self.up:
+            return "leaving" if self.leaving else "up"
+        return "restarting" if not self.address else "unresponsive" if self.trouble else "joining"
+
+
+@dataclass
+class Entry:
+    """An index. It has no spec until its fit has measured the input."""
+
+    owner: str
+    allows_kills: bool
+    spec: Spec | None = None
+    placement: Placement = ()
+    #: Whether its fit has finished.
+    ready: bool = False
+    #: Seats on which loading or copying failed: until when they are passed over, and why.
+    barred: dict[str, tuple[float, Fault]] = field(default_factory=dict)
+    missing_since: dict[int, float] = field(default_factory=dict)
+    #: When it goes, once the owner has let go and no task refers to it.
+    expires: float | None = None
+    events: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=100))
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.seats: dict[str, Seat] = {}
+        self.entries: dict[str, Entry] = {}
+        self._holders: dict[ShardKey, list[Seat]] = {}
+
+    def seat_at(self, address: str) -> Seat | None:
+        """By its worker's address or its nanny's."""
+        return next((s for s in self.seats.values() if address in (s.address, s.key)), None)
+
+    def holders(self, key: ShardKey, *, up: bool = True) -> list[Seat]:
+        return [seat for seat in self._holders.get(key, ()) if seat.up or not up]
+
+    def replan(self, now: float, limits: Limits) -> None:
+        """Call after any change. A seat that is down keeps its place for one stall timeout, which
+        spares a worker that restarts promptly from any copying."""
+        members = []
+        for seat in list(self.seats.values()):
+            patient = seat.down_since is None or now - seat.down_since < limits.stall
+            if patient and not seat.leaving:
+                members.append(seat)
+            elif seat.address is None:
+                del self.seats[seat.key]
+        self._holders = {}
+        for seat in self.seats.values():
+            for key in seat.report.held:
+                self._holders.setdefault(key, []).append(seat)
+        for index, entry in self.entries.items():
+            if entry.spec is None:
+                continue
+            entry.barred = {seat: bar for seat, bar in entry.barred.items() if bar[0] > now}
+            # Each index breaks ties in its own order, so that small ones do not pile up.
+            members.sort(key=lambda seat: zlib.crc32(f"{index}{seat.key}".encode()))
+            hosts = {seat.key: seat.host for seat in members if seat.key not in entry.barred}
+            copies = [self.holders((index, s), up=False) for s in range(entry.spec.n_shards)]
+            have = [{seat.key for seat in seats} for seats in copies]
+            previous = entry.placement or tuple(() for _ in copies)
+            entry.placement = place(previous, hosts, have, entry.spec.replicas)
+            entry.missing_since = {
+                shard: entry.missing_since.get(shard, now)
+                for shard, seats in enumerate(copies)
+                if not any(seat.address for seat in seats)
+            }
+
+    def orders(self, seat: Seat) -> Orders:
+        report = seat.report
+        fetch: dict[ShardKey, tuple[str, ...]] = {}
+        serve, rest, drop = set(), set(), set()
+        for index, entry in self.entries.items():
+            for shard, seats in enumerate(entry.placement):
+                key = index, shard
+                if key not in report.held:
+                    if seat.key in seats and (sources := self._addresses(self.holders(key))):
+                        fetch[key] = sources
+                elif seats[:1] == (seat.key,):
+                    if key not in report.serving:
+                        serve.add(key)
+                # Nothing is given up until its successors are in place.
+                elif seats and self._serves(self.seats[seats[0]], key):
+                    if seat.key not in seats and {s.key for s in self.holders(key)} >= set(seats):
+                        drop.add(key)
+                    elif key in report.serving:
+                        rest.add(key)
+        specs = {index: spec for index, _ in (*fetch, *serve) if (spec := self.entries[index].spec)}
+        forget = report.indexes.difference(self.entries)
+        return Orders(fetch, frozenset(serve), frozenset(rest), frozenset(drop), forget, specs)
+
+    @staticmethod
+    def _serves(seat: Seat, key: ShardKey) -> bool:
+        return seat.up and key in seat.report.serving
+
+    @staticmethod
+    def _addresses(seats: list[Seat]) -> tuple[str, ...]:
+        return tuple(seat.address for seat in seats if seat.address)
+
+    def route(self, index: str, now: float) -> Route:
+        entry, up = self.entries[index], [seat for seat in self.seats.values() if seat.up]
+        holders, takers = [], []
+        for shard, seats in enumerate(entry.placement):
+            key, rank = (index, shard), {seat: place for place, seat in enumerate(seats)}
+            planned = sorted(up, key=lambda seat: rank.get(seat.key, len(rank)))
+            having = [seat for seat in planned if key in seat.report.held]
+            having.sort(key=lambda seat: key not in seat.report.serving)
+            holders.append(self._addresses(having))
+            takers.append(self._addresses(planned))
+        missing = {shard: now - since for shard, since in entry.missing_since.items()}
+        return Route(tuple(holders), tuple(takers), missing)
+
+    def last_copies_on(self, seat: Seat) -> bool:
+        """Whether a leaving seat has a copy that no staying one has yet, but one is to get."""
+        for index, shard in seat.report.held:
+            entry = self.entries.get(index)
+            wanted = entry and entry.placement and entry.placement[shard]
+            takers = wanted and any(self.seats[key].up for key in wanted)
+            if takers and all(other.leaving for other in self.holders((index, shard))):
+                return True
+        return False
+
+    def status(self, index: str) -> dict[str, Any]:
+        entry, shards = self.entries[index], []
+        assert entry.spec is not None
+        for shard in range(entry.spec.n_shards):
+            key = index, shard
+            copies = self.holders(key)
+            serving = [seat for seat in copies if self._serves(seat, key)]
+            where = {"copies": [*self._addresses(copies)], "serving": [*self._addresses(serving)]}
+            shards.append({"rows": entry.spec.span(shard), **where})
+        workers = {
+            seat.address or seat.key: {
+                "device": seat.report.devices.get(index),
+                "state": seat.state,
+                "answered": dict(seat.report.answered.get(index, {})),
+            }
+            for seat in self.seats.values()
+        }
+        wanted = min(entry.spec.replicas, sum(not seat.leaving for seat in self.seats.values()))
+        whole = all(len(shard["copies"]) >= wanted and shard["serving"] for shard in shards)
+        answers = all(shard["copies"] for shard in shards)
+        state = "unavailable" if not answers else "ok" if whole else "degraded"
+        return {"state": state, "shards": shards, "workers": workers, "events": list(entry.events)}

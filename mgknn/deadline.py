@@ -1,0 +1,29 @@
+"""The ``timeout`` of one call."""
+
+from __future__ import annotations
+
+import math
+import time
+from numbers import Real
+
+from mgknn.errors import DeadlineError
+from mgknn.search.pace import Pace
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and not (isinstance(timeout, Real) and float(timeout) > 0):
+        raise ValueError(f"timeout must be None or a positive number of seconds, not {timeout!r}.")
+
+
+class Deadline(Pace):
+    def __init__(self, timeout: float | None) -> None:
+        check_timeout(timeout)
+        self._timeout = timeout
+        self._end = math.inf if timeout is None else time.monotonic() + timeout
+
+    def step(self) -> None:
+        if time.monotonic() >= self._end:
+            raise DeadlineError(
+                f"The call did not finish within timeout={self._timeout} s, and was stopped. "
+                "Raise the timeout, or pass fewer rows at a time."
+            )

@@ -1,0 +1,1 @@
+"""The scikit-learn contract, and voting, over any index."""

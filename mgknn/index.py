@@ -1,0 +1,229 @@
+"""One interface to exact search, whether the rows are here or on workers."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+
+from mgknn.arrays import Array
+from mgknn.cluster import clients, loading
+from mgknn.deadline import Deadline
+from mgknn.inputs import dataset, partitions
+from mgknn.inputs.dataset import Description
+from mgknn.inputs.matrices import as_matrix, check_has_rows, in_gpu_memory
+from mgknn.inputs.targets import TargetKind
+from mgknn.local import LocalShards, compute_here
+from mgknn.queries import Output, Question
+from mgknn.search import devices
+from mgknn.search.metrics import Metric
+from mgknn.search.neighbors import Neighbors
+from mgknn.shards import CLOSED, Shards
+
+
+def _check_count(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} does not take {type(value)} value, enter integer value")
+    if int(value) < 1:
+        raise ValueError(f"Expected {name} > 0. Got {value}")
+    return int(value)
+
+
+class Index:
+    """Rows prepared for exact nearest-neighbour search. Make one with `Index.build`.
+
+    Examples
+    --------
+    >>> import mgknn
+    >>> with mgknn.Index.build([[0, 0], [3, 4], [6, 8]]) as index:
+    ...     index.search([[6, 8]], k=2)
+    (array([[0., 5.]]), array([[2, 1]]))
+    """
+
+    _shards: Shards
+    _described: Description
+    _metric: Metric
+    _device: str
+    _timeout: float | None
+    # The fitted input's kind.
+    _lazy: bool
+    _on_gpu: bool
+    _closed = False
+
+    def __init__(self) -> None:
+        raise TypeError("Make an Index with Index.build(X).")
+
+    @classmethod
+    def build(
+        cls,
+        X: Any,
+        metric: str = "euclidean",
+        *,
+        p: float = 2,
+        client: Any = None,
+        device: str = "auto",
+        replicas: int = 2,
+        timeout: float | None = None,
+    ) -> Self:
+        """Index the rows of `X`. The index keeps its own copy of them.
+
+        Parameters
+        ----------
+        X : NumPy, CuPy or Dask array of shape (n_rows, width)
+        metric : str
+            ``euclidean``, ``sqeuclidean``, ``cosine``, ``inner_product``, ``manhattan``,
+            ``chebyshev``, ``minkowski``, or one of scikit-learn's aliases for these.
+        p : float
+            The power of the minkowski metric.
+        client : distributed.Client or scheduler address, optional
+            Where to run. By default, on the current client if `X` is a Dask collection and there
+            is one, else in this process.
+        device : {"auto", "gpu", "cpu"}
+            Decided on each worker. ``"gpu"`` is an error where there is none.
+        replicas : int
+            Copies of each shard, at most one a worker.
+        timeout : float, optional
+            Seconds that this call, and each search, may take. Stalls are caught regardless.
+        """
+        return cls._build(
+            X, None, None, Metric.resolve(metric, p), client, device, replicas, timeout
+        )
+
+    @classmethod
+    def _build(
+        cls,
+        X: Any,
+        y: Any,
+        kind: TargetKind | None,
+        metric: Metric,
+        client: Any,
+        device: str,
+        replicas: int,
+        timeout: float | None,
+    ) -> Self:
+        deadline = Deadline(timeout)
+        devices.check_choice(device)
+        replicas = _check_count(replicas, "replicas")
+        self = cls.__new__(cls)
+        self._metric, self._device, self._timeout = metric, device, timeout
+        self._lazy = partitions.is_lazy(X)
+        X = partitions.lazy_matrix(X) if self._lazy else X
+        self._on_gpu = in_gpu_memory(X._meta if self._lazy else X)
+        client = clients.resolve(client, use_current=self._lazy)
+        if client is not None:
+            fit = loading.Fit(client, metric, device, replicas, deadline)
+            self._described, self._shards = fit.run(X, y, kind)
+            return self
+        if self._lazy:
+            self._described, block = partitions.gather(
+                X, y, kind, partial(compute_here, deadline=deadline)
+            )
+        else:
+            y = compute_here([y], deadline)[0] if partitions.is_lazy(y) else y
+            self._described, block = dataset.in_memory(X, y, kind)
+        self._shards = shards = LocalShards(block, metric, device)
+        shards.open(deadline, copy=True)
+        return self
+
+    def search(self, X: Any, k: int = 10) -> tuple[Any, Any]:
+        """Find each query's `k` nearest rows, ordered by (distance, position).
+
+        Parameters
+        ----------
+        X : NumPy, CuPy or Dask array of shape (n_queries, width), or None
+            With None, each indexed row is a query and is left out of its own neighbours.
+        k : int
+
+        Returns
+        -------
+        distances : float64 array of shape (n_queries, k)
+            For ``inner_product``, the products, largest first.
+        positions : int64 array of shape (n_queries, k)
+            Both are of the kind of `X`. Dask arrays are lazy, and partitioned like `X`.
+        """
+        return self._neighbors(X, self._checked_k(k, "k", X), self._timeout, "Index")
+
+    def _checked_k(self, k: object, name: str, X: Any) -> int:
+        count, n_rows = _check_count(k, name), self._described.n_rows
+        if count + (X is None) > n_rows:
+            raise ValueError(
+                f"Expected {name} {'<' if X is None else '<='} n_samples_fit, but {name} = "
+                f"{count}, n_samples_fit = {n_rows}: there are not that many rows to find."
+            )
+        return count
+
+    def _neighbors(self, X: Any, k: int, timeout: float | None, asker: str) -> tuple[Any, Any]:
+        finish = partial(_distances_and_positions, self._metric.name == "inner_product")
+        outputs = [Output((k,), np.float64), Output((k,), np.int64)]
+        distances, positions = self._ask(X, k, finish, outputs, timeout, asker)
+        return distances, positions
+
+    def _ask(
+        self,
+        X: Any,
+        k: int,
+        finish: Callable[[Neighbors], Sequence[Array]],
+        outputs: Sequence[Output],
+        timeout: float | None,
+        asker: str,
+    ) -> Sequence[Any]:
+        """``finish(neighbours)`` for the queries, in their kind."""
+        rows = self._open().rows
+        question = Question(k, finish, outputs, self._described.width, timeout, asker)
+        if X is None:
+            model = importlib.import_module("cupy" if self._on_gpu else "numpy").empty((0, 0))
+            if self._lazy:
+                return question.lazily_own(rows, self._described.sizes, model)
+            return question.answer_own(rows, 0, self._described.n_rows, model)
+        if partitions.is_lazy(X):
+            X = partitions.lazy_matrix(X)
+            if not np.isnan(X.shape[1]):
+                question.check_width(X.shape[1])
+            return question.lazily(rows, X)
+        X = as_matrix(X)
+        check_has_rows(X.shape, "X")
+        return question.answer(rows, X)
+
+    def _open(self) -> Shards:
+        if self._closed:
+            raise ValueError(CLOSED)
+        return self._shards
+
+    def status(self) -> dict[str, Any]:
+        """Where the rows are and how they are doing; docs/api.md lists the entries."""
+        described = self._described
+        facts = {"rows": described.n_rows, "width": described.width, "metric": self._metric.name}
+        return {**facts, **self._open().status()}
+
+    def close(self) -> None:
+        """Free the index's memory and files. Its lazy results raise from then on."""
+        if not self._closed:
+            self._closed = True
+            self._shards.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the rows, and loads with no cluster."""
+        shards = self._shards
+        if not isinstance(shards, LocalShards):
+            rows, deadline = self._described.n_rows, Deadline(self._timeout)
+            block = None if self._closed else shards.rows.read(0, rows, deadline)
+            shards = LocalShards(block, self._metric, self._device)
+        return {**self.__dict__, "_shards": shards}
+
+    def __repr__(self) -> str:
+        shape = f"{self._described.n_rows} x {self._described.width}"
+        return f"<mgknn.Index: {shape}, {self._metric.name}{', closed' if self._closed else ''}>"
+
+
+def _distances_and_positions(negated: bool, found: Neighbors) -> tuple[Array, Array]:
+    return -found.keys if negated else found.keys, found.positions

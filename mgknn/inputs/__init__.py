@@ -1,0 +1,1 @@
+"""Arrays, frames and Dask collections in; checked blocks of rows out."""

@@ -1,0 +1,48 @@
+"""What a fit learns of its input, and the checking of an input in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mgknn.inputs.matrices import as_matrix, check_has_rows
+from mgknn.inputs.targets import TargetKind, Targets, as_targets
+from mgknn.search.block import Block
+
+#: The payload column that holds y.
+TARGET = "y"
+
+
+@dataclass(frozen=True)
+class Description:
+    #: The rows in each partition of X.
+    sizes: tuple[int, ...]
+    width: int
+    dtype: np.dtype[Any]
+    targets: Targets | None
+
+    @property
+    def n_rows(self) -> int:
+        return sum(self.sizes)
+
+
+def check_same_length(n_rows: int, n_targets: int) -> None:
+    if n_rows != n_targets:
+        raise ValueError(
+            "Found input variables with inconsistent numbers of samples: "
+            f"X has {n_rows} rows, but y has {n_targets}."
+        )
+
+
+def in_memory(X: Any, y: Any, kind: TargetKind | None) -> tuple[Description, Block]:
+    rows = as_matrix(X)
+    check_has_rows(rows.shape, "X")
+    targets, payload = None, {}
+    if kind is not None:
+        y = as_targets(y)
+        check_same_length(len(rows), len(y))
+        targets = kind.survey(y, "y")
+        payload[TARGET] = targets.encode(y)
+    return Description((len(rows),), rows.shape[1], rows.dtype, targets), Block(rows, payload)

@@ -1,0 +1,94 @@
+"""Checking data in memory, and putting it in the form that searchers take."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from mgknn.arrays import Array, namespace, on_gpu, to_host
+
+_CHECKED_AT_ONCE = 2**26
+
+
+def in_gpu_memory(data: object) -> bool:
+    return on_gpu(data) or hasattr(data, "__cuda_array_interface__")
+
+
+def stored_type(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
+    """The type in which rows are kept: their own, or float64 where that is no narrower."""
+    if dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} has dtype {dtype}.")
+    if dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be numeric, but has dtype {dtype}.")
+    if dtype.kind == "b":
+        return np.dtype(np.uint8)
+    return np.dtype(np.float64) if dtype.itemsize >= 8 else dtype.newbyteorder("=")
+
+
+def check_shape(shape: tuple[Any, ...], name: str) -> None:
+    if len(shape) != 2:
+        raise ValueError(
+            f"Expected 2D array, got {len(shape)}D array instead: {name} has shape {shape}. "
+            "Reshape your data to one row a sample: use reshape(-1, 1) for a single feature, or "
+            "reshape(1, -1) for a single sample."
+        )
+    if shape[1] == 0:
+        raise ValueError(
+            f"Found array with 0 feature(s) (shape={shape}) while a minimum of 1 is required."
+        )
+
+
+def check_has_rows(shape: tuple[Any, ...], name: str) -> None:
+    if shape[0] == 0:
+        raise ValueError(
+            f"Found array with 0 sample(s) (shape={shape}) while a minimum of 1 is required: "
+            f"{name} has no rows."
+        )
+
+
+def check_finite(values: Array, name: str) -> None:
+    if values.dtype.kind != "f":
+        return
+    xp = namespace(values)
+    step = max(1, _CHECKED_AT_ONCE // max(1, values[:1].size))
+    for start in range(0, len(values), step):
+        finite = xp.isfinite(values[start : start + step])
+        if not finite.all():
+            row, *column = np.argwhere(~to_host(finite))[0]
+            value = float(values[(start + row, *column)])
+            what = "NaN" if np.isnan(value) else "infinity or a value too large for float64"
+            where = f"row {start + row}" + (f", column {column[0]}" if column else "")
+            raise ValueError(f"Input {name} contains {what}, first at {where}.")
+
+
+def _as_array(data: Any, name: str) -> Array:
+    if in_gpu_memory(data):
+        return importlib.import_module("cupy").asarray(data)
+    if np.ma.is_masked(data):
+        raise ValueError(f"Input {name} has masked values; fill or drop them first.")
+    if isinstance(data, np.ndarray) and data.dtype.kind != "O":
+        return np.asarray(data)
+    if hasattr(type(data), "nnz"):
+        raise TypeError(f"Sparse data was passed for {name}, but dense data is required.")
+    if data is None:
+        raise ValueError(f"Expected 2D array for {name}, got None instead.")
+    # Imported here so that workers, which see plain arrays, start without it.
+    from sklearn.utils import check_array
+
+    lenient = {"ensure_2d": False, "allow_nd": True, "ensure_all_finite": False}
+    lenient |= {"ensure_min_samples": False, "ensure_min_features": False}
+    array = check_array(data, input_name=name, **lenient)
+    return array.astype(np.float64) if array.dtype.kind == "O" else array
+
+
+def as_matrix(data: Any, name: str = "X") -> Array:
+    """A finite, C-ordered NumPy or CuPy matrix of a stored type. It may have no rows."""
+    array = _as_array(data, name)
+    dtype = stored_type(array.dtype, name)
+    check_shape(array.shape, name)
+    with np.errstate(over="ignore"):
+        array = namespace(array).ascontiguousarray(array, dtype)
+    check_finite(array, name)
+    return array

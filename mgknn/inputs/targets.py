@@ -1,0 +1,112 @@
+"""Turning y into a payload column, one partition at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mgknn.arrays import Array, to_host
+from mgknn.inputs.matrices import check_finite, in_gpu_memory
+
+
+def as_targets(y: Any, name: str = "y") -> Array:
+    """y as a NumPy array of one or two dimensions with no missing value."""
+    if hasattr(type(y), "nnz"):
+        raise TypeError(f"Sparse data was passed for {name}, but dense data is required.")
+    if np.ma.is_masked(y):
+        raise ValueError(f"Input {name} has masked values; fill or drop them first.")
+    if in_gpu_memory(y):
+        import cupy
+
+        y = to_host(cupy.asarray(y))
+    y = np.asarray(y)
+    if y.ndim not in (1, 2) or 0 in y.shape[1:]:
+        raise ValueError(
+            f"{name} must hold one value, or one row, a sample; its shape is {y.shape}."
+        )
+    if y.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} has dtype {y.dtype}.")
+    check_finite(y, name)
+    return y
+
+
+def _by_output(y: Array) -> Array:
+    return y if y.ndim == 2 else y[:, None]
+
+
+@dataclass(frozen=True)
+class Values:
+    """Regression targets. `survey` each partition, `combine` the surveys, then `encode` each."""
+
+    #: The shape and type of one row of the column.
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @staticmethod
+    def survey(y: Array, name: str) -> Values:
+        if y.dtype.kind not in "biuf":
+            try:
+                check_finite(y.astype(np.float64), name)
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"{name} must be numeric and finite: {error}") from None
+        return Values(y.shape[1:], np.dtype(np.float32 if y.dtype == np.float32 else np.float64))
+
+    @staticmethod
+    def combine(surveys: Sequence[Any]) -> Values:
+        return Values(surveys[0].shape, np.result_type(*{survey.dtype for survey in surveys}))
+
+    def encode(self, y: Array) -> Array:
+        return np.ascontiguousarray(y, self.dtype)
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Class labels of any type, stored as each one's index in its output's sorted classes."""
+
+    classes: list[Array]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.classes),)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int32)
+
+    @staticmethod
+    def survey(y: Array, name: str) -> Labels:
+        if y.dtype.kind == "f" and (y != np.round(y)).any():
+            raise ValueError(
+                f"Unknown label type: continuous. {name} has fractional values, but a classifier "
+                "needs discrete classes. Use KNeighborsRegressor for such targets."
+            )
+        return Labels([_unique(column, name) for column in _by_output(y).T])
+
+    @staticmethod
+    def combine(surveys: Sequence[Any]) -> Labels:
+        outputs = zip(*(survey.classes for survey in surveys), strict=True)
+        return Labels([_unique(np.concatenate(parts), "y") for parts in outputs])
+
+    def encode(self, y: Array) -> Array:
+        pairs = zip(self.classes, _by_output(y).T, strict=True)
+        return np.column_stack([np.searchsorted(c, column) for c, column in pairs]).astype(np.int32)
+
+
+def _unique(labels: Array, name: str) -> Array:
+    try:
+        classes = np.unique(labels)
+        if not any(label is None or label != label for label in classes):
+            return classes
+    except TypeError:
+        pass
+    raise ValueError(
+        f"Unknown label type: {name} has missing labels, or labels of types that cannot be ordered."
+    )
+
+
+#: A kind of y, and what is known of one y once all of it has been surveyed.
+TargetKind = type[Values] | type[Labels]
+Targets = Values | Labels

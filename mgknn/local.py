@@ -1,0 +1,87 @@
+"""An index's rows in this process: one shard on one device."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from typing import Any
+
+import dask
+from dask.callbacks import Callback
+
+from mgknn.arrays import Array, to_host
+from mgknn.deadline import Deadline
+from mgknn.search import devices
+from mgknn.search.block import Block
+from mgknn.search.metrics import Metric
+from mgknn.search.neighbors import Neighbors
+from mgknn.search.searcher import Searcher, open_searcher
+from mgknn.shards import CLOSED
+
+
+def compute_here(collections: list[Any], deadline: Deadline) -> list[Any]:
+    """Compute with Dask's threads, whatever client is current."""
+    watch = Callback(pretask=lambda *_: deadline.step())
+    options = {"scheduler": "threads", "optimize_graph": False, "callbacks": [watch._callback]}
+    return list(dask.compute(*collections, **options))
+
+
+class LocalShards:
+    """Pickles as its data, and prepares that on the device at hand when it is next needed."""
+
+    def __init__(self, block: Block | None, metric: Metric, choice: str) -> None:
+        self._waiting, self._metric, self._choice = block, metric, choice
+        self._opened: list[Searcher] = []
+        self._lock = threading.Lock()
+        self.close = weakref.finalize(self, _free, self._opened)
+        self.close.atexit = False
+        if block is None:
+            self.close()
+
+    def open(self, deadline: Deadline, *, copy: bool = False) -> Searcher:
+        with self._lock:
+            if self._waiting is not None and self.close.alive:
+                self._device = devices.select(self._choice)
+                if self._device.warning:
+                    warnings.warn(self._device.warning, RuntimeWarning, stacklevel=2)
+                block, metric = self._waiting, self._metric
+                self._opened.append(open_searcher(block, metric, self._device, deadline, copy=copy))
+            self._waiting = None
+        for searcher in self._opened:
+            return searcher
+        raise ValueError(CLOSED)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        block = self._waiting if self.close.alive else None
+        for searcher in self._opened:
+            block = searcher.block.map(to_host)
+        return LocalShards, (block, self._metric, self._choice)
+
+    @property
+    def rows(self) -> LocalShards:
+        return self
+
+    def search(self, queries: Array, k: int, deadline: Deadline) -> Neighbors:
+        return self.open(deadline).search(queries, k, deadline)
+
+    def read(self, start: int, stop: int, deadline: Deadline) -> Block:
+        return self.open(deadline).block[start:stop]
+
+    def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
+        return compute_here(collections, deadline)
+
+    def status(self) -> dict[str, Any]:
+        searcher, here = self.open(Deadline(None)), "this process"
+        worker = {"device": self._device.name, "state": "up", "answered": dict(searcher.answered)}
+        return {
+            "state": "ok",
+            "shards": [{"rows": (0, len(searcher.block)), "copies": [here], "serving": [here]}],
+            "workers": {here: worker},
+            "events": [],
+        }
+
+
+def _free(opened: list[Searcher]) -> None:
+    opened.clear()
+    devices.release_memory()

@@ -1,0 +1,25 @@
+# Defaults of mgknn's settings. Change them as any Dask setting: with dask.config.set, in a YAML
+# file under ~/.config/dask, or as environment variables such as DASK_MGKNN__STALL_TIMEOUT=20s.
+mgknn:
+  # GPU memory that one search may use beside the index. Read by the process that searches.
+  scratch: 1GiB
+
+  # Most bytes of rows in one shard. Read by the client at fit.
+  shard-size: 512MiB
+
+  # A worker that is silent, or makes no progress, for this long is routed around.
+  stall-timeout: 10s
+
+  # How long a call waits for a missing worker, shard or scheduler before it raises.
+  recovery-timeout: 60s
+
+  # How long a stalled worker is spared when the cause may be someone else's task, a first
+  # compilation or a starved machine.
+  busy-timeout: 5 minutes
+
+  # Whether a stuck worker is killed, so that its nanny replaces it. Set to false on the
+  # scheduler, or on any client with a live index, and stuck workers are only routed around.
+  kill: true
+
+  # Most kills under one nanny within busy-timeout. Read by the scheduler.
+  kill-limit: 5

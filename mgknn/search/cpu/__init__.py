@@ -1,0 +1,1 @@
+"""Screen with BLAS, verify in float64."""

@@ -1,0 +1,75 @@
+"""The float64 sort key of (query, row) pairs: the distance, or the negated inner product.
+
+Every answer on the CPU comes from here. A pair's key is summed along its own contiguous row, with
+no BLAS, so it does not depend on which other pairs are computed with it.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mgknn.arrays import Array
+from mgknn.search.metrics import Metric
+
+
+def pair_keys(queries: Array, rows: Array, metric: Metric) -> Array:
+    """One key for each row of two C-ordered float64 matrices of the same shape."""
+    with np.errstate(all="ignore"):
+        if metric.name == "cosine":
+            return _cosine(queries, rows)
+        if metric.name == "inner_product":
+            # An overflowed product sorts first, so that the caller sees it and refuses the query.
+            product = _dot(queries, rows)
+            return np.where(np.isfinite(product), -product, -np.inf)
+        gaps = queries - rows
+        if metric.name == "sqeuclidean":
+            return _dot(gaps, gaps)
+        if metric.name == "euclidean":
+            return _euclidean(gaps)
+        np.abs(gaps, out=gaps)
+        if metric.name == "manhattan":
+            return gaps.sum(axis=1)
+        return gaps.max(axis=1) if metric.name == "chebyshev" else _minkowski(gaps, metric.p)
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return (a * b).sum(axis=1)
+
+
+def _out_of_range(sums: Array) -> Array:
+    """Which sums have overflowed, or may have lost terms to underflow."""
+    return ~((sums >= 2.0**-450) & (sums <= 2.0**450))
+
+
+def _near_one(vectors: Array) -> tuple[Array, Array]:
+    """Each vector over a power of two that brings it near 1, and that power's exponent."""
+    exponents = np.frexp(np.abs(vectors).max(axis=1))[1]
+    return np.ldexp(vectors, -exponents[:, None]), exponents
+
+
+def _euclidean(gaps: Array) -> Array:
+    sums = _dot(gaps, gaps)
+    keys, odd = np.sqrt(sums), _out_of_range(sums)
+    if odd.any():
+        scaled, exponents = _near_one(gaps[odd])
+        keys[odd] = np.ldexp(np.sqrt(_dot(scaled, scaled)), exponents)
+    return keys
+
+
+def _minkowski(gaps: Array, p: float) -> Array:
+    sums = (gaps**p).sum(axis=1)
+    keys, odd = sums ** (1 / p), _out_of_range(sums)
+    if odd.any():
+        most = gaps[odd].max(axis=1)
+        rescued = most * ((gaps[odd] / most[:, None]) ** p).sum(axis=1) ** (1 / p)
+        keys[odd] = np.where((most == 0) | np.isinf(most), most, rescued)
+    return keys
+
+
+def _cosine(q: Array, x: Array) -> Array:
+    qx, qq, xx = _dot(q, x), _dot(q, q), _dot(x, x)
+    odd = _out_of_range(qq) | _out_of_range(xx)
+    if odd.any():
+        q, x = _near_one(q[odd])[0], _near_one(x[odd])[0]
+        qx[odd], qq[odd], xx[odd] = _dot(q, x), _dot(q, q), _dot(x, x)
+    return np.where((qq == 0) | (xx == 0), 1.0, np.clip(1 - qx / np.sqrt(qq * xx), 0.0, 2.0))

@@ -1,0 +1,121 @@
+"""Exact search on the CPU: screen block by block, then verify the survivors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import partial
+
+import numpy as np
+
+from mgknn.arrays import Array, to_host
+from mgknn.search.block import Block
+from mgknn.search.cpu.candidates import Candidates
+from mgknn.search.cpu.distance import pair_keys
+from mgknn.search.cpu.screens import DifferenceScreen, NoScreen, Probe, ProductScreen, Screen
+from mgknn.search.frame import Frame, centred, choose_centre, norms
+from mgknn.search.metrics import Metric
+from mgknn.search.neighbors import Neighbors
+from mgknn.search.pace import Pace
+
+#: Queries and rows in one block of scores.
+BATCH = 512
+BLOCK = 2048
+#: Survivors a query may have beyond 2k before it goes to a finer screen, or is verified early.
+SPARE = 1024
+#: Values in one piece of float64 work, which then stays in the cache.
+_PIECE = 2**16
+
+
+class CpuSearcher:
+    def __init__(self, block: Block, metric: Metric, pace: Pace) -> None:
+        self.block, self._metric = block, metric
+        self.answered: Counter[str] = Counter()
+        rows = block.rows
+        # Visited in random order, rows sorted along a trend tighten the threshold like any others.
+        self._order = np.random.default_rng(0).permutation(len(rows))
+        self._screens: list[Screen]
+        if metric.has_product_form and (frame := _frame(rows, metric, pace)):
+            kinds = (np.float32, np.float64)
+            self._screens = [ProductScreen(rows, self._order, frame, t, pace) for t in kinds]
+        elif metric.name in ("cosine", "inner_product"):
+            self._screens = [NoScreen(len(rows))]
+        else:
+            self._screens = [DifferenceScreen(rows, self._order, metric)]
+
+    def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+        k = min(k, len(self.block))
+        keys, positions = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
+        host, left = to_host(queries), np.arange(len(queries))
+        batch = max(1, min(BATCH, 2**17 // k, 2**21 // queries.shape[1]))
+        for screen in self._screens:
+            done = np.zeros(len(left), bool)
+            for start in range(0, len(left), batch):
+                which = left[start : start + batch]
+                wide = np.ascontiguousarray(host[which], np.float64)
+                answered, best_keys, best_rows = self._screen(screen, wide, k, pace)
+                keys[which[answered]] = best_keys.reshape(-1, k)
+                positions[which[answered]] = best_rows.reshape(-1, k)
+                done[start : start + batch] = answered
+            self.answered += Counter({screen.name: int(done.sum())})
+            left = left[~done]
+        return Neighbors.within(self.block, keys, positions).like(queries)
+
+    def _screen(
+        self, screen: Screen, queries: Array, k: int, pace: Pace
+    ) -> tuple[Array, Array, Array]:
+        """Which queries this screen could answer, and their keys and rows."""
+        probe, lists = screen.probe(queries), Candidates(len(queries), k)
+        verify = partial(self._verify, queries, pace)
+        # Few queries take longer blocks, as long as the block's rows stay a modest size.
+        size = max(BLOCK, min(BLOCK * BATCH // len(queries), 2**21 // queries.shape[1]))
+        size = max(1, min(size, screen.step_work // queries.size))
+        for start in range(0, len(self.block), size):
+            upper = probe.upper(slice(start, start + size))
+            if start == 0 and upper.shape[1] > k:
+                lists.thresholds = _first_thresholds(probe, upper, k)
+            # Rounding to the nearest cannot pass over a value of the same type.
+            hits = np.flatnonzero(upper >= lists.thresholds.astype(upper.dtype)[:, None])
+            query, slot = np.divmod(hits, upper.shape[1])
+            slot += start
+            bounds = upper.ravel()[hits].astype(np.float64)
+            lists.add(query, slot, probe.lower(query, slot, bounds), bounds)
+            pace.step()
+            if lists.pending < 2 * k * len(queries) and start + size < len(self.block):
+                continue
+            lists.tighten()
+            crowded = lists.counts() > 2 * k + SPARE
+            if crowded.any() and screen is self._screens[-1]:
+                lists.settle(verify)
+            elif crowded.any():
+                lists.give_up(crowded)
+                if lists.given_up.all():
+                    break
+        return ~lists.given_up, *lists.settle(verify)
+
+    def _verify(self, queries: Array, pace: Pace, query: Array, slot: Array) -> tuple[Array, Array]:
+        rows, keys = self._order[slot], np.empty(len(slot))
+        step = max(1, _PIECE // queries.shape[1])
+        for start in range(0, len(slot), step):
+            part = slice(start, start + step)
+            values = self.block.rows[rows[part]].astype(np.float64, copy=False)
+            keys[part] = pair_keys(queries[query[part]], values, self._metric)
+            pace.step()
+        return keys, rows
+
+
+def _frame(rows: Array, metric: Metric, pace: Pace) -> Frame | None:
+    centre, largest = choose_centre(rows, metric), np.float64(0)
+    step = max(1, _PIECE // rows.shape[1])
+    for start in range(0, len(rows), step):
+        piece = centred(rows[start : start + step], centre, metric)
+        largest = np.maximum(largest, norms(piece).max())
+        pace.step()
+    return Frame.around(centre, float(largest), metric)
+
+
+def _first_thresholds(probe: Probe, upper: Array, k: int) -> Array:
+    """The least lower bound of each query's k most promising rows in the first block."""
+    slots = np.argpartition(upper, -k, axis=1)[:, -k:]
+    query = np.arange(len(upper)).repeat(k)
+    bounds = np.take_along_axis(upper, slots, axis=1).ravel().astype(np.float64)
+    return probe.lower(query, slots.ravel(), bounds).reshape(-1, k).min(axis=1)

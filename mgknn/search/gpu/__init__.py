@@ -1,0 +1,1 @@
+"""Screen on the tensor cores or in float32, verify in float64."""

@@ -1,0 +1,88 @@
+"""Loading and launching kernels on the current device and stream."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cupy as cp
+import numpy as np
+
+from mgknn.search.gpu.compiler import cubin_path
+from mgknn.search.pace import Pace
+
+_loaded: dict[tuple[object, ...], Kernel] = {}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: Any
+    shared: int
+
+    def __call__(self, grid: int | tuple[int, int], threads: int, *arguments: object) -> None:
+        """Launch. An ``int`` is passed as a C int, a ``float`` as a double, None as a pointer."""
+        passed = [
+            np.int32(a) if type(a) is int else np.uint64(0) if a is None else a for a in arguments
+        ]
+        blocks = grid if isinstance(grid, tuple) else (grid,)
+        self.function(blocks, (threads,), tuple(passed), shared_mem=self.shared)
+
+
+@functools.cache
+def _hardware(device: int) -> tuple[str, int]:
+    gpu = cp.cuda.Device(device)
+    arch = f"sm_{gpu.compute_capability}"
+    return "sm_90a" if arch == "sm_90" else arch, gpu.attributes["MultiProcessorCount"]
+
+
+def architecture() -> str:
+    return _hardware(cp.cuda.runtime.getDevice())[0]
+
+
+def multiprocessors() -> int:
+    return _hardware(cp.cuda.runtime.getDevice())[1]
+
+
+def kernel(
+    name: str,
+    defines: Mapping[str, object] | None = None,
+    pace: Pace | None = None,
+    shared: int = 0,
+) -> Kernel:
+    """The kernel of ``kernels/<name>.cu``, with `shared` bytes of dynamic shared memory."""
+    defines = defines or {}
+    key = (cp.cuda.runtime.getDevice(), name, *defines.items())
+    if key not in _loaded:
+        with (pace or Pace()).slow_step():
+            path = cubin_path(name, architecture(), defines)
+            function = cp.RawModule(path=str(path)).get_function(name)
+            if shared:
+                function.max_dynamic_shared_size_bytes = shared
+        _loaded[key] = Kernel(function, shared)
+    return _loaded[key]
+
+
+def probe() -> None:
+    """Raise unless both our kernels and CuPy's own can be compiled and loaded here."""
+    kernel("merge")
+    cp.arange(2).sum().get()
+
+
+class Queue:
+    """Keeps the kernels queued on the stream down to about one step's worth."""
+
+    def __init__(self, pace: Pace) -> None:
+        self.pace = pace
+        self._queued = 0.0
+
+    def add(self, steps: float) -> None:
+        self._queued += steps
+        if self._queued >= 1:
+            self.drain()
+
+    def drain(self) -> None:
+        cp.cuda.get_current_stream().synchronize()
+        self._queued = 0.0
+        self.pace.step()

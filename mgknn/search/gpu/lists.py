@@ -1,0 +1,46 @@
+"""Candidate lists in GPU memory; ``kernels/lists.cuh`` describes an entry."""
+
+from __future__ import annotations
+
+import cupy as cp
+import numpy as np
+
+from mgknn.arrays import Array
+from mgknn.search.gpu.launch import kernel
+from mgknn.search.pace import Pace
+
+ENTRY_BYTES = 12
+
+
+class Lists:
+    """`capacity` entries for each query. The counts and thresholds run on to `padded` queries."""
+
+    def __init__(self, n_queries: int, padded: int, capacity: int, k: int, pace: Pace) -> None:
+        self.n_queries, self.capacity, self.k, self._pace = n_queries, capacity, k, pace
+        self.counts = cp.empty(padded, np.int32)
+        self.thresholds = cp.empty(padded, np.float32)
+        self._rows = cp.empty((n_queries, capacity), np.int32)
+        self._values = cp.empty((n_queries, capacity), np.float64)
+        self.keys = cp.empty((n_queries, k), np.float64)
+        self.positions = cp.empty((n_queries, k), np.int64)
+
+    @property
+    def arguments(self) -> tuple[Array, Array, Array, int]:
+        """What every kernel that works on lists takes."""
+        return self.counts, self._rows, self._values, self.capacity
+
+    def tighten(self, biases: Array | None, n_rows: int) -> None:
+        kernel("tighten", pace=self._pace)(
+            self.n_queries, 128, self.k, biases, n_rows, self.thresholds, *self.arguments
+        )
+
+    def rank(self) -> None:
+        """Sort the verified lists, and write the best k to `keys` and `positions`."""
+        threads = 64 if self.k <= 64 else 256 if self.k <= 2048 else 1024
+        kernel("rank", pace=self._pace)(
+            self.n_queries, threads, self.k, *self.arguments, self.keys, self.positions
+        )
+
+    def given_up(self) -> Array:
+        """The queries, as host indices, whose lists overflowed. Waits for the stream."""
+        return np.flatnonzero(self.counts.get()[: self.n_queries] > self.capacity)

@@ -1,0 +1,46 @@
+"""What the screens need to know of the rows, measured once at fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import cupy as cp
+import numpy as np
+
+from mgknn.arrays import Array
+from mgknn.search.frame import Frame, choose_centre
+from mgknn.search.gpu.compiler import row_defines
+from mgknn.search.gpu.launch import kernel
+from mgknn.search.metrics import Metric
+from mgknn.search.pace import Pace
+
+#: Lanes that share one vector in the kernels that work in the frame.
+TEAM = 8
+
+
+@dataclass(frozen=True)
+class Measures:
+    """The frame and its centre on the GPU; then one float64 a row, before scaling."""
+
+    frame: Frame
+    centre: Array
+    norms: Array
+    biases: Array
+    #: For cosine only.
+    inverse_norms: Array | None
+
+
+def measure(rows: Array, metric: Metric, pace: Pace) -> Measures | None:
+    """None if the rows cannot be screened."""
+    n_rows, width = rows.shape
+    with pace.slow_step():
+        centre = choose_centre(rows, metric)
+    on_device = cp.asarray(centre)
+    norms, biases = cp.empty(n_rows, np.float64), cp.empty(n_rows, np.float64)
+    inverses = cp.empty(n_rows, np.float64) if metric.name == "cosine" else None
+    kernel("measure", row_defines(metric, rows.dtype), pace)(
+        -(-n_rows * TEAM // 256), 256, rows, n_rows, width, on_device, norms, biases, inverses
+    )
+    with pace.slow_step():
+        frame = Frame.around(centre, float(norms.max()), metric)
+    return None if frame is None else Measures(frame, on_device, norms, biases, inverses)

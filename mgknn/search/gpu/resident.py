@@ -1,0 +1,129 @@
+"""Exact search of rows that are in GPU memory: screen in stages, then verify."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import cupy as cp
+import numpy as np
+
+from mgknn.arrays import Array
+from mgknn.search.block import Block
+from mgknn.search.gpu import schedule, screens
+from mgknn.search.gpu.compiler import C_TYPES, row_defines
+from mgknn.search.gpu.launch import Queue, kernel, multiprocessors
+from mgknn.search.gpu.lists import ENTRY_BYTES, Lists
+from mgknn.search.gpu.measures import measure
+from mgknn.search.metrics import Metric
+from mgknn.search.neighbors import Neighbors
+from mgknn.search.pace import Pace
+
+#: The kernels number a block's rows with 32 bits.
+MAX_ROWS = 2**30
+#: Queries x rows x columns that make one step of the float64 sweep.
+_SWEEP_WORK = 2**33
+
+
+class Resident:
+    def __init__(self, block: Block, metric: Metric, pace: Pace) -> None:
+        self.block, self._metric = block, metric
+        rows = block.rows
+        self._defines = row_defines(metric, rows.dtype)
+        self._tiles = cp.asarray(schedule.visiting_order(schedule.tile_count(len(rows))))
+        self._screens: list[screens.Screen] = []
+        if metric.name != "minkowski" and (measures := measure(rows, metric, pace)):
+            if screens.tensor_cores_suit(metric, rows.shape[1]):
+                self._screens.append(screens.TensorScreen(rows, measures, pace))
+            self._screens.append(screens.DirectScreen(rows, measures))
+        # Later searches may come on other streams.
+        Queue(pace).drain()
+
+    def batch_size(self, k: int, scratch: int) -> int:
+        """How many queries one call of `search` takes within `scratch` bytes."""
+        n_rows, width = self.block.rows.shape
+        k = min(k, n_rows)
+        each = schedule.capacity(n_rows, k) * ENTRY_BYTES + 32 * k + 28 * width + 256
+        size = min(max(1, scratch // each), 2**16)
+        return size - size % 256 if size > 256 else size
+
+    def search(self, queries: Array, k: int, pace: Pace, answered: Counter[str]) -> Neighbors:
+        k = min(k, len(self.block))
+        queries = _widened(cp.ascontiguousarray(cp.asarray(queries)), pace)
+        keys, positions = self._answer(queries, k, self._screens, Queue(pace), answered)
+        return Neighbors.within(self.block, keys, positions)
+
+    def _answer(
+        self,
+        queries: Array,
+        k: int,
+        left: list[screens.Screen],
+        queue: Queue,
+        answered: Counter[str],
+    ) -> tuple[Array, Array]:
+        """Answer through the first screen left, and pass on the queries that it gives up."""
+        lists = self._screen(left[0], queries, k, queue) if left else self._sweep(queries, k, queue)
+        keys, positions, hard = lists.keys, lists.positions, lists.given_up()
+        del lists
+        queue.pace.step()
+        if len(hard) < len(queries):
+            answered[left[0].name if left else "float64"] += len(queries) - len(hard)
+        if len(hard):
+            hard = cp.asarray(hard)
+            keys[hard], positions[hard] = self._answer(queries[hard], k, left[1:], queue, answered)
+        return keys, positions
+
+    def _screen(self, screen: screens.Screen, queries: Array, k: int, queue: Queue) -> Lists:
+        (n_rows, width), pace = self.block.rows.shape, queue.pace
+        blocks = -(-len(queries) // screen.query_block)
+        padded = blocks * screen.query_block
+        lists = Lists(len(queries), padded, schedule.capacity(n_rows, k), k, pace)
+        scan = screen.open(queries, lists, pace)
+        slots = multiprocessors() * screen.occupancy
+        per_step = max(1, screen.step_work // (padded * schedule.TILE * max(width, 16)))
+        for first, last in schedule.stages(n_rows, k):
+            for start in range(first, last, per_step):
+                tiles = self._tiles[start : min(last, start + per_step)]
+                scan((blocks, schedule.splits(blocks, len(tiles), slots)), tiles)
+                queue.add(len(tiles) / per_step)
+            lists.tighten(screen.biases, n_rows)
+        kernel("verify", self._defines, pace)(
+            len(queries), 128, queries, self.block.rows, width, self._metric.p, screen.order,
+            *lists.arguments,
+        )  # fmt: skip
+        lists.rank()
+        return lists
+
+    def _sweep(self, queries: Array, k: int, queue: Queue) -> Lists:
+        """A streaming float64 top-k over every row."""
+        n_rows, width = self.block.rows.shape
+        lists = Lists(len(queries), len(queries), schedule.capacity(n_rows, k), k, queue.pace)
+        lists.counts.fill(0)
+        sweep = kernel("sweep", self._defines, queue.pace)
+        work = _SWEEP_WORK // (64 if self._metric.name == "minkowski" else 1)
+        per_step = max(1, work // (len(queries) * max(width, 16)))
+        start = 0
+        while start < n_rows:
+            # Before a ranking, a list gains no more rows than it has room for. Growing spans keep
+            # the rankings short.
+            room = lists.capacity - min(start, k)
+            stop = min(n_rows, start + min(room, max(start, k, schedule.TILE)))
+            for first in range(start, stop, per_step):
+                last = min(stop, first + per_step)
+                blocks = min(-(-(last - first) // 16), -(-32 * multiprocessors() // len(queries)))
+                sweep(
+                    (len(queries), blocks), 128, queries, self.block.rows, width, self._metric.p,
+                    first, last, k if start else 0, *lists.arguments,
+                )  # fmt: skip
+                queue.add((last - first) / per_step)
+            lists.rank()
+            start = stop
+        return lists
+
+
+def _widened(values: Array, pace: Pace) -> Array:
+    if values.dtype == np.float64:
+        return values
+    wide = cp.empty(values.shape, np.float64)
+    widen = kernel("widen", {"ROW": C_TYPES[values.dtype.name]}, pace)
+    widen(-(-values.size // 256), 256, values, np.int64(values.size), wide)
+    return wide

@@ -1,0 +1,55 @@
+"""In what order, and in what launches, a screen visits the tiles. No GPU is involved."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from mgknn.arrays import Array
+
+TILE = 128
+#: Each stage takes the tiles seen so far to this many times as many.
+GROWTH = 8
+#: The fewest rows in the first stage, which keeps every row.
+FIRST_ROWS = 512
+#: The fewest entries in a candidate list.
+LEAST_CAPACITY = 4096
+
+
+def tile_count(n_rows: int) -> int:
+    return -(-n_rows // TILE)
+
+
+def visiting_order(n_tiles: int) -> Array:
+    """Bit-reversed order: every prefix is spread evenly, however the rows were sorted."""
+    order = np.zeros(1, np.int32)
+    while len(order) < n_tiles:
+        order = np.concatenate([2 * order, 2 * order + 1])
+    return order[order < n_tiles]
+
+
+def capacity(n_rows: int, k: int) -> int:
+    """Room for a stage, which adds about ``GROWTH * k`` rows, several times over."""
+    return min(tile_count(n_rows) * TILE, max(LEAST_CAPACITY, 4 * GROWTH * k))
+
+
+def stages(n_rows: int, k: int) -> Iterator[tuple[int, int]]:
+    """Ranges of the visiting order. Thresholds are tightened after each."""
+    n_tiles = tile_count(n_rows)
+    start, stop = 0, tile_count(max(FIRST_ROWS, 2 * k))
+    while start < n_tiles:
+        yield start, min(stop, n_tiles)
+        start, stop = stop, stop * GROWTH
+
+
+@functools.lru_cache(maxsize=1024)
+def splits(query_blocks: int, n_tiles: int, slots: int) -> int:
+    """Into how many blocks to split the tiles so that `slots` concurrent blocks finish soonest."""
+    start_up = 3  # a block's fixed cost, in tiles
+    return min(
+        range(1, min(n_tiles, slots) + 1),
+        key=lambda n: math.ceil(query_blocks * n / slots) * (math.ceil(n_tiles / n) + start_up),
+    )

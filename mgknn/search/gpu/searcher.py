@@ -1,0 +1,120 @@
+"""Exact search on the GPU, within whatever memory there is."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+
+import cupy as cp
+
+from mgknn import settings
+from mgknn.arrays import Array, on_gpu, to_host
+from mgknn.search.block import Block
+from mgknn.search.gpu import resident
+from mgknn.search.gpu.resident import Resident
+from mgknn.search.merge import merge
+from mgknn.search.metrics import Metric
+from mgknn.search.neighbors import Neighbors, concatenate
+from mgknn.search.pace import Pace
+
+logger = logging.getLogger(__name__)
+
+#: With less scratch than this, the rows make way; with fewer bytes of rows, the search fails.
+_LEAST_BYTES = 2**20
+#: Bytes of rows that are streamed at a time, at most.
+_PIECE_BYTES = 2**28
+#: Seconds before rows that had to leave the GPU are tried there again.
+_RETURN_AFTER = 60.0
+
+
+class GpuSearcher:
+    """Keeps the rows on the GPU. Short of memory, it searches smaller batches, and then streams
+    the rows from the host piece by piece. The answer is the same either way."""
+
+    def __init__(self, block: Block, metric: Metric, pace: Pace, *, copy: bool) -> None:
+        self._metric = metric
+        self._device = cp.cuda.runtime.getDevice()
+        self.answered: Counter[str] = Counter()
+        self._evicted_at = 0.0
+        # The host's rows if they are ours to keep; the resident ones if they fit; or both.
+        self._host: Block | None = None if copy else block
+        self._resident = self._try_resident(block, pace)
+        if self._resident is None and copy:
+            self._host = block.map(lambda a: to_host(a) if on_gpu(a) else a.copy())
+
+    @property
+    def block(self) -> Block:
+        kept = self._resident
+        if self._host is None and kept is not None:
+            return kept.block
+        assert self._host is not None
+        return self._host
+
+    def _try_resident(self, block: Block, pace: Pace) -> Resident | None:
+        try:
+            if len(block) <= resident.MAX_ROWS:
+                return self._upload(block, pace)
+        except MemoryError:
+            logger.info("%d rows do not fit on the GPU; streaming them from the host.", len(block))
+        self._evicted_at = time.monotonic()
+        return None
+
+    def _upload(self, block: Block, pace: Pace) -> Resident:
+        return Resident(block.map(lambda array: _copy_to_gpu(array, pace)), self._metric, pace)
+
+    def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+        with cp.cuda.Device(self._device):
+            if self._resident is None and time.monotonic() > self._evicted_at + _RETURN_AFTER:
+                self._resident = self._try_resident(self.block, pace)
+            if (kept := self._resident) is not None:
+                if (found := self._in_batches(kept, queries, k, pace)) is not None:
+                    return found
+                logger.info("No GPU memory is left to search in; streaming the rows from the host.")
+                self._host = self.block.map(to_host)
+                self._resident, self._evicted_at = None, time.monotonic()
+                del kept
+            return self._streamed(queries, k, pace)
+
+    def _in_batches(self, rows: Resident, queries: Array, k: int, pace: Pace) -> Neighbors | None:
+        """None if even the smallest batch runs out of memory."""
+        scratch, parts, start = settings.size("scratch"), [], 0
+        while start < len(queries):
+            batch = queries[start : start + rows.batch_size(k, scratch)]
+            try:
+                parts.append(rows.search(batch, k, pace, self.answered).like(queries))
+                start += len(batch)
+            except MemoryError:
+                scratch //= 4
+                if scratch < _LEAST_BYTES:
+                    return None
+        return concatenate(parts)
+
+    def _streamed(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+        block, piece_bytes, start = self.block, _PIECE_BYTES, 0
+        best: list[Neighbors] = []
+        while start < len(block):
+            piece = block[start : start + max(1, piece_bytes // block.rows[0].nbytes)]
+            try:
+                found = self._in_batches(self._upload(piece, pace), queries, k, pace)
+            except MemoryError:
+                found = None
+            if found is not None:
+                best = [merge([*best, found.shifted(start)], k)]
+                start += len(piece)
+            elif piece.rows.nbytes > _LEAST_BYTES and len(piece) > 1:
+                piece_bytes = piece.rows.nbytes // 2
+            else:
+                raise MemoryError("The GPU has no memory left for even a small piece of the rows.")
+        return best[0].like(queries)
+
+
+def _copy_to_gpu(array: Array, pace: Pace) -> Array:
+    if on_gpu(array):
+        return cp.array(array, order="C")
+    copy = cp.empty(array.shape, array.dtype)
+    step = max(1, 2**26 // max(1, array[0].nbytes))
+    for start in range(0, len(array), step):
+        copy[start : start + step].set(array[start : start + step])
+        pace.step()
+    return copy

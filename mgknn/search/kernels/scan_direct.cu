@@ -1,0 +1,102 @@
+// The float32 screen, straight from the original rows: direct differences, or plain products for
+// INNER_PRODUCT. A block scores 128 queries against tiles of 128 rows, 8 x 8 pairs a thread, and
+// appends the rows that the bound cannot exclude. It runs on any GPU.
+// Defines: METRIC, ROW, WORK (the type in which rows are centred and scaled).
+#include "frame.cuh"
+
+constexpr int QUERIES = 128, COLUMNS = 16, THREADS = 256, EACH = 8;
+constexpr bool SQUARED = METRIC == EUCLIDEAN || METRIC == SQEUCLIDEAN || METRIC == COSINE;
+static_assert(QUERIES == TILE && THREADS * EACH == TILE * COLUMNS && THREADS * EACH * EACH == TILE * QUERIES, "");
+
+// A thread's i-th row or query: two runs of four, which it reads from shared memory as float4.
+DEVICE int member(int thread, int i) { return 64 * (i / 4) + 4 * thread + i % 4; }
+
+// Costs are smaller for nearer rows.
+DEVICE float add(float cost, float q, float x) {
+  if (METRIC == INNER_PRODUCT) return fmaf(-q, x, cost);
+  if (METRIC == MANHATTAN) return cost + fabsf(q - x);
+  if (METRIC == CHEBYSHEV) return fmaxf(cost, fabsf(q - x));
+  return fmaf(q - x, q - x, cost);
+}
+
+// The largest cost whose interval still reaches the threshold.
+DEVICE float cut_for(float threshold, float slack, float relative) {
+  if (threshold == INF) return -INF;
+  if (METRIC == INNER_PRODUCT) return __fsub_ru(slack, threshold);
+  const float distance = __fmaf_ru(-threshold, 1 + 2 * relative, slack);
+  return SQUARED ? __fmul_ru(distance, distance) : distance;
+}
+
+// `row_error` is the part of an inner product's error that grows with the row's norm.
+DEVICE float2 interval_for(float cost, float slack, float relative, float row_error) {
+  if (METRIC == INNER_PRODUCT)
+    return make_float2(-__fadd_ru(cost, __fmaf_ru(2, row_error, slack)), __fsub_ru(slack, cost));
+  const float distance = SQUARED ? sqrtf(cost) : cost;
+  return make_float2(-(distance + slack) * (1 + relative), -(distance - slack) * (1 - relative));
+}
+
+// row_facts: each row's inverse norm for COSINE, its centred norm for INNER_PRODUCT, else unused.
+KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
+    const float* queries, const float* slacks, const ROW* rows, int n_rows, int width, const double* centre,
+    double scale, const double* row_facts, float relative, const int* tiles, int n_tiles,
+    const float* thresholds, int* counts, int* found, float2* intervals, int capacity) {
+  __shared__ __align__(16) float q_shared[COLUMNS][QUERIES + 4], x_shared[COLUMNS][TILE + 4];
+  __shared__ float cuts[QUERIES];
+  const int low = threadIdx.x % 16, high = threadIdx.x / 16;
+  const int first_query = blockIdx.x * QUERIES;
+  if (threadIdx.x < QUERIES)
+    cuts[threadIdx.x] = cut_for(thresholds[first_query + threadIdx.x], slacks[first_query + threadIdx.x], relative);
+
+  for (int t = blockIdx.y; t < n_tiles; t += gridDim.y) {
+    const int first_row = tiles[t] * TILE;
+    float cost[EACH][EACH] = {};
+    for (int start = 0; start < width; start += COLUMNS) {
+      // Stage 16 columns of both sides, putting the rows in the frame on the way.
+      __syncthreads();
+      if (start + low < width) {
+        const WORK middle = centre[start + low];
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+          const int slot = high + 16 * i, row = min(first_row + slot, n_rows - 1);
+          WORK x = rows[(i64)row * width + start + low];
+          if (METRIC == COSINE) x *= row_facts[row];
+          x_shared[low][slot] = (x - middle) * (WORK)scale;
+          q_shared[low][slot] = queries[(i64)(first_query + slot) * width + start + low];
+        }
+      }
+      __syncthreads();
+
+      const int columns = min(COLUMNS, width - start);
+#pragma unroll 2
+      for (int j = 0; j < columns; j++) {
+        float q[EACH], x[EACH];
+#pragma unroll
+        for (int i = 0; i < EACH; i++) q[i] = q_shared[j][member(high, i)], x[i] = x_shared[j][member(low, i)];
+#pragma unroll
+        for (int m = 0; m < EACH; m++)
+#pragma unroll
+          for (int i = 0; i < EACH; i++) cost[m][i] = add(cost[m][i], q[m], x[i]);
+      }
+    }
+
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+      const int row = first_row + member(low, i);
+      if (row >= n_rows) continue;
+      // A zero row is as far from a unit query as an orthogonal one. A product gets the benefit of its error.
+      float shift = 0;
+      if (METRIC == COSINE && row_facts[row] == 0) shift = scale * scale;
+      if (METRIC == INNER_PRODUCT) shift = -__double2float_ru(row_facts[row] * scale * relative);
+#pragma unroll
+      for (int m = 0; m < EACH; m++) {
+        const float total = METRIC == COSINE || METRIC == INNER_PRODUCT ? cost[m][i] + shift : cost[m][i];
+        if (total > cuts[member(high, m)]) continue;
+        const int query = first_query + member(high, m);
+        const int at = atomicAdd(counts + query, 1);
+        if (at >= capacity) continue;
+        found[(i64)query * capacity + at] = row;
+        intervals[(i64)query * capacity + at] = interval_for(total, slacks[query], relative, -shift);
+      }
+    }
+  }
+}

@@ -1,0 +1,160 @@
+// The fp16 tensor-core screen for Hopper. A block scores 256 queries against tiles of 128 rows and
+// appends the rows that the bound cannot exclude. No score matrix is written.
+// Four warpgroups multiply, 64 queries each; one more feeds them through a ring of stages.
+// Defines: QUERY_BLOCK, STEPS (16-column steps in a row), STAGES, RESIDENT (the queries stay in
+// shared memory; otherwise each stage brings its chunk of them).
+#include "hopper.cuh"
+
+constexpr int CHUNKS = (STEPS + 3) / 4;
+constexpr int QUERY_BYTES = QUERY_BLOCK * 128, ROW_BYTES = TILE * 128;  // of one chunk
+constexpr int STAGE_BYTES = RESIDENT ? ROW_BYTES : ROW_BYTES + QUERY_BYTES;
+constexpr int RING_OFFSET = RESIDENT ? CHUNKS * QUERY_BYTES : 0;
+constexpr int MATH_WARPS = 16, THREADS = 32 * MATH_WARPS + 128;
+constexpr int UNROLL = CHUNKS <= 32 ? CHUNKS : 1;
+static_assert(QUERY_BLOCK == 16 * MATH_WARPS && TILE == 128, "the shape of the wgmma instruction");
+static_assert(2048 + RING_OFFSET + STAGES * STAGE_BYTES <= 227 * 1024, "Hopper's shared memory");
+
+struct Ring {
+  u32 base, stage = 0, phase = 0;
+
+  DEVICE u32 slot() const { return base + stage * STAGE_BYTES; }
+  DEVICE u32 full(u32 s) const { return base + STAGES * STAGE_BYTES + 8 * s; }
+  DEVICE u32 empty(u32 s) const { return full(STAGES + s); }
+  DEVICE u32 queries_ready() const { return full(2 * STAGES); }
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+};
+
+// A thread holds 32 products for each of two queries, in four groups of eight.
+DEVICE int accumulator(int query, int group, int i) { return 16 * group + 4 * (i / 2) + 2 * query + i % 2; }
+DEVICE int row_in_tile(int group, int i) { return 32 * group + 8 * (i / 2) + 2 * (threadIdx.x % 4) + i % 2; }
+
+// How far a product can be from the truth; pack_queries.cu and pack_rows.cu give the facts.
+DEVICE float error_bound(float4 query, float4 tile) {
+  return __fmaf_ru(query.x, tile.x, __fmaf_ru(query.y, tile.y, query.z));
+}
+
+DEVICE float inverse_power_of_two(float value) { return __int_as_float(0x7F000000 - __float_as_int(value)); }
+
+KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
+    const char* queries, const float4* query_facts, const char* rows, const float4* tile_facts,
+    const int* tiles, int n_tiles,
+    const float* thresholds, int* counts, int* found, float2* intervals, int capacity) {
+  extern __shared__ char shared[];
+  const u32 base = ((u32)__cvta_generic_to_shared(shared) + 1023) & ~1023u;
+  Ring ring{base + RING_OFFSET};
+  if (threadIdx.x == 0) {
+    for (int s = 0; s < STAGES; s++) {
+      barrier_init(ring.full(s), 1);
+      barrier_init(ring.empty(s), MATH_WARPS);
+    }
+    barrier_init(ring.queries_ready(), 1);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+  __syncthreads();
+  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  const int lane = threadIdx.x % 32;
+
+  // One thread of the last warpgroup keeps the ring full, and its registers go to the others.
+  if (warpgroup == MATH_WARPS / 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
+    if (threadIdx.x % 128) return;
+    const char* block = queries + (i64)blockIdx.x * CHUNKS * QUERY_BYTES;
+    if (RESIDENT) {
+      barrier_expect(ring.queries_ready(), CHUNKS * QUERY_BYTES);
+      bulk_copy(base, block, CHUNKS * QUERY_BYTES, ring.queries_ready());
+    }
+    for (int t = blockIdx.y; t < n_tiles; t += gridDim.y) {
+      const char* tile = rows + (i64)tiles[t] * CHUNKS * ROW_BYTES;
+      for (int c = 0; c < CHUNKS; c++, ring.advance()) {
+        const u32 full = ring.full(ring.stage);
+        barrier_wait(ring.empty(ring.stage), ring.phase ^ 1);
+        barrier_expect(full, STAGE_BYTES);
+        bulk_copy(ring.slot(), tile + c * ROW_BYTES, ROW_BYTES, full);
+        if (!RESIDENT) bulk_copy(ring.slot() + ROW_BYTES, block + c * QUERY_BYTES, QUERY_BYTES, full);
+      }
+    }
+    return;
+  }
+
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
+  const int query = blockIdx.x * QUERY_BLOCK + threadIdx.x / 32 * 16 + lane / 4;  // and query + 8
+  const float threshold[2] = {thresholds[query], thresholds[query + 8]};
+  const float4 facts[2] = {query_facts[query], query_facts[query + 8]};
+  if (RESIDENT) barrier_wait(ring.queries_ready(), 0);
+  float a[64];
+  for (int t = blockIdx.y; t < n_tiles; t += gridDim.y) {
+    const int tile = tiles[t];
+    const float4 tile_fact = tile_facts[tile];
+
+    // Multiply chunk by chunk, handing each stage back once its products are done.
+    u32 previous = 0;
+#pragma unroll UNROLL
+    for (int c = 0; c < CHUNKS; c++) {
+      barrier_wait(ring.full(ring.stage), ring.phase);
+      __syncwarp();
+      const u64 q = operand((RESIDENT ? base + c * QUERY_BYTES : ring.slot() + ROW_BYTES) + warpgroup * 64 * 128);
+      const u64 x = operand(ring.slot());
+      products_begin();
+#pragma unroll
+      for (int step = 0; step < 4; step++)
+        if (UNROLL < CHUNKS || 4 * c + step < STEPS) multiply(a, q + 2 * step, x + 2 * step, c | step);
+      products_commit();
+      products_wait_for_previous();
+      if (c && lane == 0) barrier_arrive(ring.empty(previous));
+      previous = ring.stage;
+      ring.advance();
+    }
+    __syncwarp();
+    products_wait(a);
+    if (lane == 0) barrier_arrive(ring.empty(previous));
+
+    // The least product that could reach the threshold, given the tile's least bias.
+    float cut[2], best[2][4];
+    bool any = false;
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      cut[h] = __fmul_rd(__fsub_rd(__fadd_rd(threshold[h], tile_fact.z), error_bound(facts[h], tile_fact)),
+                         inverse_power_of_two(facts[h].w * tile_fact.w));
+#pragma unroll
+      for (int g = 0; g < 4; g++) {
+        best[h][g] = a[accumulator(h, g, 0)];
+#pragma unroll
+        for (int i = 1; i < 8; i++) best[h][g] = fmaxf(best[h][g], a[accumulator(h, g, i)]);
+      }
+      any |= fmaxf(fmaxf(best[h][0], best[h][1]), fmaxf(best[h][2], best[h][3])) >= cut[h];
+    }
+    if (!any) continue;
+
+    // Reserve room with one atomic a query, so that a warp waits for memory once, not once a row.
+    int at[2];
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      int hits = 0;
+#pragma unroll
+      for (int g = 0; g < 4; g++) {
+        if (best[h][g] < cut[h]) continue;
+#pragma unroll
+        for (int i = 0; i < 8; i++) hits += a[accumulator(h, g, i)] >= cut[h];
+      }
+      at[h] = hits ? atomicAdd(counts + query + 8 * h, hits) : 0;
+    }
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      const float error = error_bound(facts[h], tile_fact), unit = facts[h].w * tile_fact.w;
+      const i64 list = (i64)(query + 8 * h) * capacity;
+#pragma unroll
+      for (int g = 0; g < 4; g++) {
+        if (best[h][g] < cut[h]) continue;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+          const float product = a[accumulator(h, g, i)];
+          if (product < cut[h] || at[h] >= capacity) continue;
+          found[list + at[h]] = tile * TILE + row_in_tile(g, i);
+          intervals[list + at[h]++] = make_float2(__fmaf_rd(product, unit, -error), __fmaf_ru(product, unit, error));
+        }
+      }
+    }
+  }
+}

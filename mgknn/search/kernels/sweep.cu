@@ -1,0 +1,20 @@
+// One step of the exhaustive float64 search: append the rows of [start, stop) that beat a query's
+// k-th key so far. Rows come in ascending order, so one that only ties with it has lost.
+// Defines: METRIC, ROW.
+#include "distance.cuh"
+
+// The caller leaves room in each list for the whole step. k is 0 until the lists have been ranked.
+KERNEL void sweep(const double* queries, const ROW* rows, int width, double p, int start, int stop, int k,
+                  int* counts, int* found, double* keys, int capacity) {
+  const int query = blockIdx.x;
+  const Team team(team_size(width));
+  const int teams = blockDim.x / team.size;
+  const i64 list = (i64)query * capacity;
+  for (int row = start + blockIdx.y * teams + threadIdx.x / team.size; row < stop; row += gridDim.y * teams) {
+    const double key = Pair{queries + (i64)query * width, rows + (i64)row * width, width, team}.key(p);
+    if (team.lane || (k && key >= keys[list + k - 1])) continue;
+    const int at = atomicAdd(counts + query, 1);
+    found[list + at] = row;
+    keys[list + at] = key;
+  }
+}

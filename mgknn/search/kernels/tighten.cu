@@ -1,0 +1,78 @@
+// Between stages, one block a query: raise its threshold to the k-th largest lower bound in its
+// list, and drop the rows whose upper bound falls short of that.
+#include "lists.cuh"
+
+constexpr int THREADS = 128, BINS = 256;
+
+// Floats as unsigned integers in the same order, and back.
+DEVICE u32 ordered(float value) {
+  const u32 bits = __float_as_uint(value);
+  return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+DEVICE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7FFFFFFFu : ~key); }
+
+// `biases` is null when the intervals are complete. Rows from `n_rows` on are a tile's padding.
+KERNEL __launch_bounds__(THREADS) void tighten(int k, const float* biases, int n_rows, float* thresholds,
+                                               int* counts, int* found, float2* intervals, int capacity) {
+  __shared__ int histogram[BINS], wanted, kept;
+  __shared__ u32 prefix;
+  const int query = blockIdx.x, count = counts[query];
+  found += (i64)query * capacity;
+  intervals += (i64)query * capacity;
+  if (threadIdx.x == 0) wanted = k, kept = 0, prefix = 0;
+  __syncthreads();
+  if (count > capacity) {
+    if (threadIdx.x == 0) open_list(false, counts + query, thresholds + query);
+    return;
+  }
+  if (count < k) return;
+
+  // Radix selection, a byte at a time from the top.
+  for (int shift = 24; shift >= 0; shift -= 8) {
+    for (int bin = threadIdx.x; bin < BINS; bin += THREADS) histogram[bin] = 0;
+    __syncthreads();
+    const u32 known = prefix;
+    const int rank = wanted;
+    for (int i = threadIdx.x; i < count; i += THREADS) {
+      const int row = found[i];
+      const float lower = row < n_rows ? __fsub_rd(intervals[i].x, biases ? bias_ceiling(biases[row]) : 0) : -INF;
+      const u32 bin = (ordered(lower) ^ known) >> shift;
+      if (bin < BINS) atomicAdd(histogram + bin, 1);
+    }
+    __syncthreads();
+    if (threadIdx.x < 32) {
+      // Each lane owns eight bins, the largest values first; one of them holds the rank.
+      const int top = BINS - 1 - 8 * threadIdx.x;
+      int mine = 0;
+      for (int i = 0; i < 8; i++) mine += histogram[top - i];
+      int through = mine;
+      for (int step = 1; step < 32; step *= 2) {
+        const int earlier = __shfl_up_sync(~0u, through, step);
+        if (threadIdx.x >= step) through += earlier;
+      }
+      int left = rank - (through - mine), bin = top;
+      if (left > 0 && left <= mine) {
+        while (left > histogram[bin]) left -= histogram[bin--];
+        wanted = left;
+        prefix = known | (u32)bin << shift;
+      }
+    }
+    __syncthreads();
+  }
+  const float threshold = unordered(prefix);
+
+  // Compact in place: a round writes only to slots that it, or an earlier one, has read.
+  for (int start = 0; start < count; start += THREADS) {
+    const int i = start + threadIdx.x;
+    const int row = i < count ? found[i] : n_rows;
+    const float2 interval = i < count ? intervals[i] : make_float2(0, 0);
+    __syncthreads();
+    if (row < n_rows && __fsub_ru(interval.y, biases ? bias_floor(biases[row]) : 0) >= threshold) {
+      const int at = atomicAdd(&kept, 1);
+      found[at] = row;
+      intervals[at] = interval;
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) counts[query] = kept, thresholds[query] = threshold;
+}

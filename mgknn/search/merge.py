@@ -1,0 +1,43 @@
+"""Merging results from different rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mgknn.arrays import namespace, on_gpu, to_host
+from mgknn.search.neighbors import Neighbors, concatenate
+
+
+def merge(parts: Sequence[Neighbors], k: int) -> Neighbors:
+    """The best `k` of results for the same queries over disjoint rows, in any order of parts.
+
+    They are merged on the GPU if one of them is there and there is room.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    resident = [part for part in parts if on_gpu(part.keys)]
+    if resident:
+        try:
+            best = parts[0].like(resident[0].keys)
+            for part in parts[1:]:
+                best = _merge_on_gpu(best, part.like(best.keys), k)
+            return best
+        except MemoryError:
+            parts = [part.map(to_host) for part in parts]
+    both = concatenate(parts, axis=1)
+    return both.take(np.lexsort((both.positions, both.keys), axis=1)[:, :k])
+
+
+def _merge_on_gpu(left: Neighbors, right: Neighbors, k: int) -> Neighbors:
+    from mgknn.search.gpu.launch import kernel
+
+    both = concatenate([left, right], axis=1)
+    xp = namespace(both.keys)
+    n_queries, total = both.keys.shape
+    order = xp.empty((n_queries, min(k, total)), np.int64)
+    lists = map(xp.ascontiguousarray, (both.keys, both.positions))
+    sizes = map(np.int64, (n_queries, left.keys.shape[1], total, order.shape[1]))
+    kernel("merge")(-(-n_queries * total // 256), 256, *lists, *sizes, order)
+    return both.take(order)

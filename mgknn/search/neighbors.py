@@ -1,0 +1,56 @@
+"""A search's result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from mgknn.arrays import Array, like, namespace
+from mgknn.search.block import Block
+
+
+@dataclass(frozen=True)
+class Neighbors:
+    """One row a query, sorted by (key, position).
+
+    A key is the float64 distance, or the negated inner product. Each payload column has the
+    neighbours along its second axis.
+    """
+
+    keys: Array
+    positions: Array
+    payload: dict[str, Array]
+
+    @classmethod
+    def within(cls, block: Block, keys: Array, positions: Array) -> Neighbors:
+        return cls(keys, positions, {n: column[positions] for n, column in block.payload.items()})
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def map(self, function: Callable[[Array], Array]) -> Neighbors:
+        payload = {name: function(column) for name, column in self.payload.items()}
+        return Neighbors(function(self.keys), function(self.positions), payload)
+
+    def like(self, model: Array) -> Neighbors:
+        return self.map(lambda array: like(array, model))
+
+    def shifted(self, start: int) -> Neighbors:
+        return replace(self, positions=self.positions + start) if start else self
+
+    def take(self, columns: Array) -> Neighbors:
+        """Each query's neighbours at its row of `columns`."""
+        queries = namespace(columns).arange(len(columns))[:, None]
+        return self.map(lambda array: array[queries, columns])
+
+
+def concatenate(parts: Sequence[Neighbors], axis: int = 0) -> Neighbors:
+    """Join results for successive queries or, along axis 1, set them side by side."""
+    if len(parts) == 1:
+        return parts[0]
+    join = namespace(parts[0].keys).concatenate
+    return Neighbors(
+        join([part.keys for part in parts], axis),
+        join([part.positions for part in parts], axis),
+        {name: join([part.payload[name] for part in parts], axis) for name in parts[0].payload},
+    )

@@ -1,0 +1,60 @@
+"""Operators' settings, kept in ``dask.config`` under ``mgknn``."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib import resources
+
+import dask.config
+import yaml
+from dask.utils import parse_bytes, parse_timedelta
+
+dask.config.update_defaults(
+    yaml.safe_load(resources.files("mgknn").joinpath("mgknn.yaml").read_text())
+)
+
+
+def _positive(name: str, kind: str) -> float:
+    value = dask.config.get(f"mgknn.{name}")
+    try:
+        number = parse_bytes(value) if kind == "size" else parse_timedelta(value)
+        if number > 0:
+            return float(number)
+    except (ValueError, TypeError, KeyError, IndexError):
+        pass
+    raise ValueError(f"The setting mgknn.{name} must be a positive {kind}, not {value!r}.")
+
+
+def size(name: str) -> int:
+    """A setting in bytes."""
+    return int(_positive(name, "size"))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The fault settings, in seconds. They travel with a call to the workers that serve it."""
+
+    stall: float
+    recovery: float
+    busy: float
+    kill: bool
+    kill_limit: int
+
+    @classmethod
+    def current(cls) -> Limits:
+        kill = dask.config.get("mgknn.kill")
+        # Dask turns the environment's "False" into a boolean, but not its "false".
+        if str(kill).lower() not in ("true", "false", "1", "0"):
+            raise ValueError(f"The setting mgknn.kill must be true or false, not {kill!r}.")
+        return cls(
+            stall=_positive("stall-timeout", "duration"),
+            recovery=_positive("recovery-timeout", "duration"),
+            busy=_positive("busy-timeout", "duration"),
+            kill=str(kill).lower() in ("true", "1"),
+            kill_limit=int(_positive("kill-limit", "count")),
+        )
+
+    @property
+    def tick(self) -> float:
+        """The interval between two signs of life."""
+        return min(0.25, self.stall / 8)

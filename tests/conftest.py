@@ -1,0 +1,79 @@
+import gc
+import multiprocessing.resource_tracker
+from contextlib import ExitStack
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+from mgknn.search import devices
+from mgknn.search.cpu import searcher as cpu_searcher
+from mgknn.search.gpu import schedule
+from tests.support import Place, plain_cluster, wait_until
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="fail, not skip, if there is no GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (not devices.gpu_count() or devices.gpu_problem()):
+        (pytest.fail if item.config.getoption("--gpu") else pytest.skip)("no usable GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_process_left_behind():
+    yield
+    gc.collect()
+    tracker = multiprocessing.resource_tracker._resource_tracker._pid
+    wait_until(lambda: {child.pid for child in psutil.Process().children(True)} <= {tracker}, 20)
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(no_process_left_behind):
+    """``shared_cluster(n)`` is a client of n workers, for tests that do them no harm."""
+    clients = {}
+    with ExitStack() as stack:
+
+        def get(n_workers):
+            if n_workers not in clients:
+                clients[n_workers] = stack.enter_context(plain_cluster(n_workers))
+            return clients[n_workers]
+
+        yield get
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[0, 1, 2, 3], ids=["in-process", "1-worker", "2-workers", "3-workers"])
+def place(request, device, shared_cluster):
+    return Place(device, shared_cluster(request.param) if request.param else None)
+
+
+@pytest.fixture
+def here(device):
+    return Place(device)
+
+
+@pytest.fixture(params=["tuned", "tiny"])
+def tiles(request, monkeypatch):
+    """With tiny steps, small inputs cross every boundary and overflow every list."""
+    if request.param == "tiny":
+        monkeypatch.setattr(cpu_searcher, "BATCH", 7)
+        monkeypatch.setattr(cpu_searcher, "BLOCK", 50)
+        monkeypatch.setattr(cpu_searcher, "SPARE", 8)
+        monkeypatch.setattr(schedule, "FIRST_ROWS", 1)
+        monkeypatch.setattr(schedule, "GROWTH", 2)
+        monkeypatch.setattr(schedule, "LEAST_CAPACITY", 256)

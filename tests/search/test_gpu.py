@@ -1,0 +1,172 @@
+"""What only the GPU path has: its screens' intervals, its memory, CuPy arrays and streams."""
+
+import gc
+from contextlib import contextmanager, suppress
+
+import dask.config
+import numpy as np
+import pytest
+
+import mgknn
+from mgknn.search.metrics import Metric
+from mgknn.search.pace import Pace
+from tests.datasets import HARD, far_blobs, gaussian, rows_and_queries
+from tests.oracle import assert_exact, assert_identical
+
+pytestmark = pytest.mark.gpu
+PRODUCT_METRICS = ["euclidean", "cosine", "inner_product"]
+
+
+@pytest.fixture
+def cp():
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture
+def hopper(cp):
+    if cp.cuda.Device().compute_capability != "90":
+        pytest.skip("the tensor-core screen needs a Hopper GPU")
+
+
+@pytest.fixture
+def other_gpu(monkeypatch):
+    monkeypatch.setattr("mgknn.search.gpu.screens.tensor_cores_suit", lambda *_: False)
+
+
+def answered(index):
+    return index.status()["workers"]["this process"]["answered"]
+
+
+@pytest.mark.parametrize("metric", PRODUCT_METRICS)
+@pytest.mark.parametrize("maker", HARD)
+def test_without_tensor_cores(other_gpu, tiles, maker, metric):
+    X, Q = rows_and_queries(maker, 1, 2500, 40)
+    index = mgknn.Index.build(X, metric, device="gpu")
+    assert_exact(X, Q, 7, index.search(Q, 7), metric)
+    assert "tensor-core" not in answered(index)
+
+
+@pytest.mark.parametrize("metric", PRODUCT_METRICS)
+@pytest.mark.parametrize("width", [40, 784])
+@pytest.mark.parametrize("maker", HARD)
+def test_every_tensor_core_interval_holds_the_true_score(cp, hopper, maker, width, metric):
+    from mgknn.search.gpu.lists import Lists
+    from mgknn.search.gpu.measures import measure
+    from mgknn.search.gpu.screens import TensorScreen
+
+    X, Q = rows_and_queries(maker, 2, 1024, width)
+    rows, pace = cp.asarray(X), Pace()
+    measures = measure(rows, Metric(metric), pace)
+    screen, lists = TensorScreen(rows, measures, pace), Lists(len(Q), 256, 1024, 1, pace)
+    screen.open(cp.asarray(Q, np.float64), lists, pace)((1, 3), cp.arange(8, dtype=np.int32))
+    counts, slots, values, _ = lists.arguments
+    opened = counts.get()[: len(Q)] == 1024
+    assert opened.sum() > len(Q) / 2
+    y, z = measures.frame.rows(X)[0], measures.frame.queries(Q.astype(np.float64))
+    true = z[opened].astype(np.longdouble) @ y.T.astype(np.longdouble)
+    true = np.take_along_axis(true, screen.order.get()[slots.get()[opened]], axis=1)
+    lower, upper = values.get()[opened].view(np.float32).reshape(-1, 1024, 2).transpose(2, 0, 1)
+    assert ((lower <= true) & (true <= upper)).all()
+
+
+def test_each_query_goes_only_as_far_as_it_must(hopper):
+    rng = np.random.default_rng(0)
+    blob = gaussian(rng, 9000, 32) + 3000
+    X = np.vstack([gaussian(rng, 20_000, 32), blob, np.full((9000, 32), -500, np.float32)])
+    Q = X[[0, 1, 20_000, 20_001, 20_002, -1]]
+    index = mgknn.Index.build(X, device="gpu")
+    assert_exact(X, Q, 10, index.search(Q, 10))
+    assert answered(index) == {"tensor-core": 2, "float32": 3, "float64": 1}
+
+
+def test_many_launches_a_stage(monkeypatch):
+    for screen in ("TensorScreen", "DirectScreen"):
+        monkeypatch.setattr(f"mgknn.search.gpu.screens.{screen}.step_work", 2**22)
+    monkeypatch.setattr("mgknn.search.gpu.resident._SWEEP_WORK", 2**20)
+    X, Q = rows_and_queries(far_blobs, 3, 30_000, 32)
+    for metric in ("euclidean", "minkowski"):
+        assert_exact(X, Q, 9, mgknn.Index.build(X, metric, p=3, device="gpu").search(Q, 9), metric)
+
+
+def test_offsets_past_32_bits(cp):
+    if cp.cuda.runtime.memGetInfo()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    n, width = 2**22 + 300, 1024
+    X = cp.empty((n, width), np.uint8)
+    for start in range(0, n, 2**18):
+        part = X[start : start + 2**18]
+        part[:] = cp.random.default_rng(start).integers(0, 256, part.shape, dtype=np.int32)
+    wanted = [0, 2**21 + 1, n - 1]
+    for metric in ("euclidean", "manhattan"):
+        with mgknn.Index.build(X, metric) as index:
+            distances, positions = index.search(X[wanted], 1)
+        assert positions.ravel().tolist() == wanted
+        assert not distances.any()
+
+
+@contextmanager
+def memory_left(cp, size):
+    pool = cp.get_default_memory_pool()
+    gc.collect()
+    pool.free_all_blocks()
+    pool.set_limit(pool.total_bytes() + size)
+    try:
+        yield
+    finally:
+        pool.set_limit(0)
+
+
+def _use_up_free_blocks(cp):
+    blocks = []
+    with suppress(MemoryError):
+        while True:
+            blocks.append(cp.empty(2**16, np.uint8))
+    return blocks
+
+
+@pytest.mark.parametrize("when", ["fit", "search", "scratch"])
+def test_short_of_memory(cp, when):
+    X, Q = rows_and_queries(gaussian, 4, 200_000, 64, 3000)
+    y = np.arange(len(X), dtype=float)
+    model = mgknn.KNeighborsRegressor(8, device="gpu").fit(X, y)
+    expected = *model.kneighbors(Q), model.predict(Q)
+    if when == "fit":
+        model.close()
+    # Below zero, there is room for nothing until the rows make way.
+    with memory_left(cp, -(2**25) if when == "search" else 2**25):
+        # What is left of blocks that are partly in use would otherwise serve as scratch.
+        filler = _use_up_free_blocks(cp) if when == "search" else None
+        if when == "fit":
+            model.fit(X, y)
+        assert_identical((*model.kneighbors(Q), model.predict(Q)), expected)
+    del filler
+    streamed = model.index_._shards._opened[0]._resident is None
+    assert streamed == (when != "scratch")
+
+
+def test_memory_is_bounded_and_freed(cp):
+    pool = cp.get_default_memory_pool()
+    X, Q = rows_and_queries(gaussian, 5, 2**17, 128, 20_000)
+    gc.collect()
+    before = pool.used_bytes()
+    index = mgknn.Index.build(X, device="gpu")
+    assert pool.used_bytes() - before <= len(X) * (4 * 128 + 2 * 128 + 16)
+    pool.free_all_blocks()
+    resident = pool.total_bytes()
+    with dask.config.set({"mgknn.scratch": "64MiB"}):
+        index.search(Q, 10)
+    assert pool.total_bytes() - resident <= 64 * 2**20
+    index.close()
+    assert pool.used_bytes() == before
+
+
+def test_the_current_stream_is_respected(cp):
+    X, Q = rows_and_queries(gaussian, 6, 50_000, 64)
+    with cp.cuda.Stream(non_blocking=True):
+        rows = cp.asarray(X)
+        for _ in range(200):
+            rows = -rows
+        found = [array.get() for array in mgknn.Index.build(rows).search(cp.asarray(Q), 5)]
+    assert_exact(X, Q, 5, found)

@@ -1,0 +1,65 @@
+"""The kernels compile for every supported architecture. This needs NVRTC but no GPU."""
+
+import itertools
+import os
+
+import numpy as np
+import pytest
+
+from mgknn.search.gpu import schedule
+from mgknn.search.gpu.wgmma import WgmmaShape
+from mgknn.search.metrics import NAMES, Metric
+
+ARCHITECTURES = ["sm_75", "sm_80", "sm_90a", "sm_120"]
+TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "f2", "f4", "f8"]
+
+
+@pytest.fixture
+def compiler():
+    if not os.environ.get("CI"):
+        pytest.importorskip("cuda.bindings")
+    from mgknn.search.gpu import compiler
+
+    return compiler
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_portable_kernels_compile(compiler, arch):
+    names = [name[:-3] for name in compiler._sources() if name.endswith(".cu")]
+    names.remove("scan_wgmma")
+    for name in names:
+        plain = b"Defines:" not in compiler._sources()[f"{name}.cu"]
+        # Every metric and every row type, though not every pair of them.
+        for metric, dtype in zip(itertools.cycle(NAMES), TYPES[:1] if plain else TYPES):
+            defines = compiler.row_defines(Metric(metric), np.dtype(dtype))
+            defines |= {"WORK": "double" if dtype[1] > "2" else "float", "QUERY_BLOCK": 256}
+            assert compiler.compile_kernel(name, arch, defines).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("width", [9, 128, 256, 768, 5000])
+def test_the_tensor_core_kernel_compiles(compiler, width):
+    cubin = compiler.compile_kernel("scan_wgmma", "sm_90a", WgmmaShape(width).defines)
+    assert cubin.startswith(b"\x7fELF")
+
+
+def test_a_kernel_is_compiled_once(compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    path = compiler.cubin_path("merge", "sm_80", {})
+    assert path != compiler.cubin_path("merge", "sm_75", {})
+    monkeypatch.setattr(compiler, "compile_kernel", None)
+    assert compiler.cubin_path("merge", "sm_80", {}) == path
+    assert path.is_relative_to(tmp_path)
+
+
+def test_a_cache_that_cannot_be_made_is_no_obstacle(compiler, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert compiler.cubin_path("merge", "sm_80", {}).read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("n_rows", [1, 128, 129, 5000, 2**20 + 1])
+@pytest.mark.parametrize("k", [1, 1000])
+def test_the_stages_visit_every_tile_once(n_rows, k):
+    order = schedule.visiting_order(schedule.tile_count(n_rows))
+    visited = np.concatenate([order[start:stop] for start, stop in schedule.stages(n_rows, k)])
+    assert sorted(visited) == list(range(-(-n_rows // 128)))

@@ -1,0 +1,81 @@
+"""Helpers for tests that run on clusters."""
+
+import logging
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import dask
+import dask.array as da
+import numpy as np
+from distributed import Client, LocalCluster
+
+import mgknn
+from mgknn.arrays import to_host
+
+
+@contextmanager
+def plain_cluster(n_workers, default=False, **options):
+    """A stock ``LocalCluster`` of processes, with none of mgknn's own set-up."""
+    options = {"threads_per_worker": 2, "silence_logs": logging.CRITICAL, **options}
+    with (
+        LocalCluster(
+            n_workers=n_workers, host="127.0.0.1", dashboard_address="127.0.0.1:0", **options
+        ) as cluster,
+        Client(cluster, set_as_default=default) as client,
+    ):
+        yield client
+
+
+@dataclass
+class Place:
+    """Where a test runs: on a device, in this process or on a cluster."""
+
+    device: str
+    client: Client | None = None
+
+    @property
+    def options(self):
+        return {"device": self.device, "client": self.client}
+
+    def index(self, X, metric="euclidean", **options):
+        return mgknn.Index.build(X, metric, **self.options, **options)
+
+    def get(self, *results):
+        """Results of any kind as NumPy arrays; lazy ones are computed on the cluster."""
+        return tuple(map(to_host, dask.compute(*results, scheduler=self.client or "threads")))
+
+
+def chunked(array, sizes):
+    array = np.asarray(array)
+    return da.from_array(array, chunks=(tuple(sizes), *array.shape[1:]))
+
+
+def wait_until(condition, seconds=60):
+    """The limit only turns a hang into a failure."""
+    end = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < end, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def addresses(client):
+    return sorted(client.nthreads())
+
+
+def _holdings(dask_worker):
+    plugin = dask_worker.plugins.get("mgknn")
+    if plugin is None:
+        return set()
+    on_disk = {path.name for path in plugin.folder.iterdir() if path.is_dir()}
+    return on_disk | {index for index, _ in plugin._store._loaded}
+
+
+def indexes_on_workers(client):
+    """The ids of the indexes that take up any worker's memory or disk."""
+    return set().union(*client.run(_holdings).values())
+
+
+def id_of(index):
+    return index._shards.id
