@@ -30,6 +30,8 @@ def compute_here(collections: list[Any], deadline: Deadline) -> list[Any]:
 class LocalShards:
     """Pickles as its data, and prepares that on the device at hand when it is next needed."""
 
+    lease = "mgknn-lease"
+
     def __init__(self, block: Block | None, metric: Metric, choice: str) -> None:
         self._waiting, self._metric, self._choice = block, metric, choice
         self._opened: list[Searcher] = []

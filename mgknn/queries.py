@@ -109,9 +109,11 @@ class Question:
 
         token = uuid.uuid4().hex
         index, name = f"mgknn-index-{token}", f"mgknn-search-{token}"
-        layer: dict[Any, Any] = {index: DataNode(index, rows)}
+        layer: dict[Any, Any] = {index: DataNode(index, rows), rows.lease: Task(rows.lease, int)}
         for i, rest in enumerate(arguments):
-            layer[name, i] = Task((name, i), function, TaskRef(index), *rest)
+            layer[name, i] = Task(
+                (name, i), _leased, TaskRef(rows.lease), function, TaskRef(index), *rest
+            )
         searched = HighLevelGraph.from_collections(name, layer, dependencies)
         arrays = []
         for place, output in enumerate(self.outputs):
@@ -124,3 +126,10 @@ class Question:
             chunks = (sizes, *((length,) for length in output.shape))
             arrays.append(da.Array(graph, part, chunks, meta=output.empty(model)))
         return arrays
+
+
+def _leased(
+    lease: object, function: Callable[..., Sequence[Array]], *arguments: Any
+) -> Sequence[Array]:
+    """As the second dependency of a task, the lease is never fused into it and keeps its key."""
+    return function(*arguments)

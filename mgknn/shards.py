@@ -15,6 +15,9 @@ CLOSED = "The index has been closed. Fit or build it again."
 class Rows(Protocol):
     """The part that a lazy result carries in its graph. It keeps the rows alive, and pickles."""
 
+    #: While a scheduler has a task with this key, the rows outlive their owner's handle.
+    lease: str
+
     def search(self, queries: Array, k: int, deadline: Deadline) -> Neighbors:
         """The best k rows for each of at least one query, where the queries are."""
 

@@ -15,14 +15,17 @@ from mgknn.arrays import to_host
 
 
 @contextmanager
-def plain_cluster(n_workers, default=False, **options):
+def plain_cluster(n_workers, **options):
     """A stock ``LocalCluster`` of processes, with none of mgknn's own set-up."""
-    options = {"threads_per_worker": 2, "silence_logs": logging.CRITICAL, **options}
+    options = {
+        "threads_per_worker": 2,
+        "silence_logs": logging.CRITICAL,
+        "host": "127.0.0.1",
+        **options,
+    }
     with (
-        LocalCluster(
-            n_workers=n_workers, host="127.0.0.1", dashboard_address="127.0.0.1:0", **options
-        ) as cluster,
-        Client(cluster, set_as_default=default) as client,
+        LocalCluster(n_workers=n_workers, dashboard_address="127.0.0.1:0", **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
     ):
         yield client
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
-import weakref
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from distributed import SchedulerPlugin
 
@@ -25,23 +24,9 @@ NAME = "mgknn"
 RELEASE = "mgknn-release"
 
 
-class Lease:
-    """Keeps an index alive. It pickles as the one lease on that index in the receiving process.
-
-    The graph of a lazy result holds one, so the scheduler has it for as long as it has the tasks.
-    """
-
-    held: ClassVar[weakref.WeakValueDictionary[str, Lease]] = weakref.WeakValueDictionary()
-
-    def __init__(self, index: str) -> None:
-        self.index = index
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _lease_on, (self.index,)
-
-
-def _lease_on(index: str) -> Lease:
-    return Lease.held.setdefault(index, Lease(index))
+def lease_key(index: str) -> str:
+    """The key of a task that every lazy result of the index depends on."""
+    return f"mgknn-lease-{index}"
 
 
 @dataclass(frozen=True)
@@ -99,7 +84,9 @@ class Catalog(SchedulerPlugin):
                 self._watchdog.limits = Limits.current()
             now, entries = time.monotonic(), self._roster.entries.items()
             released = [index for index, entry in entries if entry.expires and entry.expires < now]
-            self._forget([index for index in released if index not in Lease.held])
+            self._forget(
+                [index for index in released if lease_key(index) not in self._scheduler.tasks]
+            )
 
     def _entry(self, index: str) -> Entry:
         if index not in self._roster.entries:

@@ -28,16 +28,15 @@ class RemoteShards:
 
     def __init__(self, client: Client, deadline: Deadline) -> None:
         self.client, self.id = client, uuid.uuid4().hex
-        self.link = Link(client, Limits.current())
+        self.link = Link(client)
         # First, since a scheduler without the catalog would hang up on a release.
         self.link.run(self.link.install(), deadline)
-        self._lease = catalog.Lease(self.id)
-        self._release = weakref.finalize(self._lease, _release, client, self.id)
-        self._release.atexit = False
 
     def define(self, spec: Spec, deadline: Deadline) -> None:
         self.ask("define", spec, deadline=deadline)
-        self.rows = RemoteRows.through(self.link, spec, self._lease)
+        self.rows = RemoteRows(spec, self.link.scheduler, self.link.limits, self.link)
+        # Lazy results in this process refer to the rows too.
+        weakref.finalize(self.rows, _release, self.client, self.id).atexit = False
 
     def ask(self, op: str, *arguments: object, deadline: Deadline) -> Any:
         return self.link.run(self.link.ask(op, *arguments), deadline)
@@ -86,7 +85,6 @@ class RemoteShards:
 
     def abandon(self) -> None:
         """Have a failed fit's shards freed, without waiting."""
-        self._release.detach()
         _release(self.client, self.id, grace=0.0)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
+from distributed.system import MEMORY_LIMIT
 
 from mgknn.search import devices
 
@@ -51,15 +52,19 @@ def local_cluster(
         "dashboard_address": "127.0.0.1:0",
         "silence_logs": logging.WARNING,
     }
-    if count <= len(gpus) and importlib.util.find_spec("dask_cuda"):
+    if count <= len(gpus) and _has_dask_cuda():
         cluster = importlib.import_module("dask_cuda").LocalCUDACluster(**options)
     else:
-        cluster = _SharingCluster(gpus, threads_per_worker=max(1, CPU_COUNT // count), **options)
+        cluster = _SharingCluster(gpus, **options)
     try:
         return _OwningClient(cluster)
     except BaseException:
         cluster.close()
         raise
+
+
+def _has_dask_cuda() -> bool:
+    return importlib.util.find_spec("dask_cuda") is not None
 
 
 def _visible_gpus() -> list[str]:
@@ -70,9 +75,13 @@ def _visible_gpus() -> list[str]:
 class _SharingCluster(LocalCluster):
     """Hands out GPUs in turn, which dask-cuda does only while there are enough to go round."""
 
-    def __init__(self, gpus: list[str], **options: Any) -> None:
+    def __init__(self, gpus: list[str], n_workers: int, **options: Any) -> None:
         self._gpus = gpus
-        super().__init__(**options)
+        # Only scaling goes through new_worker_spec.
+        share = {"threads_per_worker": max(1, CPU_COUNT // n_workers)}
+        super().__init__(n_workers=0, memory_limit=MEMORY_LIMIT // n_workers, **share, **options)
+        self.scale(n_workers)
+        self.sync(self._correct_state)
 
     def new_worker_spec(self) -> dict[Any, Any]:
         ((name, spec),) = super().new_worker_spec().items()

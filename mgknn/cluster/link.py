@@ -26,8 +26,10 @@ _RELAY_SPELL = 60.0
 
 
 class Link:
-    def __init__(self, node: Any, limits: Limits) -> None:
-        self.node, self.limits = node, limits
+    def __init__(self, node: Any, limits: Limits | None = None) -> None:
+        """A task passes the `limits` that came with it. Otherwise each call reads the settings."""
+        self.node, self._fixed = node, limits
+        self.limits = limits or Limits.current()
         self._check_running()
         self.scheduler = dask_api.scheduler_address(node)
         self._relay_until = 0.0
@@ -50,6 +52,7 @@ class Link:
         future = None
         try:
             self._check_running()
+            self.limits = self._fixed or Limits.current()
             deadline.step()
             future = asyncio.run_coroutine_threadsafe(work, dask_api.event_loop(self.node))
             with self._not_foreign():

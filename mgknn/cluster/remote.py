@@ -15,7 +15,7 @@ import numpy as np
 
 from mgknn.arrays import Array, to_host
 from mgknn.cluster import calls, messages, retry, spool
-from mgknn.cluster.catalog import Lease
+from mgknn.cluster.catalog import lease_key
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.link import Link
 from mgknn.cluster.messages import Query, Route, Spec
@@ -37,20 +37,17 @@ _ROUTE_LIFE = 1.0
 class RemoteRows:
     """Pickles as a reference, which finds the cluster again from within a task."""
 
-    def __init__(self, spec: Spec, scheduler: str, limits: Limits, lease: Lease) -> None:
-        self._spec, self._scheduler, self._limits, self._lease = spec, scheduler, limits, lease
-        self._link: Link | None = None
+    def __init__(
+        self, spec: Spec, scheduler: str, limits: Limits, link: Link | None = None
+    ) -> None:
+        self._spec, self._scheduler, self._limits, self._link = spec, scheduler, limits, link
+        self.lease = lease_key(spec.id)
         self._route: tuple[float, Route] | None = None
         self._turns = itertools.count(random.SystemRandom().randrange(2**16))
 
-    @classmethod
-    def through(cls, link: Link, spec: Spec, lease: Lease) -> RemoteRows:
-        rows = cls(spec, link.scheduler, link.limits, lease)
-        rows._link = link
-        return rows
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteRows, (self._spec, self._scheduler, self._limits, self._lease)
+        limits = Limits.current() if self._link else self._limits
+        return RemoteRows, (self._spec, self._scheduler, limits)
 
     def _linked(self) -> Link:
         # Not remembered: workers that share a process can share this object too.

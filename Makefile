@@ -1,0 +1,42 @@
+# Every target sets up its own virtual environment. CUDA=cuda12, CUDA=cuda13 or CUDA= overrides
+# the extra, which otherwise follows the driver.
+PYTHON ?= python3
+VENV ?= .venv
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p' \
+	| awk 'NR == 1 && $$1 >= 12 { print $$1 == 12 ? "cuda12" : "cuda13" }')
+BIN := $(VENV)/bin
+READY := $(VENV)/ready-$(or $(CUDA),cpu)
+DEVICE := $(if $(CUDA),gpu,cpu)
+
+.PHONY: demo test lint soak sanitize benchmark
+
+demo: $(READY)
+	$(BIN)/mgknn demo
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile $(if $(CUDA),--gpu) $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: $(READY)
+	for device in $(sort cpu $(DEVICE)); do for run in matrix random exits; do \
+		$(BIN)/python -m tests.soak $$run --device $$device || exit; done; done
+
+# Needs compute-sanitizer, from the CUDA toolkit.
+sanitize: $(READY)
+	for tool in memcheck racecheck synccheck initcheck; do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python -m tests.sanitize || exit; done
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/search.py
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --group test --group lint \
+		$(if $(CUDA),--editable ".[$(CUDA)]",--group nvrtc --editable .)
+	touch $@

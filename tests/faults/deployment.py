@@ -1,0 +1,64 @@
+"""``dask scheduler`` and ``dask worker`` as a user starts them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from tests.support import wait_until
+
+ROOT = Path(__file__).parents[2]
+
+
+def environment(folder, **settings):
+    """For a child process that can import these tests, and keeps its files in `folder`."""
+    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    named = {f"DASK_MGKNN__{name.upper()}": value for name, value in settings.items()}
+    return {**os.environ, "PYTHONPATH": path, "DASK_TEMPORARY_DIRECTORY": str(folder), **named}
+
+
+class Deployment(ExitStack):
+    """Every process gets a group of its own, which is killed at the end."""
+
+    def __init__(self, folder, host="127.0.0.1"):
+        super().__init__()
+        self.folder, self._host = Path(folder), host
+
+    def start(self, *command, prefix=(), **options):
+        log = self.enter_context((self.folder / "log").open("a"))
+        options = {"stdout": log, "stderr": log, "start_new_session": True, **options}
+        env = environment(self.folder, stall_timeout="2s")
+        process = subprocess.Popen([*prefix, sys.executable, *command], env=env, **options)
+        self.callback(_kill_group, process)
+        return process
+
+    def _dask(self, *command, host, prefix=()):
+        where = "--host", host, "--no-dashboard", "--dashboard-address", f"{host}:0"
+        file = "--scheduler-file", str(self.folder / "scheduler.json")
+        return self.start("-m", "dask", *command, *where, *file, prefix=prefix)
+
+    def start_scheduler(self):
+        self.scheduler = self._dask("scheduler", "--port", "0", host=self._host)
+
+    def start_worker(self, host=None, prefix=()):
+        return self._dask("worker", "--nthreads", "1", host=host or self._host, prefix=prefix)
+
+    @property
+    def address(self):
+        def read():
+            with suppress(OSError, ValueError):
+                return json.loads((self.folder / "scheduler.json").read_text())["address"]
+
+        return wait_until(read)
+
+    def shard_files(self):
+        return list(self.folder.glob("*/mgknn-*/*/*"))
+
+
+def _kill_group(process):
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()

@@ -1,0 +1,130 @@
+"""Real faults in real worker processes, set off when a job of a named phase starts."""
+
+import ctypes
+import os
+import resource
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from mgknn.cluster import lanes
+
+
+def segfault():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.string_at(0)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def stuck():
+    time.sleep(3600)
+
+
+def stuck_with_gil():
+    while True:
+        ctypes.PyDLL(None).sleep(3600)
+
+
+def spin():
+    while True:
+        pass
+
+
+def exception():
+    raise ZeroDivisionError("injected")
+
+
+def out_of_memory():
+    """Outgrow a worker's memory limit, so that its nanny ends it."""
+    from distributed import Worker
+
+    (worker,) = Worker._instances
+    _ballast = b"x" * worker.memory_manager.memory_limit
+    stuck()
+
+
+def _run_kernel(body):
+    import cupy as cp
+
+    cp.RawKernel(f'extern "C" __global__ void f() {{ {body} }}', "f")((1,), (1,), ())
+    cp.cuda.get_current_stream().synchronize()
+
+
+def illegal_access():
+    _run_kernel("*(volatile int*)8 = 1;")
+
+
+def endless_kernel():
+    """Endless as far as any test goes, but a GPU is not left spinning if the test fails."""
+    _run_kernel("const long long end = clock64() + 300000000000LL; while (clock64() < end);")
+
+
+CRASHES = [segfault, kill]
+STALLS = [freeze, stuck, stuck_with_gil, spin]
+GPU_FAULTS = [illegal_access, endless_kernel]
+
+
+def _arm(phase, fault, marker):
+    def hook(current):
+        if current == phase:
+            try:
+                with open(marker, "x") as file:
+                    file.write(f"{os.getpid()} {time.monotonic()}")
+            except FileExistsError:
+                return
+            fault()
+
+    lanes.hooks.append(hook)
+
+
+class Trap:
+    """Goes off once, on whichever of the workers first reaches the phase."""
+
+    def __init__(self, client, folder, phase, fault, workers=None):
+        self._marker = Path(folder, f"trap-{time.monotonic_ns()}")
+        client.run(_arm, phase, fault, self._marker, workers=workers)
+
+    def _record(self):
+        return self._marker.read_text().split() if self._marker.exists() else []
+
+    @property
+    def sprung(self):
+        return bool(self._record())
+
+    @property
+    def pid(self):
+        return int(self._record()[0])
+
+    @property
+    def time(self):
+        return float(self._record()[1])
+
+    def disarm(self):
+        with suppress(FileExistsError):
+            self._marker.touch(exist_ok=False)
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def nannies(client):
+    return list(client.cluster.workers.values())
+
+
+def pids(client):
+    """Each worker's process id, learnt without asking it."""
+    return {nanny.worker_address: nanny.pid for nanny in nannies(client)}

@@ -1,0 +1,58 @@
+"""A small regression problem whose answer is known, bit for bit, from a fit in this process."""
+
+import dask
+import dask.array as da
+import numpy as np
+
+import mgknn
+from tests.datasets import gaussian, rows_and_queries
+from tests.oracle import assert_exact, assert_identical
+from tests.support import wait_until
+
+
+class Problem:
+    def __init__(self, device, n_rows=3000, seed=0):
+        self.device, self._models = device, []
+        self.X, self.Q = rows_and_queries(gaussian, seed, n_rows, 24, 60)
+        self.y = np.arange(float(n_rows))
+        with mgknn.KNeighborsRegressor(device=device).fit(self.X, self.y) as model:
+            self.neighbors, self.predictions = model.kneighbors(self.Q), model.predict(self.Q)
+        assert_exact(self.X, self.Q, 5, self.neighbors)
+
+    def fit(self, client, lazy=False, **options):
+        model = mgknn.KNeighborsRegressor(client=client, device=self.device, **options)
+        self._models.append(model)
+        if lazy:
+            return model.fit(da.from_array(self.X, (700, -1)), da.from_array(self.y, 1100))
+        return model.fit(self.X, self.y)
+
+    def check(self, model):
+        assert_identical(model.kneighbors(self.Q), self.neighbors)
+        assert_identical([model.predict(self.Q)], [self.predictions])
+
+    def lazy_result(self, model, block=16):
+        return model.kneighbors(da.from_array(self.Q, (block, -1)))
+
+    def check_lazy(self, client, result):
+        assert_identical(dask.compute(*result, scheduler=client), self.neighbors)
+
+    def close(self):
+        while self._models:
+            self._models.pop().close()
+
+
+def actions(model):
+    return [event["action"] for event in model.index_.status()["events"]]
+
+
+def wait_until_whole(model, n_workers):
+    """Until every worker is up and serves its even share, and every copy is made."""
+
+    def whole():
+        status = model.index_.status()
+        served = [sum(w in s["serving"] for s in status["shards"]) for w in status["workers"]]
+        states = [worker["state"] for worker in status["workers"].values()]
+        even = sum(served) == len(status["shards"]) and max(served) - min(served) <= 1
+        return status["state"] == "ok" and states == ["up"] * n_workers and even and status
+
+    return wait_until(whole)

@@ -1,0 +1,128 @@
+"""Slow is not stuck, and a worker is killed only when that is both warranted and allowed."""
+
+import ctypes
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
+import pytest
+
+from mgknn.cluster import agent, lanes
+from tests.faults import injection
+from tests.faults.injection import alive, pids
+from tests.faults.problem import actions, wait_until_whole
+from tests.support import addresses, plain_cluster, wait_until
+
+pytestmark = pytest.mark.parametrize("device", ["cpu"])
+
+
+def _slow_down_searches(how, seconds):
+    original = agent._search_shards
+
+    def search(*arguments):
+        pace, end = arguments[-1], time.monotonic() + seconds
+        if how == "compilation":
+            with pace.slow_step():
+                time.sleep(seconds)
+        while time.monotonic() < end:
+            time.sleep(0.05)
+            pace.step()
+        return original(*arguments)
+
+    search.original = original
+    agent._search_shards = search
+
+
+def _restore():
+    agent._search_shards = agent._search_shards.original
+
+
+@pytest.mark.parametrize(
+    ("how", "seconds", "callers"), [("search", 5, 1), ("compilation", 5, 1), ("queue", 0.7, 14)]
+)
+def test_long_work_is_left_alone(client, problem, how, seconds, callers):
+    model, before = problem.fit(client), pids(client)
+    client.run(_slow_down_searches, how, seconds)
+    try:
+        with ThreadPoolExecutor(callers) as pool:
+            for found in pool.map(model.predict, [problem.Q] * callers):
+                assert (found == problem.predictions).all()
+    finally:
+        client.run(_restore)
+    assert (pids(client), actions(model)) == (before, [])
+
+
+def _hog(marker, seconds):
+    """Someone else's task, which takes the GIL while a search of ours is under way."""
+    started, done = threading.Event(), threading.Event()
+    lanes.hooks.append(lambda phase: phase == "search" and (started.set(), done.wait()))
+    marker.touch()
+    started.wait()
+    ctypes.PyDLL(None).sleep(seconds)
+    done.set()
+
+
+def test_a_worker_busy_with_someone_elses_task_is_routed_around(client, problem, tmp_path):
+    model, before, marker = problem.fit(client), pids(client), tmp_path / "armed"
+    task = client.submit(_hog, marker, 8, workers=addresses(client)[:1])
+    wait_until(marker.exists)
+    problem.check(model)
+    task.result()
+    wait_until_whole(model, 3)
+    assert pids(client) == before
+    assert {"evict", "return"} <= set(actions(model))
+
+
+def test_it_is_killed_in_the_end(client, problem, tmp_path):
+    model, marker, (worker, pid) = (
+        problem.fit(client),
+        tmp_path / "armed",
+        min(pids(client).items()),
+    )
+    with dask.config.set({"mgknn.busy-timeout": "5s"}):
+        task = client.submit(_hog, marker, 3600, workers=[worker])
+        wait_until(marker.exists)
+        problem.check(model)
+        wait_until(lambda: not alive(pid))
+    task.cancel()
+    assert any("busy-timeout" in event["message"] for event in model.index_.status()["events"])
+
+
+def test_with_kills_off_a_frozen_worker_is_routed_around_until_it_returns(client, problem, trap):
+    with dask.config.set({"mgknn.kill": False}):
+        model, before = problem.fit(client), pids(client)
+    sprung = trap(client, "search", injection.freeze)
+    problem.check(model)
+    wait_until(lambda: "repair" in actions(model))
+    problem.check(problem.fit(client))
+    os.kill(sprung.pid, signal.SIGCONT)
+    wait_until_whole(model, 3)
+    problem.check(model)
+    assert pids(client) == before
+
+
+def test_a_worker_with_no_nanny_is_routed_around(problem):
+    release = threading.Event()
+    armed = iter([True])
+
+    def hook(phase):
+        if phase == "search" and next(armed, False):
+            release.wait()
+
+    with plain_cluster(
+        2, processes=False, host=None, worker_dashboard_address="127.0.0.1:0"
+    ) as client:
+        model = problem.fit(client, lazy=True)
+        lanes.hooks.append(hook)
+        try:
+            problem.check(model)
+            wait_until(lambda: "evict" in actions(model))
+        finally:
+            release.set()
+            lanes.hooks.remove(hook)
+        wait_until_whole(model, 2)
+        problem.check_lazy(client, problem.lazy_result(model))
+        assert "kill" not in actions(model)

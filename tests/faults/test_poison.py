@@ -1,0 +1,71 @@
+"""A query, or a shard, that crashes whichever worker takes it on."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from distributed import WorkerPlugin
+
+import mgknn
+from mgknn.cluster import agent, lanes
+from mgknn.cluster.retry import CRASH_BUDGET
+from tests.faults import injection
+from tests.faults.problem import wait_until_whole
+from tests.support import plain_cluster
+
+POISON = 12345.0
+
+
+class PoisonedQuery(WorkerPlugin):
+    """Being a plugin, it is on every replacement too."""
+
+    def __init__(self, deaths):
+        self.deaths = deaths
+
+    def setup(self, worker):
+        original = agent._search_shards
+
+        def search(query, *rest):
+            if query.queries[0, 0] == POISON:
+                with open(self.deaths, "a") as file:
+                    file.write("x")
+                injection.segfault()
+            return original(query, *rest)
+
+        agent._search_shards = search
+
+
+class Unloadable(WorkerPlugin):
+    def setup(self, worker):
+        lanes.hooks.append(lambda phase: phase == "load" and injection.segfault())
+
+
+def test_a_poison_query_spends_its_budget_and_harms_no_other(problem, tmp_path):
+    with plain_cluster(3) as client, ThreadPoolExecutor(2) as pool:
+        client.register_plugin(PoisonedQuery(tmp_path / "deaths"))
+        model, over = problem.fit(client), threading.Event()
+
+        def keep_asking():
+            while not over.wait(0.05):
+                problem.check(model)
+
+        others = [pool.submit(keep_asking) for _ in range(2)]
+        try:
+            with pytest.raises(mgknn.WorkerCrashError, match=r"All 3 attempts.*worker tcp.*search"):
+                model.predict(np.full((1, 24), POISON))
+        finally:
+            over.set()
+        for other in others:
+            other.result()
+        # The first attempt reaches every worker; each later one, a single worker.
+        assert CRASH_BUDGET <= len((tmp_path / "deaths").read_text()) <= 3 + CRASH_BUDGET - 1
+        wait_until_whole(model, 3)
+        problem.check(model)
+
+
+def test_a_fit_that_crashes_every_replacement_ends(problem):
+    with plain_cluster(1) as client:
+        client.register_plugin(Unloadable())
+        with pytest.raises(mgknn.WorkerCrashError):
+            problem.fit(client)

@@ -1,0 +1,43 @@
+"""Every kernel on small, awkward inputs: what ``make sanitize`` runs under compute-sanitizer."""
+
+import cupy as cp
+import numpy as np
+
+import mgknn
+from mgknn.search.gpu import compiler, launch, schedule
+from mgknn.search.merge import merge
+from mgknn.search.neighbors import Neighbors
+from tests.datasets import duplicates, gaussian, rows_and_queries, small_integers
+from tests.oracle import assert_exact
+
+CASES = [  # metric, data, rows, width, k
+    ("euclidean", gaussian, 2001, 100, 10),
+    ("euclidean", duplicates, 2001, 33, 3),
+    ("cosine", gaussian, 700, 300, 70),
+    ("cosine", small_integers, 700, 3, 2),
+    ("inner_product", gaussian, 129, 2100, 129),
+    ("inner_product", duplicates, 2001, 20, 1),
+    ("manhattan", small_integers, 1100, 17, 5),
+    ("chebyshev", gaussian, 1, 1, 1),
+    ("minkowski", gaussian, 700, 40, 300),
+]
+
+
+def main():
+    # With no pool, every array has bounds of its own for the sanitizer to guard.
+    cp.cuda.set_allocator(None)
+    schedule.FIRST_ROWS, schedule.GROWTH, schedule.LEAST_CAPACITY = 1, 4, 256
+    for metric, maker, n_rows, width, k in CASES:
+        X, Q = rows_and_queries(maker, 0, n_rows, width, 5)
+        assert_exact(X, Q, k, mgknn.Index.build(X, metric, p=3, device="gpu").search(Q, k), metric)
+    positions = np.tile(np.arange(12), (3, 1))
+    parts = [Neighbors(p // 2 * 1.0, p, {}) for p in (positions[:, 1::2], positions[:, ::2])]
+    assert (merge([p.map(cp.asarray) for p in parts], 9).positions.get() == np.arange(9)).all()
+    unused = {n[:-3] for n in compiler._sources() if n.endswith(".cu")} - {
+        k[1] for k in launch._loaded
+    }
+    print("Kernels that did not run:", ", ".join(sorted(unused)) or "none")
+
+
+if __name__ == "__main__":
+    main()

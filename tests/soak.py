@@ -1,0 +1,247 @@
+"""The long fault runs that are too slow, or too dependent on time, for the test suite.
+
+    python -m tests.soak matrix     every fault in every phase, at the default timeouts
+    python -m tests.soak random     seeded random faults under concurrent clients
+    python -m tests.soak exits      scripts that must end cleanly
+
+A fault's delay is the duration of the slowest query that was under way when it struck.
+"""
+
+import argparse
+import gc
+import logging
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import dask
+import psutil
+from distributed import Client
+
+from tests.faults import exits, injection
+from tests.faults.injection import Trap, alive, pids
+from tests.faults.problem import Problem
+from tests.support import plain_cluster, wait_until
+
+PHASES = ["store", "copy", "repair", "load", "search", "merge", "idle"]
+SIGNALS = {injection.segfault: signal.SIGSEGV, injection.kill: signal.SIGKILL}
+SIGNALS[injection.freeze] = signal.SIGSTOP
+STALLS = [*injection.STALLS, injection.endless_kernel]
+#: A call that takes this many seconds is taken to hang.
+HANG = 120
+
+
+class User(threading.Thread):
+    """A client of its own, which repeats one kind of call and checks every answer."""
+
+    def __init__(self, kind, client, problem):
+        super().__init__(daemon=True)
+        self.kind, self.client, self.problem = kind, client, problem
+        self.model, self.stopping = problem.fit(client), threading.Event()
+        self.calls, self.failures, self.began = [], [], time.monotonic()
+
+    def call(self):
+        if self.kind == "lazy":
+            self.problem.check_lazy(self.client, self.problem.lazy_result(self.model))
+        elif self.kind == "fit":
+            self.problem.close()
+            self.problem.check(self.problem.fit(self.client, lazy=len(self.calls) % 2))
+        else:
+            self.problem.check(self.model)
+
+    def run(self):
+        while not self.stopping.wait(0.02):
+            self.began = time.monotonic()
+            try:
+                self.call()
+            except Exception as error:
+                self.failures.append(f"{self.kind}: {type(error).__name__}: {error}")
+            self.calls.append((self.began, time.monotonic()))
+
+    def first_call_after(self, moment):
+        """Waits for it. Returns the longest of it and the call that spanned the moment."""
+        wait_until(lambda: self.calls and self.calls[-1][0] > moment, HANG)
+        recent = [end - began for began, end in self.calls[-500:] if end > moment]
+        return max(recent[:2])
+
+
+class Soak:
+    """One worker is never struck, so that growth in a long-lived worker would show."""
+
+    def __init__(self, client, users, folder):
+        self.client, self.users, self.folder = client, users, Path(folder)
+        self.spared, self.struck = min(pids(client).values()), set()
+        self.delays, self.tally = defaultdict(list), Counter()
+
+    def healthy(self):
+        up = self.users[0].model.index_.status()["workers"]
+        usable = {w: pid for w, pid in pids(self.client).items() if pid not in self.struck}
+        return {w: pid for w, pid in usable.items() if up.get(w, {}).get("state") == "up"}
+
+    def strike(self, fault, phase, rng, healthy):
+        """Once `healthy` workers are up. Returns whether the phase came up in time."""
+        workers = wait_until(lambda: len(found := self.healthy()) >= healthy and found, HANG)
+        worker, pid = rng.choice(sorted(item for item in workers.items() if item[1] != self.spared))
+        if phase == "idle":
+            os.kill(pid, SIGNALS[fault])
+            moment = time.monotonic()
+        else:
+            trap, end = (
+                Trap(self.client, self.folder, phase, fault, [worker]),
+                time.monotonic() + 20,
+            )
+            wait_until(lambda: trap.sprung or time.monotonic() > end)
+            trap.disarm()
+            if not trap.sprung:
+                return False
+            moment = trap.time
+        if fault is not injection.exception:
+            self.struck.add(pid)
+        delay = max(user.first_call_after(moment) for user in self.users if user.kind == "query")
+        self.delays["stall" if fault in STALLS else "crash or exception"].append(delay)
+        self.tally[phase] += 1
+        return True
+
+    def usage(self):
+        """Memory and descriptors at rest, of this process (clients, scheduler and nannies) and of
+        the spared worker; and the disk that copies take."""
+        wait_until(lambda: len(self.healthy()) == len(pids(self.client)), HANG)
+        for user in self.users:
+            user.first_call_after(time.monotonic())
+        gc.collect()
+        processes = {"scheduler": psutil.Process(), "worker": psutil.Process(self.spared)}
+        used = {f"{name} MiB": p.memory_info().rss / 2**20 for name, p in processes.items()}
+        used |= {f"{name} descriptors": p.num_fds() for name, p in processes.items()}
+        return used | {"disk MiB": disk_usage(self.folder) / 2**20}
+
+    def report(self):
+        print(f"{self.tally.total()} faults: {dict(self.tally)}")
+        for kind, delays in sorted(self.delays.items()):
+            figures = f"median {statistics.median(delays):.2f} s, worst {max(delays):.2f} s"
+            print(f"delay after a {kind} ({len(delays)}): {figures}")
+        print("calls checked:", *(f"{len(user.calls)} {user.kind}" for user in self.users))
+        problems = [failure for user in self.users for failure in user.failures]
+        return problems + [f"process {pid} was not replaced" for pid in self.struck if alive(pid)]
+
+
+def disk_usage(folder):
+    total = 0
+    for root, _, names in os.walk(folder):
+        for name in names:
+            try:
+                total += os.stat(Path(root, name)).st_size * ("mgknn-" in Path(root).parent.name)
+            except FileNotFoundError:
+                continue
+    return total
+
+
+@contextmanager
+def soaking(device, n_workers, settings):
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        settings = {**settings, "mgknn.kill-limit": 10_000, "temporary-directory": folder}
+        stack.enter_context(dask.config.set(settings))
+        client = stack.enter_context(plain_cluster(n_workers))
+        users = []
+        for seed, kind in enumerate(["query", "query", "lazy", "fit"]):
+            own = stack.enter_context(Client(client.scheduler.address, set_as_default=False))
+            users.append(User(kind, own, Problem(device, seed=seed)))
+        for user in users:
+            user.start()
+        try:
+            yield Soak(client, users, folder)
+        finally:
+            for user in users:
+                user.stopping.set()
+            for user in users:
+                user.join(HANG)
+
+
+def combinations(device):
+    faults = [*injection.CRASHES, *injection.STALLS, injection.exception]
+    faults += injection.GPU_FAULTS * (device == "gpu")
+    return [(f, phase) for f in faults for phase in PHASES if phase != "idle" or f in SIGNALS]
+
+
+def matrix(options):
+    rng = random.Random(options.seed)
+    with soaking(options.device, 3, {}) as soak:
+        for fault, phase in combinations(options.device)[options.part :: options.parts]:
+            wait_until(lambda: soak.strike(fault, phase, rng, healthy=3), HANG)  # noqa: B023
+        soak.usage()
+        problems = soak.report()
+    for kind, limit in ("crash or exception", 2), ("stall", 15):
+        if max(soak.delays[kind], default=0) > limit:
+            problems.append(f"the delay after a {kind} exceeded {limit} s")
+    return problems
+
+
+def random_faults(options):
+    rng, choices = random.Random(options.seed), combinations(options.device)
+    count = options.count or (50 if options.device == "gpu" else 300)
+    with soaking(options.device, 5, {"mgknn.stall-timeout": options.stall}) as soak:
+        usages = []
+        for target in count // 3, count:
+            while soak.tally.total() < target:
+                # The next fault need not wait for the last one's victim to be back.
+                soak.strike(*rng.choice(choices), rng, healthy=4)
+            usages.append(soak.usage())
+        problems = soak.report()
+        for name, early in usages[0].items():
+            print(
+                f"{name}: {early:.0f} after a third of the faults, {usages[1][name]:.0f} at the end"
+            )
+            # Connection pools, and the index that is being refitted, come and go.
+            if usages[1][name] > 1.2 * early + (1 if "disk" in name else 20):
+                problems.append(f"{name} grew")
+        for user in soak.users:
+            user.stopping.set()
+            user.join(HANG)
+            user.problem.close()
+        wait_until(lambda: not disk_usage(soak.folder))
+    return problems
+
+
+def clean_exits(options):
+    def run(seed):
+        with tempfile.TemporaryDirectory() as folder:
+            return (wrong := exits.run(seed, options.device, folder)) and f"seed {seed}: {wrong}"
+
+    seeds = range(options.seed, options.seed + (options.count or 50))
+    with ThreadPoolExecutor(options.jobs) as pool:
+        problems = [problem for problem in pool.map(run, seeds) if problem]
+    print(f"{len(seeds) - len(problems)} of {len(seeds)} scripts ended cleanly")
+    return problems
+
+
+def main():
+    runs = {"matrix": matrix, "random": random_faults, "exits": clean_exits}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("run", choices=runs)
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, help="of faults or scripts")
+    parser.add_argument("--stall", default="2s", help="random: the stall timeout")
+    parser.add_argument("--jobs", type=int, default=max(1, os.cpu_count() // 2), help="exits")
+    parser.add_argument("--parts", type=int, default=1, help="matrix: split it into this many")
+    parser.add_argument("--part", type=int, default=0, help="matrix: and run this one")
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    problems = runs[options.run](options)
+    print(*problems or ["OK"], sep="\n")
+    sys.exit(bool(problems))
+
+
+if __name__ == "__main__":
+    main()
