@@ -15,3 +15,7 @@ class DataLostError(ClusterError):
 
 class WorkerCrashError(ClusterError):
     """A query crashed or froze a worker on each of its attempts."""
+
+
+class Refusal(ValueError):
+    """A request that would be wrong on any worker, so it is not retried. Users see a ValueError."""

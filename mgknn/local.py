@@ -14,8 +14,8 @@ from mgknn.arrays import Array, to_host
 from mgknn.deadline import Deadline
 from mgknn.search import devices
 from mgknn.search.block import Block
+from mgknn.search.goals import F, Goal
 from mgknn.search.metrics import Metric
-from mgknn.search.neighbors import Neighbors
 from mgknn.search.searcher import Searcher, open_searcher
 from mgknn.shards import CLOSED
 
@@ -64,8 +64,8 @@ class LocalShards:
     def rows(self) -> LocalShards:
         return self
 
-    def search(self, queries: Array, k: int, deadline: Deadline) -> Neighbors:
-        return self.open(deadline).search(queries, k, deadline)
+    def search(self, queries: Array, goal: Goal[F], deadline: Deadline) -> F:
+        return goal.search(self.open(deadline), queries, deadline)
 
     def read(self, start: int, stop: int, deadline: Deadline) -> Block:
         return self.open(deadline).block[start:stop]

@@ -15,6 +15,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from mgknn.arrays import Array, like, namespace, to_host
 from mgknn.deadline import Deadline
 from mgknn.inputs.matrices import as_matrix
+from mgknn.search.goals import Nearest
 from mgknn.search.neighbors import Neighbors
 from mgknn.shards import Rows
 
@@ -53,7 +54,7 @@ class Question:
     def answer(self, rows: Rows, queries: Array, name: str = "X") -> Sequence[Array]:
         """For a checked matrix with at least one row."""
         self.check_width(queries.shape[1], name)
-        return self._finished(rows.search(queries, self.k, Deadline(self.timeout)), name)
+        return self._finished(rows.search(queries, Nearest(self.k), Deadline(self.timeout)), name)
 
     def _answer_partition(self, rows: Rows, partition: Any, name: str) -> Sequence[Array]:
         queries = as_matrix(partition, name)
@@ -67,7 +68,7 @@ class Question:
             return [output.empty(model) for output in self.outputs]
         deadline, xp = Deadline(self.timeout), namespace(model)
         queries = like(rows.read(start, stop, deadline).rows, model)
-        found = rows.search(queries, self.k + 1, deadline)
+        found = rows.search(queries, Nearest(self.k + 1), deadline)
         # Duplicates can push a row out of its own list; then the list's last entry goes instead.
         passed = (found.positions[:, : self.k] == xp.arange(start, stop)[:, None]).cumsum(axis=1)
         return self._finished(found.take(xp.arange(self.k) + passed), "X")

@@ -30,6 +30,14 @@ def size(name: str) -> int:
     return int(_positive(name, "size"))
 
 
+def flag(name: str) -> bool:
+    value = dask.config.get(f"mgknn.{name}")
+    # Dask turns the environment's "False" into a boolean, but not its "false".
+    if str(value).lower() not in ("true", "false", "1", "0"):
+        raise ValueError(f"The setting mgknn.{name} must be true or false, not {value!r}.")
+    return str(value).lower() in ("true", "1")
+
+
 @dataclass(frozen=True)
 class Limits:
     """The fault settings, in seconds. They travel with a call to the workers that serve it."""
@@ -42,15 +50,11 @@ class Limits:
 
     @classmethod
     def current(cls) -> Limits:
-        kill = dask.config.get("mgknn.kill")
-        # Dask turns the environment's "False" into a boolean, but not its "false".
-        if str(kill).lower() not in ("true", "false", "1", "0"):
-            raise ValueError(f"The setting mgknn.kill must be true or false, not {kill!r}.")
         return cls(
             stall=_positive("stall-timeout", "duration"),
             recovery=_positive("recovery-timeout", "duration"),
             busy=_positive("busy-timeout", "duration"),
-            kill=str(kill).lower() in ("true", "1"),
+            kill=flag("kill"),
             kill_limit=int(_positive("kill-limit", "count")),
         )
 

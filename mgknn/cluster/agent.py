@@ -1,37 +1,29 @@
-"""The worker plugin: it searches this worker's shards, and coordinates the queries sent to it."""
+"""The worker plugin: it offers this worker's shards to callers, and takes the catalog's orders."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from distributed import WorkerPlugin
 
 from mgknn.arrays import Array, to_host
 from mgknn.cluster import calls, dask_api, warden
 from mgknn.cluster.calls import Line
+from mgknn.cluster.coordinator import Coordinator
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.lanes import Lanes
 from mgknn.cluster.ledger import Ledger
-from mgknn.cluster.messages import Orders, Partial, Query, Report, Spec
-from mgknn.cluster.retry import Attempt
+from mgknn.cluster.messages import Orders, Report, Spec
 from mgknn.cluster.spool import Spool
-from mgknn.cluster.store import Loaded, Store
+from mgknn.cluster.store import Store
 from mgknn.search.block import Block
-from mgknn.search.merge import merge
-from mgknn.search.neighbors import Neighbors, concatenate
-from mgknn.search.pace import Pace
 from mgknn.settings import Limits
 
 NAME = "mgknn"
-#: Queries that are worth a CPU thread of their own.
-_LEAST_SHARE = 128
 
 
 async def enrol(limits: Limits, dask_worker: Any) -> None:
@@ -55,15 +47,13 @@ class Agent(WorkerPlugin):
         self._lanes = Lanes(max(2, worker.state.nthreads), self.ledger)
         self._files = Spool(self.folder)
         self._store = Store(worker, self._files, self._lanes)
-        # One search at a time on a GPU, so that scratch memory is not multiplied.
-        self._gpu = asyncio.Lock()
+        self._coordinator = Coordinator(worker, self._store, self._files, self._lanes)
         self.transition()
         work: dict[str, Any] = {
-            "coordinate": self._coordinate,
-            "search": self._search_for_peer,
+            "coordinate": self._coordinator.coordinate,
             "read": self._read,
             "write": self._write,
-            "copy": self._copy,
+            **self._coordinator.handlers,
         }
         dask_api.add_handlers(worker, calls.handlers(work, self._trouble))
         dask_api.add_handlers(worker, calls.handlers({"sync": self._sync}))
@@ -72,6 +62,7 @@ class Agent(WorkerPlugin):
     async def teardown(self, worker: Any) -> None:
         if not worker.nanny:
             await warden.hand_over(worker, self.folder, self._limits)
+        await self._coordinator.close()
         self._store.close()
         self._lanes.close()
 
@@ -96,68 +87,9 @@ class Agent(WorkerPlugin):
             self._check.add_done_callback(calls.abandon)
         return self._store.report(self._trouble())
 
-    async def _coordinate(self, query: Query, attempt: Attempt) -> Neighbors:
-        """Fan out, and merge here. One failure fails the attempt; the caller decides what next."""
-        me = self._worker.address
-
-        async def ask(worker: str) -> Partial:
-            shards = attempt.shards_of[worker]
-            try:
-                if worker == me:
-                    return await self._search(query, shards)
-                line = Line(self._worker, worker, query.limits, connect=attempt.connect)
-                found: Partial = await line.call("search", query, shards)
-                return found
-            except Fault as fault:
-                raise fault.located(worker, "search", shards) from None
-
-        workers = sorted(attempt.shards_of, key=lambda worker: worker != me)
-        if attempt.alone:
-            parts = [await ask(worker) for worker in workers]
-        else:
-            parts = await calls.together(map(ask, workers))
-        seen = sorted(shard for part in parts for shard in part.shards)
-        if seen != list(range(query.spec.n_shards)):
-            raise RuntimeError(f"The partial results cover shards {seen}, not each shard once.")
-        lists = [part.neighbors for part in parts]
-        return await self._lanes.run("merge", lambda _: merge(lists, query.k).map(to_host))
-
-    async def _search(self, query: Query, shards: tuple[int, ...], host: bool = False) -> Partial:
-        """The result stays on the device, unless it is wanted on the `host`."""
-        loaded = [await self._store.loaded(query.spec, shard) for shard in shards]
-
-        async def search(queries: Array) -> Neighbors:
-            job = partial(_search_shards, replace(query, queries=queries), shards, loaded, host)
-            return await self._lanes.run("search", job)
-
-        if loaded[0].device.kind == "gpu":
-            async with self._gpu:
-                return Partial(shards, await search(query.queries))
-        # Dask gives BLAS one thread, so a worker's cores each take some of the queries.
-        shares = min(self._worker.state.nthreads, -(-len(query.queries) // _LEAST_SHARE))
-        parts = await calls.together(map(search, np.array_split(query.queries, shares)))
-        return Partial(shards, concatenate(parts))
-
-    async def _search_for_peer(self, query: Query, shards: tuple[int, ...]) -> Partial:
-        return await self._search(query, shards, host=True)
-
     async def _read(self, spec: Spec, shard: int, rows: slice) -> Block:
         block = (await self._store.loaded(spec, shard)).searcher.block[rows]
         return await self._lanes.run("read", lambda _: block.map(lambda a: to_host(a).copy()))
 
     async def _write(self, spec: Spec, shard: int, transfer: str, piece: Array) -> None:
         await self._lanes.run("store", partial(self._files.write, spec, shard, transfer, piece))
-
-    async def _copy(self, spec: Spec, shard: int, offset: int) -> Array:
-        return await self._lanes.run("copy", partial(self._files.read, spec, shard, offset))
-
-
-def _search_shards(
-    query: Query, shards: Sequence[int], loaded: Sequence[Loaded], host: bool, pace: Pace
-) -> Neighbors:
-    queries = loaded[0].device.put(query.queries)
-    best: list[Neighbors] = []
-    for shard, each in zip(shards, loaded, strict=True):
-        found = each.searcher.search(queries, query.k, pace).shifted(query.spec.span(shard)[0])
-        best = [merge([*best, found], query.k)]
-    return best[0].map(to_host) if host else best[0]

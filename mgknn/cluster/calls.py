@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from mgknn.cluster import dask_api
 from mgknn.cluster.faults import Fault, Kind
+from mgknn.errors import Refusal
 from mgknn.settings import Limits
 
 T = TypeVar("T")
@@ -99,6 +100,8 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
 def as_fault(error: BaseException) -> Fault:
     if isinstance(error, Fault):
         return error.located("")
+    if isinstance(error, Refusal):
+        return Fault(Kind.REFUSED, detail=str(error))
     return Fault(Kind.RAISED, detail="".join(traceback.format_exception(error)))
 
 

@@ -17,6 +17,7 @@ from mgknn.cluster.messages import Spec
 from mgknn.cluster.remote import RemoteRows
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
+from mgknn.search.pace import Pace
 from mgknn.settings import Limits
 
 #: Seconds that a dropped index is kept, for a graph on its way from another client.
@@ -47,16 +48,17 @@ class RemoteShards:
     def gather(self, futures: list[Any], deadline: Deadline) -> list[Any]:
         """Wait for Dask tasks, for as long as the cluster is fit to run them."""
         try:
-            return self.link.run(self._gather(futures), deadline)
+            return self.link.run(self._gather(futures, deadline), deadline)
         except KilledWorker as error:
             raise WorkerCrashError(str(error)) from error
 
-    async def _gather(self, futures: list[Any]) -> list[Any]:
+    async def _gather(self, futures: list[Any], pace: Pace) -> list[Any]:
         limits = self.link.limits
         task = asyncio.ensure_future(self.client.gather(futures, asynchronous=True))
         staffed = healthy = time.monotonic()
         try:
             while not (await asyncio.wait([task], timeout=2 * limits.tick))[0]:
+                pace.progress(sum(future.done() for future in futures), len(futures))
                 any_up, trouble = await self.link.ask("outage")
                 now = time.monotonic()
                 # A silent worker may be loading the user's data, so it is given the long timeout.

@@ -10,8 +10,6 @@ import numpy as np
 
 from mgknn.cluster.faults import Fault
 from mgknn.search.metrics import Metric
-from mgknn.search.neighbors import Neighbors
-from mgknn.settings import Limits
 
 #: Most bytes of rows, queries or results in one message, so that none takes long to arrive.
 MESSAGE_BYTES = 2**25
@@ -68,22 +66,6 @@ class Route:
     takers: tuple[tuple[str, ...], ...]
     #: Shards of which no copy is known, and for how many seconds.
     missing: Mapping[int, float]
-
-
-@dataclass(frozen=True)
-class Query:
-    spec: Spec
-    queries: Any
-    k: int
-    limits: Limits
-
-
-@dataclass(frozen=True)
-class Partial:
-    """The best rows within the named shards."""
-
-    shards: tuple[int, ...]
-    neighbors: Neighbors
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,15 @@ import numpy as np
 from mgknn.arrays import Array, to_host
 from mgknn.cluster import calls, messages, retry, spool
 from mgknn.cluster.catalog import lease_key
+from mgknn.cluster.coordinator import Query
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.link import Link
-from mgknn.cluster.messages import Query, Route, Spec
+from mgknn.cluster.messages import Route, Spec
 from mgknn.cluster.retry import Attempt, History
 from mgknn.deadline import Deadline
 from mgknn.search.block import Block
-from mgknn.search.neighbors import Neighbors, concatenate
+from mgknn.search.goals import F, Goal
+from mgknn.search.pace import Pace
 from mgknn.settings import Limits
 
 T = TypeVar("T")
@@ -56,26 +58,24 @@ class RemoteRows:
     def forget_route(self) -> None:
         self._route = None
 
-    def search(self, queries: Array, k: int, deadline: Deadline) -> Neighbors:
+    def search(self, queries: Array, goal: Goal[F], deadline: Deadline) -> F:
         link, spec, host = self._linked(), self._spec, to_host(queries)
-        reply_bytes = k * (16 + spec.row_bytes - spec.rows.nbytes)
+        reply_bytes = goal.per_query * (16 + spec.row_bytes - spec.rows.nbytes)
         size = max(1, min(BATCH, messages.MESSAGE_BYTES // max(host[0].nbytes, reply_bytes)))
 
-        async def batch(start: int, attempt: Attempt) -> Neighbors:
-            query = Query(spec, host[start : start + size], k, link.limits)
+        async def batch(start: int, attempt: Attempt) -> F:
+            query = Query(spec, host[start : start + size], goal, link.limits)
             workers = sorted(attempt.shards_of)
             coordinator = workers[next(self._turns) % len(workers)]
             try:
-                found: Neighbors = await link.tell(
-                    coordinator, attempt, "coordinate", query, attempt
-                )
+                found: F = await link.tell(coordinator, attempt, "coordinate", query, attempt)
             except Fault as fault:
                 raise fault.located(coordinator, "search", attempt.shards_of[coordinator]) from None
             return found
 
         shards, starts = range(spec.n_shards), range(0, len(host), size)
         work = [partial(self._retrying, link, shards, partial(batch, start)) for start in starts]
-        found = concatenate(link.run(_a_few_at_a_time(work), deadline))
+        found = goal.join(link.run(_a_few_at_a_time(work, deadline), deadline))
         # Arrays that come straight out of a message can be unaligned or read-only.
         return found.map(lambda array: np.require(array, requirements=["A", "W"])).like(queries)
 
@@ -93,7 +93,7 @@ class RemoteRows:
             for at in range(max(start, first), min(stop, last), step):
                 rows = slice(at - first, min(at + step, stop, last) - first)
                 work.append(partial(self._retrying, link, [shard], partial(piece, shard, rows)))
-        return Block.concatenate(link.run(_a_few_at_a_time(work), deadline))
+        return Block.concatenate(link.run(_a_few_at_a_time(work, deadline), deadline))
 
     def store(self, blocks: dict[int, Block], deadline: Deadline) -> None:
         """Put one copy of each shard on a worker. The catalog makes the others."""
@@ -110,7 +110,7 @@ class RemoteRows:
 
         self.forget_route()
         work = [partial(self._retrying, link, [s], partial(send, s), storing=True) for s in blocks]
-        link.run(_a_few_at_a_time(work), deadline)
+        link.run(_a_few_at_a_time(work, deadline), deadline)
         self.forget_route()
 
     async def _retrying(
@@ -148,13 +148,14 @@ class RemoteRows:
             news = None if repeated else news
 
 
-async def _a_few_at_a_time(work: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
+async def _a_few_at_a_time(work: Sequence[Callable[[], Awaitable[T]]], pace: Pace) -> list[T]:
     results: dict[int, T] = {}
     waiting = enumerate(work)
 
     async def drain() -> None:
         for number, item in waiting:
             results[number] = await item()
+            pace.progress(len(results), len(work))
 
     await calls.together(drain() for _ in work[:IN_FLIGHT])
     return [results[number] for number in range(len(work))]

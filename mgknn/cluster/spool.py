@@ -91,7 +91,7 @@ class Spool:
         try:
             path.parent.mkdir(exist_ok=True)
             with path.open("ab") as file:
-                file.write(piece.data)
+                file.write(to_host(piece).data)
             if path.stat().st_size >= size:
                 if not _intact(path, size, pace):
                     raise OSError(f"Shard {shard} arrived damaged: its checksum does not match.")

@@ -98,15 +98,20 @@ class NeighborsBase(BaseEstimator):
             )
         # Column names are checked on a stand-in first, because bad ones raise.
         validate_data(BaseEstimator(), _header(X), skip_check_array=True)
-        self.index_ = Index._build(
+        index = Index._build(
             X, y, kind, metric, self.client, self.device, self.replicas, self.timeout
         )
         validate_data(self, _header(X), skip_check_array=True)
-        self.n_samples_fit_ = self.index_._described.n_rows
-        self.n_features_in_ = self.index_._described.width
+        self._adopt(index)
+        return self
+
+    def _adopt(self, index: Index) -> None:
+        """Set every fitted attribute but ``feature_names_in_``."""
+        self.index_, metric = index, index._metric
+        self.n_samples_fit_ = index._described.n_rows
+        self.n_features_in_ = index._described.width
         self.effective_metric_ = metric.name
         self.effective_metric_params_ = {"p": metric.p, "w": None} if metric.p else {}
-        return self
 
     def _prepare(self, X: Any, n_neighbors: int | None = None) -> tuple[Index, int]:
         check_is_fitted(self, "index_")

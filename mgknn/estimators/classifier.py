@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from mgknn.arrays import Array
 from mgknn.estimators import voting
 from mgknn.estimators.supervised import SupervisedBase
+from mgknn.index import Index
 from mgknn.inputs.targets import Labels
 from mgknn.queries import Output
 
@@ -46,11 +47,13 @@ class KNeighborsClassifier(ClassifierMixin, SupervisedBase):
                 DataConversionWarning,
                 stacklevel=2,
             )
-        self._fit(X, y, Labels)
+        return self._fit(X, y, Labels)
+
+    def _adopt(self, index: Index) -> None:
+        super()._adopt(index)
         classes = self._classes()
         self.outputs_2d_ = len(classes) > 1
         self.classes_ = classes if self.outputs_2d_ else classes[0]
-        return self
 
     def _classes(self) -> list[Array]:
         check_is_fitted(self, "index_")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 
 class Pace:
@@ -11,6 +11,13 @@ class Pace:
 
     def step(self) -> None:
         """Called between steps. An exception raised here stops the work."""
+
+    def progress(self, done: int, total: int) -> None:
+        """How far the present part of the work has come. It may be called from any thread."""
+
+    def span(self, name: str, *, gpu: bool = False) -> AbstractContextManager[None]:
+        """Surrounds what a timeline shows as one span. `gpu` work is queued, not waited for."""
+        return nullcontext()
 
     @contextmanager
     def slow_step(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import dask
 import pytest
 
-from mgknn.cluster import agent, lanes
+from mgknn.cluster import coordinator, lanes
 from tests.faults import injection
 from tests.faults.injection import alive, pids
 from tests.faults.problem import actions, wait_until_whole
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.parametrize("device", ["cpu"])
 
 
 def _slow_down_searches(how, seconds):
-    original = agent._search_shards
+    original = coordinator._search_shards
 
     def search(*arguments):
         pace, end = arguments[-1], time.monotonic() + seconds
@@ -33,11 +33,11 @@ def _slow_down_searches(how, seconds):
         return original(*arguments)
 
     search.original = original
-    agent._search_shards = search
+    coordinator._search_shards = search
 
 
 def _restore():
-    agent._search_shards = agent._search_shards.original
+    coordinator._search_shards = coordinator._search_shards.original
 
 
 @pytest.mark.parametrize(

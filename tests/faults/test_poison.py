@@ -8,7 +8,7 @@ import pytest
 from distributed import WorkerPlugin
 
 import mgknn
-from mgknn.cluster import agent, lanes
+from mgknn.cluster import coordinator, lanes
 from mgknn.cluster.retry import CRASH_BUDGET
 from tests.faults import injection
 from tests.faults.problem import wait_until_whole
@@ -24,7 +24,7 @@ class PoisonedQuery(WorkerPlugin):
         self.deaths = deaths
 
     def setup(self, worker):
-        original = agent._search_shards
+        original = coordinator._search_shards
 
         def search(query, *rest):
             if query.queries[0, 0] == POISON:
@@ -33,7 +33,7 @@ class PoisonedQuery(WorkerPlugin):
                 injection.segfault()
             return original(query, *rest)
 
-        agent._search_shards = search
+        coordinator._search_shards = search
 
 
 class Unloadable(WorkerPlugin):

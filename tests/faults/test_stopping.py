@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 import mgknn
-from mgknn.cluster import agent
+from mgknn.cluster import coordinator
 from tests.faults.injection import pids
 from tests.support import wait_until
 
 
 def _make_searches_endless(folder):
     """Each leaves a file for as long as it runs. It takes steps, so it never looks stuck."""
-    original = agent._search_shards
+    original = coordinator._search_shards
 
     def search(query, *rest):
-        if query.k != 7:
+        if query.goal.k != 7:
             return original(query, *rest)
         marker = folder / f"running-{os.getpid()}"
         marker.touch()
@@ -31,7 +31,7 @@ def _make_searches_endless(folder):
         finally:
             marker.unlink()
 
-    agent._search_shards = search
+    coordinator._search_shards = search
 
 
 @pytest.mark.parametrize("how", ["timeout", "ctrl-c"])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +54,11 @@ class CpuSearcher:
             for start in range(0, len(left), batch):
                 which = left[start : start + batch]
                 wide = np.ascontiguousarray(host[which], np.float64)
-                answered, best_keys, best_rows = self._screen(screen, wide, k, pace)
+                verify = partial(self._verify, wide, pace)
+                with pace.span("screen"):
+                    lists = self._screen(screen, wide, k, verify, pace)
+                with pace.span("verify"):
+                    answered, (best_keys, best_rows) = ~lists.given_up, lists.settle(verify)
                 keys[which[answered]] = best_keys.reshape(-1, k)
                 positions[which[answered]] = best_rows.reshape(-1, k)
                 done[start : start + batch] = answered
@@ -61,11 +67,10 @@ class CpuSearcher:
         return Neighbors.within(self.block, keys, positions).like(queries)
 
     def _screen(
-        self, screen: Screen, queries: Array, k: int, pace: Pace
-    ) -> tuple[Array, Array, Array]:
-        """Which queries this screen could answer, and their keys and rows."""
+        self, screen: Screen, queries: Array, k: int, verify: Callable[..., Any], pace: Pace
+    ) -> Candidates:
+        """The rows that this screen cannot exclude, for the queries that it does not give up."""
         probe, lists = screen.probe(queries), Candidates(len(queries), k)
-        verify = partial(self._verify, queries, pace)
         # Few queries take longer blocks, as long as the block's rows stay a modest size.
         size = max(BLOCK, min(BLOCK * BATCH // len(queries), 2**21 // queries.shape[1]))
         size = max(1, min(size, screen.step_work // queries.size))
@@ -90,7 +95,7 @@ class CpuSearcher:
                 lists.give_up(crowded)
                 if lists.given_up.all():
                     break
-        return ~lists.given_up, *lists.settle(verify)
+        return lists
 
     def _verify(self, queries: Array, pace: Pace, query: Array, slot: Array) -> tuple[Array, Array]:
         rows, keys = self._order[slot], np.empty(len(slot))

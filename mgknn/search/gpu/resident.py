@@ -61,7 +61,11 @@ class Resident:
         answered: Counter[str],
     ) -> tuple[Array, Array]:
         """Answer through the first screen left, and pass on the queries that it gives up."""
-        lists = self._screen(left[0], queries, k, queue) if left else self._sweep(queries, k, queue)
+        if left:
+            lists = self._screen(left[0], queries, k, queue)
+        else:
+            with queue.pace.span("verify", gpu=True):
+                lists = self._sweep(queries, k, queue)
         keys, positions, hard = lists.keys, lists.positions, lists.given_up()
         del lists
         queue.pace.step()
@@ -77,20 +81,22 @@ class Resident:
         blocks = -(-len(queries) // screen.query_block)
         padded = blocks * screen.query_block
         lists = Lists(len(queries), padded, schedule.capacity(n_rows, k), k, pace)
-        scan = screen.open(queries, lists, pace)
         slots = multiprocessors() * screen.occupancy
         per_step = max(1, screen.step_work // (padded * schedule.TILE * max(width, 16)))
-        for first, last in schedule.stages(n_rows, k):
-            for start in range(first, last, per_step):
-                tiles = self._tiles[start : min(last, start + per_step)]
-                scan((blocks, schedule.splits(blocks, len(tiles), slots)), tiles)
-                queue.add(len(tiles) / per_step)
-            lists.tighten(screen.biases, n_rows)
-        kernel("verify", self._defines, pace)(
-            len(queries), 128, queries, self.block.rows, width, self._metric.p, screen.order,
-            *lists.arguments,
-        )  # fmt: skip
-        lists.rank()
+        with pace.span("screen", gpu=True):
+            scan = screen.open(queries, lists, pace)
+            for first, last in schedule.stages(n_rows, k):
+                for start in range(first, last, per_step):
+                    tiles = self._tiles[start : min(last, start + per_step)]
+                    scan((blocks, schedule.splits(blocks, len(tiles), slots)), tiles)
+                    queue.add(len(tiles) / per_step)
+                lists.tighten(screen.biases, n_rows)
+        with pace.span("verify", gpu=True):
+            kernel("verify", self._defines, pace)(
+                len(queries), 128, queries, self.block.rows, width, self._metric.p, screen.order,
+                *lists.arguments,
+            )  # fmt: skip
+            lists.rank()
         return lists
 
     def _sweep(self, queries: Array, k: int, queue: Queue) -> Lists:
