@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mgknn.estimators.nearest import NearestNeighbors
     from mgknn.estimators.regressor import KNeighborsRegressor
     from mgknn.index import Index
+    from mgknn.tracing import trace
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "NearestNeighbors",
     "WorkerCrashError",
     "local_cluster",
+    "trace",
 ]
 
 # Loaded on first use, so that a restarted worker is back without importing scikit-learn.
@@ -38,6 +40,7 @@ _HOMES = {
     "KNeighborsRegressor": "estimators.regressor",
     "NearestNeighbors": "estimators.nearest",
     "local_cluster": "cluster.launch",
+    "trace": "tracing",
 }
 
 

@@ -6,8 +6,9 @@ import math
 import time
 from numbers import Real
 
+from mgknn import timeline
 from mgknn.errors import DeadlineError
-from mgknn.search.pace import Pace
+from mgknn.timeline import Recorder, RecordingPace
 
 
 def check_timeout(timeout: object) -> None:
@@ -15,13 +16,15 @@ def check_timeout(timeout: object) -> None:
         raise ValueError(f"timeout must be None or a positive number of seconds, not {timeout!r}.")
 
 
-class Deadline(Pace):
+class Deadline(RecordingPace):
     def __init__(self, timeout: float | None) -> None:
         check_timeout(timeout)
+        super().__init__(Recorder(trace.add) if (trace := timeline.active) else None)
         self._timeout = timeout
         self._end = math.inf if timeout is None else time.monotonic() + timeout
 
     def step(self) -> None:
+        super().step()
         if time.monotonic() >= self._end:
             raise DeadlineError(
                 f"The call did not finish within timeout={self._timeout} s, and was stopped. "

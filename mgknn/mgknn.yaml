@@ -4,6 +4,17 @@ mgknn:
   # GPU memory that one search may use beside the index. Read by the process that searches.
   scratch: 1GiB
 
+  # How workers exchange queries and partial results: dask (the cluster's own comms), nccl, or
+  # auto, which takes NCCL where it should win. Read by the caller.
+  exchange: auto
+
+  # Whether auto may run NCCL between hosts. Read by each worker.
+  trusted-fabric: false
+
+  # Whether UCX and NCCL, which bypass TLS, may be used on a cluster that requires encryption.
+  # Read by each process that would use them.
+  allow-unencrypted: false
+
   # Most bytes of rows in one shard. Read by the client at fit.
   shard-size: 512MiB
 

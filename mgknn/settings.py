@@ -40,22 +40,32 @@ def flag(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Limits:
-    """The fault settings, in seconds. They travel with a call to the workers that serve it."""
+    """The settings that travel with a call to the workers that serve it. Times are in seconds."""
 
     stall: float
     recovery: float
     busy: float
     kill: bool
     kill_limit: int
+    exchange: str = "auto"
+    #: The trace that is to get the call's spans, if any.
+    trace: str = ""
 
     @classmethod
     def current(cls) -> Limits:
+        exchange = dask.config.get("mgknn.exchange")
+        if exchange not in ("auto", "dask", "nccl"):
+            raise ValueError(
+                f"The setting mgknn.exchange must be 'auto', 'dask' or 'nccl', not {exchange!r}. "
+                "UCX is chosen by the cluster's protocol."
+            )
         return cls(
             stall=_positive("stall-timeout", "duration"),
             recovery=_positive("recovery-timeout", "duration"),
             busy=_positive("busy-timeout", "duration"),
             kill=flag("kill"),
             kill_limit=int(_positive("kill-limit", "count")),
+            exchange=exchange,
         )
 
     @property

@@ -1,5 +1,6 @@
 import gc
 import multiprocessing.resource_tracker
+import os
 from contextlib import ExitStack
 
 import psutil
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from mgknn.search import devices
 from mgknn.search.cpu import searcher as cpu_searcher
 from mgknn.search.gpu import schedule
+from tests import transports
 from tests.support import Place, plain_cluster, wait_until
 
 settings.register_profile(
@@ -23,6 +25,14 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail, not skip, if there is no GPU")
+    parser.addoption("--transport", choices=transports.NAMES, help="for clusters; by default tcp")
+
+
+def pytest_configure(config):
+    if name := config.getoption("--transport"):
+        os.environ[transports.VARIABLE] = name
+    if problem := transports.obstacle(transports.default()):
+        raise pytest.UsageError(f"--transport {name}: {problem}")
 
 
 def pytest_runtest_setup(item):

@@ -25,12 +25,11 @@ from pathlib import Path
 
 import dask
 import psutil
-from distributed import Client
 
 from tests.faults import exits, injection
 from tests.faults.injection import Trap, alive, pids
 from tests.faults.problem import Problem
-from tests.support import plain_cluster, wait_until
+from tests.support import another_client, plain_cluster, wait_until
 
 PHASES = ["store", "copy", "repair", "load", "search", "merge", "idle"]
 SIGNALS = {injection.segfault: signal.SIGSEGV, injection.kill: signal.SIGKILL}
@@ -153,7 +152,7 @@ def soaking(device, n_workers, settings):
         client = stack.enter_context(plain_cluster(n_workers))
         users = []
         for seed, kind in enumerate(["query", "query", "lazy", "fit"]):
-            own = stack.enter_context(Client(client.scheduler.address, set_as_default=False))
+            own = stack.enter_context(another_client(client))
             users.append(User(kind, own, Problem(device, seed=seed)))
         for user in users:
             user.start()

@@ -12,18 +12,22 @@ from distributed import Client, LocalCluster
 
 import mgknn
 from mgknn.arrays import to_host
+from tests import transports
 
 
 @contextmanager
-def plain_cluster(n_workers, **options):
+def plain_cluster(n_workers, transport=None, **options):
     """A stock ``LocalCluster`` of processes, with none of mgknn's own set-up."""
+    transport = transport or transports.default()
     options = {
+        **transports.cluster_options(transport),
         "threads_per_worker": 2,
         "silence_logs": logging.CRITICAL,
         "host": "127.0.0.1",
         **options,
     }
     with (
+        dask.config.set(transports.settings(transport)),
         LocalCluster(n_workers=n_workers, dashboard_address="127.0.0.1:0", **options) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
@@ -52,6 +56,10 @@ class Place:
 def chunked(array, sizes):
     array = np.asarray(array)
     return da.from_array(array, chunks=(tuple(sizes), *array.shape[1:]))
+
+
+def another_client(client):
+    return Client(client.scheduler.address, security=client.security, set_as_default=False)
 
 
 def wait_until(condition, seconds=60):

@@ -12,9 +12,12 @@ import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
+from distributed.protocol import to_serialize
+
 from mgknn.cluster import dask_api
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.errors import Refusal
+from mgknn.exchange.buffers import Parcel
 from mgknn.settings import Limits
 
 T = TypeVar("T")
@@ -31,12 +34,17 @@ class Line:
         self._connect, self._silence = connect or limits.stall, silence or limits.stall
         self._quiet, self._accepted = 0.0, False
 
-    async def call(self, op: str, *arguments: object) -> Any:
-        """Call a function that the other side offers through `handlers`."""
+    async def call(self, op: str, *arguments: object, buffers: bool = False) -> Any:
+        """Call a function that the other side offers through `handlers`.
+
+        With `buffers`, CuPy arrays go as device buffers. The function asks the same of its reply
+        by returning a `Parcel`.
+        """
 
         async def exchange(comm: Any) -> Any:
             message = {"op": f"mgknn-{op}", "tick": self._limits.tick}
-            await comm.write({**message, "arguments": dask_api.wrap(arguments)}, on_error="raise")
+            wrapped = _wrap(Parcel(arguments) if buffers else arguments)
+            await comm.write({**message, "arguments": wrapped}, on_error="raise")
             while (reply := await comm.read()) == _BEAT:
                 self._quiet, self._accepted = 0.0, True
             if not isinstance(reply, dict) or "outcome" not in reply:
@@ -75,6 +83,10 @@ class Line:
             raise as_fault(error).located(self._address) from None
         finally:
             abandon(task)
+
+
+def _wrap(value: object) -> object:
+    return to_serialize(value) if isinstance(value, Parcel) else dask_api.wrap(value)
 
 
 async def _finishes(task: asyncio.Future[Any], seconds: float) -> bool:
@@ -121,7 +133,7 @@ def handlers(
                 outcome = await _beating(comm, tick, function(*dask_api.unwrap(arguments)), trouble)
             except OSError:
                 return dask_api.NO_REPLY
-            return {"outcome": dask_api.wrap(outcome)}
+            return {"outcome": _wrap(outcome)}
 
         return handle
 

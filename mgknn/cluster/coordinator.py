@@ -3,104 +3,164 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mgknn.arrays import Array, to_host
+from mgknn.arrays import Array, on_gpu, to_host
 from mgknn.cluster import calls
 from mgknn.cluster.calls import Line
 from mgknn.cluster.faults import Fault
 from mgknn.cluster.lanes import Lanes
+from mgknn.cluster.leader import Leader
 from mgknn.cluster.messages import Spec
+from mgknn.cluster.outbox import Outbox
+from mgknn.cluster.rank import Rank
+from mgknn.cluster.requests import Answer, Partial, Query, check_each_shard_once
 from mgknn.cluster.retry import Attempt
 from mgknn.cluster.spool import Spool
 from mgknn.cluster.store import Loaded, Store
-from mgknn.search.goals import Goal
+from mgknn.exchange import buffers
+from mgknn.exchange.buffers import Parcel
+from mgknn.search.devices import Device
 from mgknn.search.pace import Pace
-from mgknn.settings import Limits
 
 #: Queries that are worth a CPU thread of their own.
 _LEAST_SHARE = 128
 
 
-@dataclass(frozen=True)
-class Query:
-    spec: Spec
-    queries: Array
-    goal: Goal[Any]
-    limits: Limits
-
-
-@dataclass(frozen=True)
-class Partial:
-    """What the goal found within the named shards."""
-
-    shards: tuple[int, ...]
-    found: Any
-
-
 class Coordinator:
     def __init__(self, worker: Any, store: Store, files: Spool, lanes: Lanes) -> None:
+        buffers.check_allowed(worker.address, worker.security.require_encryption)
         self._worker, self._store, self._files, self._lanes = worker, store, files, lanes
+        self._transport = worker.address.partition("://")[0]
         # One search at a time on a GPU, so that scratch memory is not multiplied.
         self._gpu = asyncio.Lock()
-        #: What other workers call.
-        self.handlers: dict[str, Any] = {"search": self._search_for_peer, "copy": self._copy}
+        #: The peers that took device buffers when last asked.
+        self._takers: set[str] = set()
+        self._outbox = Outbox(worker)
+        self._rank = Rank(worker, lanes.apart(), self._outbox, self._search)
+        self._leader = Leader(worker, self._rank, self._outbox)
+        #: What other processes call.
+        self.handlers: dict[str, Any] = {
+            "search": self._search_for_peer,
+            "copy": self._copy,
+            "flush": self._outbox.flush,
+            **self._rank.handlers,
+        }
 
-    async def coordinate(self, query: Query, attempt: Attempt) -> Any:
-        """Fan out, and merge here. One failure fails the attempt; the caller decides what next."""
-        me = self._worker.address
+    async def coordinate(self, query: Query, attempt: Attempt) -> Answer:
+        """One failure fails the attempt; the caller decides what next."""
+        if query.members and (found := await self._leader.run(query, attempt)) is not None:
+            return Answer(found, over_nccl=True)
+        return Answer(await self._fan_out(query, attempt), over_nccl=False)
 
-        async def ask(worker: str) -> Partial:
+    async def _fan_out(self, query: Query, attempt: Attempt) -> Any:
+        me, peers = self._worker.address, attempt.shards_of.keys() - {self._worker.address}
+        wanted = query.first and peers and me in attempt.shards_of
+        device = await self._buffer_device(query.spec, attempt.shards_of[me]) if wanted else None
+        direct, on_device = device is not None, query
+        if device is not None and self._takers & peers:
+            on_device = query.of(await self._lanes.run("send", lambda _: device.put(query.queries)))
+
+        async def ask(worker: str) -> tuple[tuple[int, ...], Any]:
             shards = attempt.shards_of[worker]
             try:
                 if worker == me:
-                    return await self._search(query, shards)
+                    return shards, await self._search(on_device, shards)
+                sent = on_device if worker in self._takers else query
                 line = Line(self._worker, worker, query.limits, connect=attempt.connect)
-                found: Partial = await line.call("search", query, shards)
-                return found
+                arguments = sent, shards, direct, time.time()
+                part: Partial = await line.call("search", *arguments, buffers=on_gpu(sent.queries))
             except Fault as fault:
+                self._takers.discard(worker)
                 raise fault.located(worker, "search", shards) from None
+            (self._takers.add if part.takes_buffers else self._takers.discard)(worker)
+            self._arrived("exchange", query, part.found, part.ready)
+            return part.shards, part.found
 
         workers = sorted(attempt.shards_of, key=lambda worker: worker != me)
         if attempt.alone:
             parts = [await ask(worker) for worker in workers]
         else:
             parts = await calls.together(map(ask, workers))
-        seen = sorted(shard for part in parts for shard in part.shards)
-        if seen != list(range(query.spec.n_shards)):
-            raise RuntimeError(f"The partial results cover shards {seen}, not each shard once.")
-        lists = [part.found for part in parts]
-        return await self._lanes.run("merge", lambda _: query.goal.merge(lists).map(to_host))
+        searched, lists = zip(*parts, strict=True)
+        check_each_shard_once(query.spec, searched)
 
-    async def _search(self, query: Query, shards: tuple[int, ...], host: bool = False) -> Partial:
+        def reduce(pace: Pace) -> Any:
+            with pace.span("reduce", gpu=any(map(on_gpu, _arrays(lists[0])))):
+                merged = query.goal.merge(lists)
+            return merged.map(to_host)
+
+        return await self._lanes.run("merge", reduce, self._outbox.recorder(query.limits.trace))
+
+    async def _buffer_device(self, spec: Spec, shards: tuple[int, ...]) -> Device | None:
+        """The GPU that serves these shards, if this worker's comms carry its memory."""
+        if not buffers.can_travel(self._worker.address):
+            return None
+        device = (await self._store.loaded(spec, shards[0])).device
+        return device if device.kind == "gpu" else None
+
+    def _arrived(self, name: str, query: Query, found: Any, sent: float) -> None:
+        if recorder := self._outbox.recorder(query.limits.trace, transport=self._transport):
+            arrays = _arrays(found)
+            memory = "device" if on_gpu(arrays[0]) else "host"
+            recorder.since(name, sent, bytes=sum(int(a.nbytes) for a in arrays), memory=memory)
+
+    async def _search(self, query: Query, shards: tuple[int, ...], host: bool = False) -> Any:
         """The result stays on the device, unless it is wanted on the `host`."""
+        asked = time.time()
         loaded = [await self._store.loaded(query.spec, shard) for shard in shards]
 
         async def search(queries: Array) -> Any:
-            job = partial(_search_shards, replace(query, queries=queries), shards, loaded, host)
-            return await self._lanes.run("search", job)
+            recorder = self._outbox.recorder(query.limits.trace)
+
+            def job(pace: Pace) -> Any:
+                if recorder:
+                    recorder.since("queue", asked)
+                return _search_shards(query.of(queries), shards, loaded, host, pace)
+
+            return await self._lanes.run("search", job, recorder)
 
         if loaded[0].device.kind == "gpu":
             async with self._gpu:
-                return Partial(shards, await search(query.queries))
+                return await search(query.queries)
         # Dask gives BLAS one thread, so a worker's cores each take some of the queries.
         shares = min(self._worker.state.nthreads, -(-len(query.queries) // _LEAST_SHARE))
         parts = await calls.together(map(search, np.array_split(query.queries, shares)))
-        return Partial(shards, query.goal.join(parts))
+        return query.goal.join(parts)
 
-    async def _search_for_peer(self, query: Query, shards: tuple[int, ...]) -> Partial:
-        return await self._search(query, shards, host=True)
+    async def _search_for_peer(
+        self, query: Query, shards: tuple[int, ...], direct: bool, sent: float
+    ) -> Partial | Parcel:
+        self._arrived("broadcast", query, query.queries, sent)
+        able = await self._buffer_device(query.spec, shards) is not None
+        found = await self._search(query, shards, host=not (direct and able))
+        part = Partial(shards, found, able, time.time())
+        return Parcel(part) if direct and able else part
 
     async def _copy(self, spec: Spec, shard: int, offset: int) -> Array:
         return await self._lanes.run("copy", partial(self._files.read, spec, shard, offset))
 
     async def close(self) -> None:
-        pass
+        self._leader.close()
+        await self._rank.close()
+
+
+def _arrays(found: Any) -> list[Array]:
+    if hasattr(found, "nbytes"):
+        return [found]
+    arrays: list[Array] = []
+
+    def note(array: Array) -> Array:
+        arrays.append(array)
+        return array
+
+    found.map(note)
+    return arrays
 
 
 def _search_shards(

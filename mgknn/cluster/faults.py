@@ -14,6 +14,8 @@ class Kind(enum.Enum):
     STALLED = "stalled"
     MOVED = "no longer has the shard"
     RAISED = "raised an exception"
+    #: Nothing against the worker: the request goes over Dask's comms next.
+    UNGROUPED = "dropped out of its NCCL group"
     #: The request is wrong, and would be wrong anywhere.
     REFUSED = "refused"
 
@@ -39,6 +41,11 @@ class Fault(Exception):
         shards = f" of shard{'s' * (len(self.shards) > 1)} {', '.join(map(str, self.shards))}"
         phase = f" during {self.phase}{shards * bool(self.shards)}" * bool(self.phase)
         return f"worker {self.worker} {self.kind.value}{phase}"
+
+    @property
+    def cause(self) -> str:
+        """The headline and the last line of the detail."""
+        return ". ".join([self.headline, *self.detail.strip().splitlines()[-1:]])
 
     def __str__(self) -> str:
         return f"{self.headline}:\n{self.detail}" if self.detail else self.headline

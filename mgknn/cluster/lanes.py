@@ -19,6 +19,7 @@ from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.ledger import MAX_LANES, Ledger
 from mgknn.search import devices
 from mgknn.search.pace import Pace
+from mgknn.timeline import Recorder, RecordingPace
 
 T = TypeVar("T")
 
@@ -30,8 +31,11 @@ class _Dropped(BaseException):
     """Nobody waits for the job any more."""
 
 
-class _Job(Pace):
-    def __init__(self, phase: str, function: Callable[[Pace], Any], ledger: Ledger) -> None:
+class _Job(RecordingPace):
+    def __init__(
+        self, phase: str, function: Callable[[Pace], Any], ledger: Ledger, recorder: Recorder | None
+    ) -> None:
+        super().__init__(recorder)
         self.phase, self.function, self._ledger = phase, function, ledger
         self.lane = 0
         self.outcome: Future[Any] = Future()
@@ -39,6 +43,7 @@ class _Job(Pace):
     def step(self) -> None:
         if self.outcome.cancelled():
             raise _Dropped
+        super().step()
         self._ledger.mark(self.lane, self.phase)
 
     @contextmanager
@@ -51,7 +56,7 @@ class _Job(Pace):
 
 
 class Lanes:
-    def __init__(self, count: int, ledger: Ledger) -> None:
+    def __init__(self, count: int, ledger: Ledger, first: int = 1) -> None:
         self._ledger = ledger
         self._queue: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._jobs: set[_Job] = set()
@@ -60,18 +65,24 @@ class Lanes:
         # Daemons, so that a stuck one cannot keep the process from ending.
         self._threads = [
             threading.Thread(target=self._serve, args=(lane,), name="mgknn-lane", daemon=True)
-            for lane in range(min(count, MAX_LANES))
+            for lane in range(first, min(first + count, MAX_LANES))
         ]
         for thread in self._threads:
             thread.start()
+
+    def apart(self) -> Lanes:
+        """The one further lane, for work that has to stay on one thread."""
+        return Lanes(1, self._ledger, first=0)
 
     @property
     def idle(self) -> bool:
         return not self._jobs
 
-    async def run(self, phase: str, function: Callable[[Pace], T]) -> T:
+    async def run(
+        self, phase: str, function: Callable[[Pace], T], recorder: Recorder | None = None
+    ) -> T:
         """Raises only `Fault`. If cancelled, the job stops at its next step."""
-        job = _Job(phase, function, self._ledger)
+        job = _Job(phase, function, self._ledger, recorder)
         self._jobs.add(job)
         self._queue.put(job)
         try:
@@ -95,6 +106,7 @@ class Lanes:
             for hook in list(hooks):
                 hook(job.phase)
             result = job.function(job)
+            job.step()
         except Exception as error:
             fault = self.check_context() or as_fault(error)
             job.outcome.set_exception(fault.located("", job.phase))

@@ -9,17 +9,19 @@ import warnings
 from numbers import Integral
 from typing import Any
 
+import dask.config
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
 
+from mgknn.exchange import buffers
 from mgknn.search import devices
 
 
 def local_cluster(
     n_workers: int | None = None, device: str = "auto", protocol: str = "tcp"
 ) -> Client:
-    """Start workers on this machine, listening on the loopback interface only.
+    """Start workers on this machine, which with TCP listen on the loopback interface only.
 
     In a script, call it under ``if __name__ == "__main__":``, as workers import the script.
 
@@ -30,7 +32,8 @@ def local_cluster(
         than GPUs share them in turn.
     device : {"auto", "gpu", "cpu"}
         With ``"cpu"`` the workers see no GPU.
-    protocol : {"tcp"}
+    protocol : {"tcp", "ucx"}
+        UCX listens on every interface, unencrypted, and warns of that.
 
     Returns
     -------
@@ -39,8 +42,10 @@ def local_cluster(
     """
     if n_workers is not None and not (isinstance(n_workers, Integral) and n_workers > 0):
         raise ValueError(f"n_workers must be None or a positive integer, not {n_workers!r}.")
-    if protocol not in ("tcp", "tcp://"):
-        raise ValueError(f"protocol must be 'tcp', not {protocol!r}.")
+    if protocol not in ("tcp", "tcp://", "ucx", "ucx://"):
+        raise ValueError(f"protocol must be 'tcp' or 'ucx', not {protocol!r}.")
+    if ucx := protocol.startswith("ucx"):
+        _consent_to_ucx()
     chosen = devices.select(device)
     if chosen.warning:
         warnings.warn(chosen.warning, RuntimeWarning, stacklevel=2)
@@ -51,16 +56,30 @@ def local_cluster(
         "host": "127.0.0.1",
         "dashboard_address": "127.0.0.1:0",
         "silence_logs": logging.WARNING,
+        "protocol": "ucx" if ucx else "tcp",
     }
     if count <= len(gpus) and _has_dask_cuda():
         cluster = importlib.import_module("dask_cuda").LocalCUDACluster(**options)
     else:
+        # UCX offers GPU memory only if the context is there before it starts.
+        options["config"] = {"distributed-ucxx": {"create-cuda-context": ucx and bool(gpus)}}
         cluster = _SharingCluster(gpus, **options)
     try:
         return _OwningClient(cluster)
     except BaseException:
         cluster.close()
         raise
+
+
+def _consent_to_ucx() -> None:
+    buffers.check_allowed("ucx://", bool(dask.config.get("distributed.comm.require-encryption")))
+    buffers.check_installed()
+    warnings.warn(
+        "UCX listens on every network interface, with no encryption, and whoever reaches a Dask "
+        "cluster can run code on it. Use it only on a trusted network or behind a firewall.",
+        UserWarning,
+        stacklevel=3,
+    )
 
 
 def _has_dask_cuda() -> bool:

@@ -5,18 +5,22 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import time
+import weakref
 from collections.abc import Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from distributed import get_worker
+from distributed import Client, get_worker
 
+from mgknn import timeline
 from mgknn.cluster import agent, catalog, clients, dask_api
 from mgknn.cluster.calls import Line
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.retry import Attempt
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError
+from mgknn.exchange import buffers
 from mgknn.settings import Limits
 
 T = TypeVar("T")
@@ -24,15 +28,32 @@ T = TypeVar("T")
 #: Seconds for which calls go through the scheduler once no worker could be reached directly.
 _RELAY_SPELL = 60.0
 
+_of_clients: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
+
+
+def of_clients() -> list[Link]:
+    """The links that this process's indexes use."""
+    return [link for each in _of_clients.valuerefs() if (link := each()) and link.open]
+
+
+def current_limits() -> Limits:
+    limits, trace = Limits.current(), timeline.active
+    return replace(limits, trace=trace.id) if trace else limits
+
 
 class Link:
     def __init__(self, node: Any, limits: Limits | None = None) -> None:
         """A task passes the `limits` that came with it. Otherwise each call reads the settings."""
         self.node, self._fixed = node, limits
-        self.limits = limits or Limits.current()
+        self.limits = limits or current_limits()
         self._check_running()
         self.scheduler = dask_api.scheduler_address(node)
+        buffers.check_allowed(self.scheduler, node.security.require_encryption)
         self._relay_until = 0.0
+        if isinstance(node, Client):
+            _of_clients[id(self)] = self
+            if trace := timeline.active:
+                trace.watch(self)
 
     @classmethod
     def from_task(cls, scheduler: str, limits: Limits) -> Link:
@@ -41,8 +62,17 @@ class Link:
         except ValueError:
             return cls(clients.resolve(scheduler), limits)
 
+    def refresh(self) -> Limits:
+        """Read the settings again, unless they came with a task."""
+        self.limits = limits = self._fixed or current_limits()
+        return limits
+
+    @property
+    def open(self) -> bool:
+        return dask_api.is_running(self.node)
+
     def _check_running(self) -> None:
-        if not dask_api.is_running(self.node):
+        if not self.open:
             raise ClusterError(
                 "The Dask client is closed, or has lost its scheduler. Connect and fit again."
             )
@@ -52,7 +82,7 @@ class Link:
         future = None
         try:
             self._check_running()
-            self.limits = self._fixed or Limits.current()
+            self.refresh()
             deadline.step()
             future = asyncio.run_coroutine_threadsafe(work, dask_api.event_loop(self.node))
             with self._not_foreign():

@@ -7,7 +7,8 @@ import itertools
 import random
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,14 +17,15 @@ import numpy as np
 from mgknn.arrays import Array, to_host
 from mgknn.cluster import calls, messages, retry, spool
 from mgknn.cluster.catalog import lease_key
-from mgknn.cluster.coordinator import Query
 from mgknn.cluster.faults import Fault, Kind
-from mgknn.cluster.link import Link
+from mgknn.cluster.link import Link, current_limits
 from mgknn.cluster.messages import Route, Spec
+from mgknn.cluster.requests import Answer, Query, reply_bytes
 from mgknn.cluster.retry import Attempt, History
 from mgknn.deadline import Deadline
+from mgknn.exchange import rule
 from mgknn.search.block import Block
-from mgknn.search.goals import F, Goal
+from mgknn.search.goals import F, Goal, Nearest
 from mgknn.search.pace import Pace
 from mgknn.settings import Limits
 
@@ -34,6 +36,8 @@ BATCH = 16384
 IN_FLIGHT = 3
 #: Seconds for which a route is used again, so that most queries do not involve the scheduler.
 _ROUTE_LIFE = 1.0
+#: And for which workers that would not form a group are not asked again.
+_DECLINE_LIFE = 60.0
 
 
 class RemoteRows:
@@ -45,10 +49,11 @@ class RemoteRows:
         self._spec, self._scheduler, self._limits, self._link = spec, scheduler, limits, link
         self.lease = lease_key(spec.id)
         self._route: tuple[float, Route] | None = None
+        self._declined: tuple[float, tuple[str, ...]] = 0.0, ()
         self._turns = itertools.count(random.SystemRandom().randrange(2**16))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        limits = Limits.current() if self._link else self._limits
+        limits = current_limits() if self._link else self._limits
         return RemoteRows, (self._spec, self._scheduler, limits)
 
     def _linked(self) -> Link:
@@ -60,24 +65,41 @@ class RemoteRows:
 
     def search(self, queries: Array, goal: Goal[F], deadline: Deadline) -> F:
         link, spec, host = self._linked(), self._spec, to_host(queries)
-        reply_bytes = goal.per_query * (16 + spec.row_bytes - spec.rows.nbytes)
-        size = max(1, min(BATCH, messages.MESSAGE_BYTES // max(host[0].nbytes, reply_bytes)))
-
-        async def batch(start: int, attempt: Attempt) -> F:
-            query = Query(spec, host[start : start + size], goal, link.limits)
-            workers = sorted(attempt.shards_of)
-            coordinator = workers[next(self._turns) % len(workers)]
-            try:
-                found: F = await link.tell(coordinator, attempt, "coordinate", query, attempt)
-            except Fault as fault:
-                raise fault.located(coordinator, "search", attempt.shards_of[coordinator]) from None
-            return found
-
-        shards, starts = range(spec.n_shards), range(0, len(host), size)
-        work = [partial(self._retrying, link, shards, partial(batch, start)) for start in starts]
+        limits, each = link.refresh(), max(host[0].nbytes, reply_bytes(spec, goal))
+        size, work = max(1, min(BATCH, messages.MESSAGE_BYTES // each)), []
+        for start in range(0, len(host), size):
+            query = Query(spec, host[start : start + size], goal, limits)
+            batch = partial(self._coordinate, link, query, iter([True]))
+            work.append(partial(self._retrying, link, range(spec.n_shards), batch))
         found = goal.join(link.run(_a_few_at_a_time(work, deadline), deadline))
         # Arrays that come straight out of a message can be unaligned or read-only.
         return found.map(lambda array: np.require(array, requirements=["A", "W"])).like(queries)
+
+    async def _coordinate(
+        self, link: Link, query: Query, is_first: Iterator[bool], attempt: Attempt
+    ) -> Any:
+        """One attempt at a batch. Only the first may use NCCL or device buffers."""
+        if next(is_first, False):
+            query = replace(query, first=True, members=self._group_for(query, attempt))
+        workers = sorted(attempt.shards_of)
+        worker = query.members[0] if query.members else workers[next(self._turns) % len(workers)]
+        try:
+            answer: Answer = await link.tell(worker, attempt, "coordinate", query, attempt)
+        except Fault as fault:
+            raise fault.located(worker, "search", attempt.shards_of.get(worker, ())) from None
+        if query.members and not answer.over_nccl and query.limits.exchange == "auto":
+            self._declined = time.monotonic(), query.members
+        return answer.found
+
+    def _group_for(self, query: Query, attempt: Attempt) -> tuple[str, ...]:
+        """Every healthy worker, so that all callers and indexes agree on one group and leader."""
+        mode, healthy = query.limits.exchange, self._route[1].takers[0] if self._route else ()
+        members = tuple(sorted({*healthy, *attempt.shards_of}))
+        when, declined = self._declined
+        if mode == "auto" and members == declined and time.monotonic() - when < _DECLINE_LIFE:
+            return ()
+        worth = rule.worth_asking(mode, query.spec.device, len(query.queries), len(members))
+        return members if worth and isinstance(query.goal, Nearest) else ()
 
     def read(self, start: int, stop: int, deadline: Deadline) -> Block:
         link, spec, work = self._linked(), self._spec, []
@@ -142,6 +164,9 @@ class RemoteRows:
                 news = fault.located("")
             if news.kind is Kind.REFUSED:
                 raise ValueError(f"Worker {news.worker}: {news.detail}")
+            if news.kind is Kind.UNGROUPED:
+                history = replace(history, last=news)
+                continue
             repeated = history.last == news
             await asyncio.sleep(retry.PAUSE * repeated)
             history = history.after_fault(news, time.monotonic() - began, limits)

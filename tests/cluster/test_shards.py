@@ -7,7 +7,6 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client
 from distributed.comm import tcp
 
 import mgknn
@@ -16,7 +15,7 @@ from mgknn.cluster.faults import Fault, Kind
 from mgknn.deadline import Deadline
 from tests.datasets import gaussian, rows_and_queries
 from tests.oracle import assert_exact
-from tests.support import chunked, id_of, indexes_on_workers, wait_until
+from tests.support import another_client, chunked, id_of, indexes_on_workers, wait_until
 
 X, Q = rows_and_queries(gaussian, 0, 1000, 12)
 
@@ -73,7 +72,7 @@ def test_dask_data_does_not_pass_through_the_client(client, monkeypatch):
 
 @pytest.mark.parametrize("how", ["close", "refit", "collect", "failed fit", "disconnect"])
 def test_the_workers_memory_and_files_are_freed(client, device, how):
-    with Client(client.scheduler.address, set_as_default=False) as owner:
+    with another_client(client) as owner:
         model = mgknn.NearestNeighbors(client=owner, device=device).fit(chunked(X, (600, 400)))
         model.kneighbors(Q)
         index = id_of(model.index_)
@@ -116,7 +115,7 @@ def test_only_serving_copies_take_gpu_memory(client):
 def test_concurrent_clients(client, device):
     def work(seed):
         rows, queries = rows_and_queries(gaussian, seed, 500, 12)
-        with Client(client.scheduler.address, set_as_default=False) as own:
+        with another_client(client) as own:
             for _ in range(2):
                 with mgknn.Index.build(
                     chunked(rows, (200, 300)), client=own, device=device

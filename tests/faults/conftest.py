@@ -4,7 +4,7 @@ import pytest
 from mgknn.cluster import lanes
 from tests.faults import injection
 from tests.faults.problem import Problem
-from tests.support import plain_cluster, wait_until
+from tests.support import plain_cluster
 
 
 @pytest.fixture(autouse=True)
@@ -27,9 +27,7 @@ def _disarm():
 def client(three_workers):
     """Three workers, all of which are back and disarmed by the next test."""
     yield three_workers
-    nannies = injection.nannies(three_workers)
-    wait_until(lambda: all(n.pid and injection.alive(n.pid) for n in nannies))
-    wait_until(lambda: set(injection.pids(three_workers)) == set(three_workers.nthreads()))
+    injection.wait_for_replacements(three_workers)
     three_workers.run(_disarm)
 
 

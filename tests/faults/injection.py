@@ -4,13 +4,16 @@ import ctypes
 import os
 import resource
 import signal
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from mgknn.cluster import lanes
+from tests.support import wait_until
 
 
 def segfault():
@@ -51,6 +54,11 @@ def out_of_memory():
     (worker,) = Worker._instances
     _ballast = b"x" * worker.memory_manager.memory_limit
     stuck()
+
+
+def allocation_fails():
+    """On the GPU, in a worker that uses one."""
+    sys.modules.get("cupy", np).empty(2**50, np.uint8)
 
 
 def _run_kernel(body):
@@ -123,6 +131,11 @@ def alive(pid):
 
 def nannies(client):
     return list(client.cluster.workers.values())
+
+
+def wait_for_replacements(client):
+    wait_until(lambda: all(nanny.pid and alive(nanny.pid) for nanny in nannies(client)))
+    wait_until(lambda: set(pids(client)) == set(client.nthreads()))
 
 
 def pids(client):

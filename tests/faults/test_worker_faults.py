@@ -11,10 +11,13 @@ import pytest
 from distributed import wait
 
 import mgknn
+from tests import transports
 from tests.faults import injection as faults
 from tests.faults.injection import alive, pids
 from tests.faults.problem import Problem, actions, wait_until_whole
 from tests.support import addresses, plain_cluster, wait_until
+
+REDUCING = "exchange" if transports.is_nccl() else "merge"
 
 
 def survives(client, problem, trap, phase, fault):
@@ -29,7 +32,7 @@ def survives(client, problem, trap, phase, fault):
     return model
 
 
-@pytest.mark.parametrize(("phase", "fault"), [("search", faults.segfault), ("merge", faults.kill)])
+@pytest.mark.parametrize(("phase", "fault"), [("search", faults.segfault), (REDUCING, faults.kill)])
 def test_a_crash_in_a_query(client, problem, trap, caplog, phase, fault):
     with caplog.at_level(logging.INFO, "mgknn"):
         model = survives(client, problem, trap, phase, fault)
@@ -140,7 +143,9 @@ def test_an_exception_is_retried_elsewhere(client, problem, trap):
 
 def test_an_exception_with_no_other_copy_comes_with_its_traceback(client, problem, trap):
     model, worker = problem.fit(client, replicas=1), addresses(client)[0]
-    trap(client, "search", faults.exception, workers=[worker])
+    # A failure within an NCCL group earns one more attempt, over Dask's comms.
+    for _ in range(1 + transports.is_nccl()):
+        trap(client, "search", faults.exception, workers=[worker])
     told = rf"(?s){worker} raised an exception during search of shards \d.*injection\.py.*injected"
     with pytest.raises(mgknn.ClusterError, match=told):
         model.predict(problem.Q)

@@ -1,0 +1,1 @@
+"""Moving partial results between devices: the rule, NCCL groups, and UCX's device buffers."""

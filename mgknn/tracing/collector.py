@@ -1,0 +1,89 @@
+"""Gathering a trace's spans from workers, and its marks from the scheduler's events."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+import uuid
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+from mgknn.cluster.faults import Fault
+from mgknn.cluster.link import Link
+from mgknn.cluster.outbox import TOPIC
+from mgknn.cluster.retry import Attempt
+from mgknn.deadline import Deadline
+from mgknn.timeline import Span
+from mgknn.tracing.writer import Writer
+
+logger = logging.getLogger("mgknn")
+
+#: Seconds that the start or the end of a trace waits for a cluster.
+PATIENCE = 5.0
+
+
+class Collector:
+    def __init__(self, writer: Writer) -> None:
+        self.id, self._writer = uuid.uuid4().hex, writer
+        self._links: dict[str, Link] = {}
+        self._lock = threading.Lock()
+        #: Whose word has come that nothing of theirs is still on its way.
+        self._heard: set[str] = set()
+
+    def add(self, span: Span) -> None:
+        self._writer.span("this process", span)
+
+    def watch(self, link: Link) -> None:
+        with self._lock:
+            if link.scheduler not in self._links or not self._links[link.scheduler].open:
+                self._heard.discard(link.scheduler)
+                self._links[link.scheduler] = link
+                self._try(link, self._subscribe(link))
+
+    def _try(self, link: Link, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            link.run(work, Deadline(PATIENCE))
+        except Exception as error:
+            cause = type(error).__name__
+            logger.warning("mgknn: the trace may lack events of %s (%s)", link.scheduler, cause)
+
+    def _receive(self, event: tuple[float, Any]) -> None:
+        trace, sender, spans, dropped, last = event[1]
+        if trace == self.id:
+            for span in spans:
+                self._writer.span(sender, Span(*span))
+            self._writer.drop(dropped)
+            if last:
+                self._heard.add(sender)
+
+    async def _subscribe(self, link: Link) -> None:
+        """Returns once an event has made the round trip."""
+        link.node.subscribe_topic(TOPIC, self._receive)
+        while link.scheduler not in self._heard:
+            await link.node.log_event(TOPIC, (self.id, link.scheduler, (), 0, True))
+            await asyncio.sleep(0.01)
+
+    async def _finish(self, link: Link) -> None:
+        async def drain(worker: str) -> None:
+            with suppress(Fault):
+                await link.tell(worker, Attempt({}, alone=False, connect=0.5), "flush", self.id)
+                while worker not in self._heard:
+                    await asyncio.sleep(0.005)
+
+        async def marks() -> None:
+            for _, event in await link.node.get_events("mgknn"):
+                if event["time"] >= self._writer.began:
+                    self._writer.mark(event["action"], event["time"], event["message"])
+
+        try:
+            await asyncio.gather(marks(), *map(drain, await link.node.nthreads()))
+        finally:
+            link.node.unsubscribe_topic(TOPIC)
+
+    def close(self) -> None:
+        with self._lock:
+            for link in self._links.values():
+                if link.open:
+                    self._try(link, self._finish(link))

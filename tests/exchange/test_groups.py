@@ -1,0 +1,170 @@
+"""The life of an NCCL group: with real NCCL on GPU workers, and a fake one on CPU workers."""
+
+import functools
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import dask
+import numpy as np
+import pytest
+
+import mgknn
+from mgknn.cluster import lanes, remote
+from mgknn.exchange import rule
+from tests import transports
+from tests.exchange import fake
+from tests.exchange.timelines import nccl_ranks, traced
+from tests.faults import injection as faults
+from tests.faults.injection import Trap, alive, pids
+from tests.faults.problem import Problem, actions, wait_until_whole
+from tests.support import addresses, another_client, plain_cluster, wait_until
+
+PHASES = ["join", "broadcast", "exchange", "leave"]
+FAULTS = [faults.segfault, faults.freeze, faults.exception, faults.allocation_fails]
+
+
+@pytest.fixture(scope="module")
+def clusters():
+    with ExitStack() as stack:
+        start = functools.cache(lambda name: stack.enter_context(plain_cluster(3, transport=name)))
+        yield start
+
+
+def _tidy():
+    lanes.hooks.clear()
+    fake.cues.clear()
+    return fake.offences
+
+
+@pytest.fixture
+def client(clusters, device):
+    name = {"cpu": "fake-nccl", "gpu": "nccl"}[device]
+    if problem := transports.obstacle(name):
+        pytest.skip(problem)
+    # Real NCCL can take seconds to abort.
+    stall = {"cpu": "2s", "gpu": "4s"}[device]
+    with dask.config.set({"mgknn.stall-timeout": stall, "mgknn.kill-limit": 1000}):
+        yield (client := clusters(name))
+    faults.wait_for_replacements(client)
+    assert not any(client.run(_tidy).values())
+
+
+@pytest.fixture
+def problem(device):
+    with closing(Problem(device)) as problem:
+        yield problem
+
+
+def generation(client, problem, model):
+    """Wait until all three workers exchange over NCCL. Returns the leader and its count."""
+    wait_until_whole(model, 3)
+
+    def formed():
+        ranks = nccl_ranks(traced(lambda: problem.check(model)))
+        return sorted(ranks) == addresses(client) and (min(ranks), ranks[min(ranks)])
+
+    return wait_until(formed)
+
+
+def _dissolve(dask_worker):
+    dask_worker.plugins["mgknn"]._coordinator._leader._dissolve()
+
+
+def matrix():
+    """All of it on the GPU. On the CPU, each fault and each phase once."""
+    for (i, phase), (j, fault) in itertools.product(enumerate(PHASES), enumerate(FAULTS)):
+        yield pytest.param("gpu", phase, fault, (i + j) % 3, marks=pytest.mark.gpu)
+        if (i + j) % 4 == 2:
+            yield "cpu", phase, fault, i % 3
+
+
+@pytest.mark.parametrize(("device", "phase", "fault", "rank"), list(matrix()))
+def test_a_rank_fails(client, problem, tmp_path, phase, fault, rank):
+    model = problem.fit(client)
+    old, before = generation(client, problem, model), set(pids(client).values())
+    trap = Trap(client, tmp_path, phase, fault, [addresses(client)[rank]])
+    if phase == "leave":
+        # The group is torn down in mid-query, because another rank fails.
+        Trap(client, tmp_path, "exchange", faults.exception, [addresses(client)[rank - 1]])
+    if phase == "join":
+        client.run(_dissolve)
+    problem.check(model)
+    wait_until(lambda: trap.sprung)
+    fatal = fault in (faults.segfault, faults.freeze)
+    wait_until(lambda: alive(trap.pid) != fatal)
+    assert generation(client, problem, model) != old
+    assert before - set(pids(client).values()) == ({trap.pid} if fatal else set())
+    assert "retry" in actions(model)
+
+
+def _cue(**cues):
+    fake.cues.update(cues)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize(
+    ("operation", "cue"),
+    [
+        ("join", "fail"),
+        ("broadcast", "garbage"),
+        ("broadcast", "stall"),
+        ("all_to_all", "garbage"),
+        ("all_to_all", "fail"),
+    ],
+)
+def test_the_binding_misbehaves(client, problem, operation, cue):
+    model = problem.fit(client)
+    old, before = generation(client, problem, model), pids(client)
+    if operation == "join":
+        client.run(_dissolve)
+    client.run(_cue, **{operation: cue}, workers=addresses(client)[1:2])
+    problem.check(model)
+    assert generation(client, problem, model) > old
+    assert (pids(client), actions(model)) == (before, ["retry"])
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_process_whose_abort_sticks_is_replaced(client, problem):
+    model, worker = problem.fit(client), addresses(client)[2]
+    old, pid = generation(client, problem, model), pids(client)[worker]
+    client.run(_cue, all_to_all="fail", abort="stall", workers=[worker])
+    problem.check(model)
+    wait_until(lambda: not alive(pid))
+    assert generation(client, problem, model) != old
+    assert "kill" in actions(model)
+
+
+def test_threads_clients_and_indexes_share_one_schedule(client, problem, device, monkeypatch):
+    monkeypatch.setattr(remote, "BATCH", 25)
+    shared = problem.fit(client)
+    old = generation(client, problem, shared)
+
+    def work(seed):
+        own = Problem(device, 500 + 99 * seed, seed)
+        with another_client(client) as other:
+            model = own.fit(other, replicas=1)
+            for _ in range(2):
+                own.check(model)
+                problem.check(shared)
+                own.check_lazy(other, own.lazy_result(model, 31))
+            assert actions(model) == []
+
+    with ThreadPoolExecutor(4) as pool:
+        events = traced(lambda: list(pool.map(work, range(4))))
+    moves = [event["args"] for event in events if event["name"] == "exchange"]
+    assert {(move["transport"], move.get("generation")) for move in moves} == {("nccl", old[1])}
+
+
+def test_auto_takes_nccl_for_large_batches_with_a_gpu_a_worker(client, problem, device):
+    queries = np.zeros((rule.LEAST_BATCH, 24))
+
+    def uses_nccl(queries):
+        with mgknn.Index.build(problem.X, client=client) as index:
+            return bool(nccl_ranks(traced(lambda: index.search(queries, 2))))
+
+    generation(client, problem, problem.fit(client))
+    with dask.config.set({"mgknn.exchange": "auto"}):
+        assert not uses_nccl(queries[1:])
+        # The fake gives each worker a GPU of its own, and the test cluster has them share one.
+        assert uses_nccl(queries) == (device == "cpu")

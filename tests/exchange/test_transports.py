@@ -1,0 +1,183 @@
+"""One answer over every transport, and the refusal of those that are absent or not allowed."""
+
+import sys
+
+import dask
+import numpy as np
+import pytest
+
+import mgknn
+from mgknn.cluster import remote
+from mgknn.exchange import rule
+from mgknn.exchange.rule import Fabric, Offer
+from mgknn.search import devices
+from tests import transports
+from tests.api import test_cases
+from tests.datasets import half_identical, rows_and_queries
+from tests.exchange.timelines import exchanges, nccl_ranks, traced
+from tests.oracle import assert_exact, assert_identical
+from tests.support import Place, chunked, plain_cluster
+
+X, Q = rows_and_queries(half_identical, 0, 2000, 24, 97)
+ON_GPU = [pytest.param((n, "gpu"), marks=pytest.mark.gpu) for n in ("tcp", "tls", "ucx", "nccl")]
+ON_CPU = [(name, "cpu") for name in ("tcp", "tls", "ucx", "fake-nccl")]
+
+
+@pytest.fixture(scope="module", params=[*ON_CPU, *ON_GPU], ids="-".join)
+def setting(request):
+    name, device = request.param
+    if problem := transports.obstacle(name):
+        pytest.skip(problem)
+    if device == "gpu" and not devices.gpu_count():
+        pytest.skip("no usable GPU")
+    with plain_cluster(3, transport=name) as client:
+        yield name, Place(device, client)
+
+
+def test_the_same_bits(setting, monkeypatch):
+    _, place = setting
+    monkeypatch.setattr(remote, "BATCH", 40)
+    y = np.random.default_rng(0).normal(size=(len(X), 3)).astype(np.float32)
+    # With 2 rows some ranks have none; with 2 queries some get none; 900 is above a rank's rows.
+    for metric, n_rows, n_queries, k in [
+        ("euclidean", 2000, 101, 7),
+        ("cosine", 2000, 2, 900),
+        ("manhattan", 2, 1, 2),
+    ]:
+        rows, queries = X[:n_rows], Q[:n_queries]
+        here, there = (
+            mgknn.KNeighborsRegressor(k, metric=metric, **at.options).fit(rows, y[:n_rows])
+            for at in (Place(place.device), place)
+        )
+        expected = here.kneighbors(queries)
+        assert_exact(rows, queries, k, expected, metric)
+        assert_identical(there.kneighbors(queries), expected)
+        assert_identical([there.predict(queries)], [here.predict(queries)])
+        assert_identical(place.get(*there.kneighbors(chunked(queries, (n_queries,)))), expected)
+        assert there.index_.status()["events"] == []
+
+
+def test_the_transport_is_really_used(setting):
+    name, place = setting
+    index = place.index(X)
+    for _ in range(3):
+        index.search(Q, 3)
+    events = traced(lambda: index.search(Q, 3))
+    moves = [event["args"] for event in events if event["name"] in ("broadcast", "exchange")]
+    assert {move["transport"] for move in moves} == {name.removeprefix("fake-")}
+    if transports.is_nccl(name):
+        assert len(nccl_ranks(events)) == 3
+    else:
+        direct = (name, place.device) == ("ucx", "gpu")
+        assert {move["memory"] for move in moves} == {"device" if direct else "host"}
+        assert [span["args"]["bytes"] for span in exchanges(events)] == [len(Q) * 3 * 16] * 2
+
+
+def test_a_worker_with_queries_but_no_rows(setting, monkeypatch):
+    name, place = setting
+    with plain_cluster(2, transport=name) as client:
+        case = test_cases.test_a_worker_with_queries_but_no_rows
+        events = traced(lambda: case(place.device, lambda _: client, monkeypatch))
+    assert len(nccl_ranks(events)) == 2 * transports.is_nccl(name)
+
+
+def _configure(settings):
+    dask.config.set(settings)
+
+
+def test_nccl_needs_the_operators_leave_to_bypass_tls():
+    with plain_cluster(1, transport="tls", preload=["tests.exchange.fake"]) as client:
+        index = mgknn.Index.build(X, client=client, device="cpu")
+        # The caller's own setting does not count.
+        with dask.config.set({"mgknn.exchange": "nccl", "mgknn.allow-unencrypted": True}):
+            with pytest.raises(ValueError, match=r"requires encryption.*allow-unencrypted"):
+                index.search(Q, 3)
+            client.run(_configure, {"mgknn.allow-unencrypted": True})
+            assert nccl_ranks(traced(lambda: assert_exact(X, Q, 3, index.search(Q, 3))))
+
+
+def _hide_nccl():
+    sys.modules["nccl.core"] = None
+
+
+def test_a_missing_nccl_names_its_extra(monkeypatch):
+    with plain_cluster(2, transport="tcp") as client:
+        client.run(_hide_nccl)
+        index = mgknn.Index.build(X, client=client)
+        with (
+            dask.config.set({"mgknn.exchange": "nccl"}),
+            pytest.raises(ValueError, match="nccl12 or nccl13 extra"),
+        ):
+            index.search(Q, 3)
+        monkeypatch.setattr(rule, "LEAST_BATCH", 1)
+        with dask.config.set({"mgknn.exchange": "auto"}):
+            assert_exact(X, Q, 3, index.search(Q, 3))
+        assert index.status()["events"] == []
+        with (
+            dask.config.set({"mgknn.exchange": "ucx"}),
+            pytest.raises(ValueError, match="chosen by the cluster's protocol"),
+        ):
+            index.search(Q, 3)
+
+
+def test_a_missing_ucx_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed_ucxx", None)
+    with pytest.raises(ValueError, match="ucx12 or ucx13 extra"):
+        mgknn.local_cluster(1, protocol="ucx")
+
+
+def test_ucx_is_refused_where_encryption_is_required():
+    with (
+        dask.config.set({"distributed.comm.require-encryption": True}),
+        pytest.raises(ValueError, match=r"requires encryption.*allow-unencrypted"),
+    ):
+        mgknn.local_cluster(1, protocol="ucx")
+
+
+def _require_encryption(dask_worker):
+    dask_worker.security.require_encryption = True
+
+
+def test_a_local_ucx_cluster(device):
+    if problem := transports.obstacle("ucx"):
+        pytest.skip(problem)
+    with pytest.warns(UserWarning, match="every network interface"):
+        client = mgknn.local_cluster(2, device, "ucx")
+    with client:
+        assert all(worker.startswith("ucx://") for worker in client.nthreads())
+        client.run(_require_encryption)
+        with pytest.raises(mgknn.ClusterError, match="requires encryption"):
+            mgknn.Index.build(X, client=client)
+        client.run(_configure, {"mgknn.allow-unencrypted": True})
+        index = mgknn.Index.build(X, client=client)
+        events = traced(lambda: assert_exact(X, Q, 3, index.search(Q, 3)))
+        assert exchanges(events)[0]["args"]["memory"] == {"cpu": "host", "gpu": "device"}[device]
+
+
+def offers(hosts, gpus, trusted=False):
+    return {
+        f"{h}{i}": Offer(h, g, "", trusted)
+        for i, (h, g) in enumerate(zip(hosts, gpus, strict=True))
+    }
+
+
+@pytest.mark.parametrize(
+    ("given", "auto", "forced"),
+    [
+        (offers("aa", "01"), Fabric(True, False), Fabric(True, False)),
+        (offers("aa", "00"), None, Fabric(True, True)),
+        (offers("ab", "01"), None, Fabric(False, False)),
+        (offers("ab", "01", trusted=True), Fabric(False, False), Fabric(False, False)),
+        (offers("a", "0", trusted=True) | offers("b", "1"), None, Fabric(False, False)),
+    ],
+)
+def test_where_nccl_is_used(given, auto, forced):
+    assert (rule.fabric_for("auto", given), rule.fabric_for("nccl", given)) == (auto, forced)
+
+
+def test_which_batches_ask_for_nccl():
+    assert rule.worth_asking("auto", "auto", 4096, 2)
+    assert rule.worth_asking("nccl", "cpu", 1, 1)
+    for case in ("dask", "gpu", 10**6, 8), ("auto", "cpu", 10**6, 8), ("auto", "gpu", 4095, 8):
+        assert not rule.worth_asking(*case)
+    assert not rule.worth_asking("auto", "gpu", 10**6, 1)
