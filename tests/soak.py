@@ -26,12 +26,13 @@ from pathlib import Path
 import dask
 import psutil
 
+from tests import transports
 from tests.faults import exits, injection
 from tests.faults.injection import Trap, alive, pids
 from tests.faults.problem import Problem
 from tests.support import another_client, plain_cluster, wait_until
 
-PHASES = ["store", "copy", "repair", "load", "search", "merge", "idle"]
+PHASES = ["store", "copy", "repair", "load", "search", "idle"]
 SIGNALS = {injection.segfault: signal.SIGSEGV, injection.kill: signal.SIGKILL}
 SIGNALS[injection.freeze] = signal.SIGSTOP
 STALLS = [*injection.STALLS, injection.endless_kernel]
@@ -168,7 +169,8 @@ def soaking(device, n_workers, settings):
 def combinations(device):
     faults = [*injection.CRASHES, *injection.STALLS, injection.exception]
     faults += injection.GPU_FAULTS * (device == "gpu")
-    return [(f, phase) for f in faults for phase in PHASES if phase != "idle" or f in SIGNALS]
+    phases = [*PHASES, *(["broadcast", "exchange"] if transports.is_nccl() else ["merge"])]
+    return [(f, phase) for f in faults for phase in phases if phase != "idle" or f in SIGNALS]
 
 
 def matrix(options):
@@ -235,7 +237,9 @@ def main():
     parser.add_argument("--jobs", type=int, default=max(1, os.cpu_count() // 2), help="exits")
     parser.add_argument("--parts", type=int, default=1, help="matrix: split it into this many")
     parser.add_argument("--part", type=int, default=0, help="matrix: and run this one")
+    parser.add_argument("--transport", choices=transports.NAMES, default="tcp")
     options = parser.parse_args()
+    os.environ[transports.VARIABLE] = options.transport
     logging.disable(logging.WARNING)
     problems = runs[options.run](options)
     print(*problems or ["OK"], sep="\n")

@@ -59,7 +59,8 @@ def chunked(array, sizes):
 
 
 def another_client(client):
-    return Client(client.scheduler.address, security=client.security, set_as_default=False)
+    shared = {"security": client.security, "loop": transports.loop()}
+    return Client(client.scheduler.address, set_as_default=False, **shared)
 
 
 def wait_until(condition, seconds=60):

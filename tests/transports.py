@@ -5,15 +5,12 @@ import fcntl
 import functools
 import importlib.util
 import os
-import shutil
 import socket
 import struct
-import subprocess
-import tempfile
-from pathlib import Path
 
 import psutil
 from distributed import Security
+from distributed.utils import LoopRunner
 
 from mgknn.search import devices
 
@@ -36,8 +33,6 @@ def settings(name):
 
 def obstacle(name):
     """Why the transport cannot be tested here, if it cannot."""
-    if name == "tls" and not shutil.which("openssl"):
-        return "needs openssl"
     if name == "ucx" and not importlib.util.find_spec("distributed_ucxx"):
         return "needs distributed-ucxx"
     if name == "ucx" and not _loopback_only():
@@ -63,21 +58,32 @@ def cluster_options(name):
     if problem := obstacle(name):
         raise RuntimeError(problem)
     if name == "tls":
-        return {"protocol": "tls", "security": _security()}
+        return {"protocol": "tls", "security": Security.temporary()}
     if name == "ucx":
         context = {"create-cuda-context": bool(devices.gpu_count())}
-        return {"protocol": "ucx", "config": {"distributed-ucxx": context}}
+        return {
+            "protocol": "ucx",
+            "config": {"distributed-ucxx": context},
+            "preload": ucx_preloads(),
+            "loop": loop(name),
+        }
     return {"preload": ["tests.exchange.fake"]} if name == "fake-nccl" else {}
 
 
+def loop(name=None):
+    """UCXX corrupts memory when one process drives it from two event loops, so all share one."""
+    return _shared_loop() if (name or default()) == "ucx" else None
+
+
 @functools.cache
-def _security():
-    folder = Path(tempfile.mkdtemp())
-    atexit.register(shutil.rmtree, folder)
-    key, certificate = str(folder / "key"), str(folder / "certificate")
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    command = [*request.split(), "-keyout", key, "-out", certificate]
-    subprocess.run(command, check=True, capture_output=True)
-    roles = ("client", "scheduler", "worker")
-    files = {f"tls_{r}_key": key for r in roles} | {f"tls_{r}_cert": certificate for r in roles}
-    return Security(require_encryption=True, tls_ca_file=certificate, **files)
+def _shared_loop():
+    runner = LoopRunner()
+    runner.start()
+    atexit.register(runner.stop)
+    return runner.loop
+
+
+def ucx_preloads():
+    """They apply to this process too."""
+    names = ["tests.exchange.throttle"] if os.cpu_count() < 8 else []
+    return [importlib.import_module(name).__name__ for name in names]

@@ -109,7 +109,7 @@ class Rank:
         """Get the queries and search them. Returns their checksum, and the shards searched."""
 
         async def work() -> tuple[int, tuple[int, ...]]:
-            size = shape[0] * shape[1] * dtype.itemsize
+            size = shape[0] * shape[1] * dtype.itemsize if query.queries is None else 0
             job = partial(self.group.broadcast, query.queries, shape, dtype, step.seconds)
             queries, checksum = await self._on_lane("broadcast", job, step, size)
             self._partial = await self._search(query.of(queries), shards) if shards else None

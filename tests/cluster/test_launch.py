@@ -19,11 +19,14 @@ def _visible():
 
 
 def test_cpu_workers_on_loopback_that_go_with_their_client():
+    def listening(pid):
+        return {c.laddr for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"}
+
+    of_other_tests = listening(os.getpid())
     with mgknn.local_cluster(2, device="cpu") as client:
         workers = list(pids(client).values())
         for pid in [*workers, os.getpid()]:
-            listening = [c for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"]
-            assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+            assert {address.ip for address in listening(pid) - of_other_tests} == {"127.0.0.1"}
         status = mgknn.Index.build(np.eye(9), client=client).status()
         assert [worker["device"] for worker in status["workers"].values()] == ["CPU", "CPU"]
         with pytest.raises(ValueError, match=r"Worker tcp.*no GPU is visible"):
@@ -68,8 +71,14 @@ def test_the_demo(device):
 
 def test_importing_does_not_touch_cuda():
     check = (
-        "from mgknn import *; import sys, pathlib; maps = pathlib.Path('/proc/self/maps');"
-        "assert not {'cupy', 'cuda.bindings'} & sys.modules.keys();"
-        "assert not maps.exists() or 'libcuda' not in maps.read_text()"
+        "import sys, pathlib; maps = pathlib.Path('/proc/self/maps');"
+        "print({'cupy', 'cuda.bindings'} & sys.modules.keys());"
+        "print(maps.exists() and 'libcuda' in maps.read_text())"
     )
-    subprocess.run([sys.executable, "-c", check], check=True)
+
+    def touched(statement):
+        return subprocess.check_output([sys.executable, "-c", f"{statement}; {check}"], text=True)
+
+    assert touched("import mgknn").split() == ["set()", "False"]
+    # Dask itself imports RMM wherever that is installed.
+    assert touched("from mgknn import *") == touched("import distributed")

@@ -1,23 +1,25 @@
 """Where the rows go, how they get there, and that they go away again."""
 
 import gc
+import importlib
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed.comm import tcp
 
 import mgknn
 from mgknn.cluster import link, messages, remote
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.deadline import Deadline
+from tests import transports
 from tests.datasets import gaussian, rows_and_queries
 from tests.oracle import assert_exact
 from tests.support import another_client, chunked, id_of, indexes_on_workers, wait_until
 
 X, Q = rows_and_queries(gaussian, 0, 1000, 12)
+COMMS = {"ucx": "distributed_ucxx.ucxx"}
 
 
 @pytest.fixture
@@ -56,14 +58,15 @@ def test_a_shard_larger_than_a_message(shared_cluster):
 
 
 def test_dask_data_does_not_pass_through_the_client(client, monkeypatch):
-    sizes, original = [], tcp.from_frames
+    comms = importlib.import_module(COMMS.get(transports.default(), "distributed.comm.tcp"))
+    sizes, original = [], comms.from_frames
 
     def spy(frames, *arguments, **options):
         sizes.append(sum(memoryview(frame).nbytes for frame in frames))
         return original(frames, *arguments, **options)
 
     # The client and the scheduler both live in this process, so this sees what reaches either.
-    monkeypatch.setattr(tcp, "from_frames", spy)
+    monkeypatch.setattr(comms, "from_frames", spy)
     rows = da.random.default_rng(0).normal(size=(60_000, 100), chunks=(10_000, -1))
     model = mgknn.KNeighborsClassifier(client=client, device="cpu").fit(rows, rows[:, 0] > 0)
     assert model.n_samples_fit_ == 60_000

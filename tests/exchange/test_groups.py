@@ -67,10 +67,6 @@ def generation(client, problem, model):
     return wait_until(formed)
 
 
-def _dissolve(dask_worker):
-    dask_worker.plugins["mgknn"]._coordinator._leader._dissolve()
-
-
 def matrix():
     """All of it on the GPU. On the CPU, each fault and each phase once."""
     for (i, phase), (j, fault) in itertools.product(enumerate(PHASES), enumerate(FAULTS)):
@@ -88,7 +84,7 @@ def test_a_rank_fails(client, problem, tmp_path, phase, fault, rank):
         # The group is torn down in mid-query, because another rank fails.
         Trap(client, tmp_path, "exchange", faults.exception, [addresses(client)[rank - 1]])
     if phase == "join":
-        client.run(_dissolve)
+        client.run(faults.dissolve_group)
     problem.check(model)
     wait_until(lambda: trap.sprung)
     fatal = fault in (faults.segfault, faults.freeze)
@@ -117,7 +113,7 @@ def test_the_binding_misbehaves(client, problem, operation, cue):
     model = problem.fit(client)
     old, before = generation(client, problem, model), pids(client)
     if operation == "join":
-        client.run(_dissolve)
+        client.run(faults.dissolve_group)
     client.run(_cue, **{operation: cue}, workers=addresses(client)[1:2])
     problem.check(model)
     assert generation(client, problem, model) > old

@@ -1,5 +1,6 @@
 """One answer over every transport, and the refusal of those that are absent or not allowed."""
 
+import subprocess
 import sys
 
 import dask
@@ -15,6 +16,7 @@ from tests import transports
 from tests.api import test_cases
 from tests.datasets import half_identical, rows_and_queries
 from tests.exchange.timelines import exchanges, nccl_ranks, traced
+from tests.faults.deployment import environment
 from tests.oracle import assert_exact, assert_identical
 from tests.support import Place, chunked, plain_cluster
 
@@ -134,24 +136,11 @@ def test_ucx_is_refused_where_encryption_is_required():
         mgknn.local_cluster(1, protocol="ucx")
 
 
-def _require_encryption(dask_worker):
-    dask_worker.security.require_encryption = True
-
-
-def test_a_local_ucx_cluster(device):
+def test_a_local_ucx_cluster(device, tmp_path):
     if problem := transports.obstacle("ucx"):
         pytest.skip(problem)
-    with pytest.warns(UserWarning, match="every network interface"):
-        client = mgknn.local_cluster(2, device, "ucx")
-    with client:
-        assert all(worker.startswith("ucx://") for worker in client.nthreads())
-        client.run(_require_encryption)
-        with pytest.raises(mgknn.ClusterError, match="requires encryption"):
-            mgknn.Index.build(X, client=client)
-        client.run(_configure, {"mgknn.allow-unencrypted": True})
-        index = mgknn.Index.build(X, client=client)
-        events = traced(lambda: assert_exact(X, Q, 3, index.search(Q, 3)))
-        assert exchanges(events)[0]["args"]["memory"] == {"cpu": "host", "gpu": "device"}[device]
+    command = [sys.executable, "-m", "tests.exchange.local_ucx", device]
+    subprocess.run(command, env=environment(tmp_path), check=True, timeout=200)
 
 
 def offers(hosts, gpus, trusted=False):

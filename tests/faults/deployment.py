@@ -8,6 +8,7 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from tests import transports
 from tests.support import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -37,6 +38,8 @@ class Deployment(ExitStack):
 
     def _dask(self, *command, host, prefix=()):
         where = "--host", host, "--no-dashboard", "--dashboard-address", f"{host}:0"
+        if transports.default() == "ucx":
+            where += "--protocol", "ucx", *(f"--preload={p}" for p in transports.ucx_preloads())
         file = "--scheduler-file", str(self.folder / "scheduler.json")
         return self.start("-m", "dask", *command, *where, *file, prefix=prefix)
 

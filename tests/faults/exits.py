@@ -23,19 +23,27 @@ def ordinary_task(device):
 
 
 def script(seed, device):
+    import dask
     import dask.array as da
     import numpy as np
     from distributed import Client, LocalCluster
 
     import mgknn
+    from tests import transports
+    from tests.exchange.timelines import nccl_ranks, traced
+    from tests.faults.injection import dissolve_group
 
     rng, X = random.Random(seed), np.random.default_rng(0).normal(size=(2000, 24))
-    if seed % 2:
-        client = mgknn.local_cluster(2, device)
+    transport = transports.default()
+    options = {**transports.cluster_options(transport), "loop": None}
+    dask.config.set(transports.settings(transport))
+    dask.config.set({"distributed.worker.preload": options.pop("preload", [])})
+    count = 3 if transports.is_nccl() else 2
+    if seed % 2 and transport != "tls":
+        client = mgknn.local_cluster(count, device, options.get("protocol", "tcp"))
     else:
-        client = Client(
-            LocalCluster(n_workers=2, host="127.0.0.1", dashboard_address="127.0.0.1:0")
-        )
+        where = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+        client = Client(LocalCluster(n_workers=count, **where, **options))
     cluster, indexes, pending = client.cluster, [], []
 
     def fit():
@@ -53,7 +61,16 @@ def script(seed, device):
     def task():
         assert client.submit(ordinary_task, device, pure=False).result() == 1000
 
+    def form_a_group():
+        with mgknn.Index.build(X, client=client, device=device) as index:
+            assert len(nccl_ranks(traced(lambda: index.search(X[:5], 1)))) == count
+
+    def tear_a_group_down():
+        form_a_group()
+        client.run(dissolve_group)
+
     steps = [task, fit, fit, query, query, lazy_query, task]
+    steps += [form_a_group, tear_a_group_down] * transports.is_nccl()
     rng.shuffle(steps)
     for step in steps:
         if not indexes and step in (query, lazy_query):

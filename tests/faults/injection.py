@@ -122,6 +122,11 @@ class Trap:
             self._marker.touch(exist_ok=False)
 
 
+def dissolve_group(dask_worker):
+    """If this worker leads an NCCL group."""
+    dask_worker.plugins["mgknn"]._coordinator._leader._dissolve()
+
+
 def alive(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

@@ -12,6 +12,7 @@ import pytest
 from distributed import Client
 
 import mgknn
+from tests import transports
 from tests.faults import injection
 from tests.faults.deployment import Deployment, environment
 from tests.faults.problem import actions, wait_until_whole
@@ -32,7 +33,9 @@ def deployed(tmp_path):
     with Deployment(tmp_path) as deployment:
         deployment.start_scheduler()
         deployment.workers = [deployment.start_worker() for _ in range(2)]
-        with Client(deployment.address, set_as_default=False) as deployment.client:
+        with Client(
+            deployment.address, set_as_default=False, loop=transports.loop()
+        ) as deployment.client:
             deployment.client.wait_for_workers(2, timeout=120)
             yield deployment
 
