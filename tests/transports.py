@@ -28,7 +28,9 @@ def is_nccl(name=None):
 
 
 def settings(name):
-    return {"mgknn.exchange": "nccl"} if is_nccl(name) else {}
+    preloads = ucx_preloads() if name == "ucx" else ["tests.exchange.fake"] * (name == "fake-nccl")
+    exchange = "nccl" if is_nccl(name) else "auto"
+    return {"mgknn.exchange": exchange, "distributed.worker.preload": preloads}
 
 
 def obstacle(name):
@@ -64,10 +66,9 @@ def cluster_options(name):
         return {
             "protocol": "ucx",
             "config": {"distributed-ucxx": context},
-            "preload": ucx_preloads(),
             "loop": loop(name),
         }
-    return {"preload": ["tests.exchange.fake"]} if name == "fake-nccl" else {}
+    return {}
 
 
 def loop(name=None):

@@ -27,8 +27,7 @@ FAULTS = [faults.segfault, faults.freeze, faults.exception, faults.allocation_fa
 @pytest.fixture(scope="module")
 def clusters():
     with ExitStack() as stack:
-        start = functools.cache(lambda name: stack.enter_context(plain_cluster(3, transport=name)))
-        yield start
+        yield functools.cache(lambda name: stack.enter_context(plain_cluster(3, transport=name)))
 
 
 def _tidy():
@@ -44,8 +43,10 @@ def client(clusters, device):
         pytest.skip(problem)
     # Real NCCL can take seconds to abort.
     stall = {"cpu": "2s", "gpu": "4s"}[device]
-    with dask.config.set({"mgknn.stall-timeout": stall, "mgknn.kill-limit": 1000}):
-        yield (client := clusters(name))
+    limits = {"mgknn.stall-timeout": stall, "mgknn.kill-limit": 1000}
+    client = clusters(name)
+    with dask.config.set(limits | transports.settings(name)):
+        yield client
     faults.wait_for_replacements(client)
     assert not any(client.run(_tidy).values())
 

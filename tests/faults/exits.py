@@ -37,7 +37,6 @@ def script(seed, device):
     transport = transports.default()
     options = {**transports.cluster_options(transport), "loop": None}
     dask.config.set(transports.settings(transport))
-    dask.config.set({"distributed.worker.preload": options.pop("preload", [])})
     count = 3 if transports.is_nccl() else 2
     if seed % 2 and transport != "tls":
         client = mgknn.local_cluster(count, device, options.get("protocol", "tcp"))
