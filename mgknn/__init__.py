@@ -13,9 +13,11 @@ from mgknn.errors import ClusterError, DataLostError, DeadlineError, WorkerCrash
 
 if TYPE_CHECKING:
     from mgknn.cluster.launch import local_cluster
-    from mgknn.estimators.classifier import KNeighborsClassifier
+    from mgknn.estimators.classifier import KNeighborsClassifier, RadiusNeighborsClassifier
+    from mgknn.estimators.graphs import kneighbors_graph, radius_neighbors_graph
     from mgknn.estimators.nearest import NearestNeighbors
-    from mgknn.estimators.regressor import KNeighborsRegressor
+    from mgknn.estimators.regressor import KNeighborsRegressor, RadiusNeighborsRegressor
+    from mgknn.estimators.transformers import KNeighborsTransformer, RadiusNeighborsTransformer
     from mgknn.index import Index
 
 __version__ = "0.1.0"
@@ -26,9 +28,15 @@ __all__ = [
     "Index",
     "KNeighborsClassifier",
     "KNeighborsRegressor",
+    "KNeighborsTransformer",
     "NearestNeighbors",
+    "RadiusNeighborsClassifier",
+    "RadiusNeighborsRegressor",
+    "RadiusNeighborsTransformer",
     "WorkerCrashError",
+    "kneighbors_graph",
     "local_cluster",
+    "radius_neighbors_graph",
 ]
 
 # Loaded on first use, so that a restarted worker is back without importing scikit-learn.
@@ -37,6 +45,12 @@ _HOMES = {
     "KNeighborsClassifier": "estimators.classifier",
     "KNeighborsRegressor": "estimators.regressor",
     "NearestNeighbors": "estimators.nearest",
+    "KNeighborsTransformer": "estimators.transformers",
+    "RadiusNeighborsTransformer": "estimators.transformers",
+    "RadiusNeighborsClassifier": "estimators.classifier",
+    "RadiusNeighborsRegressor": "estimators.regressor",
+    "kneighbors_graph": "estimators.graphs",
+    "radius_neighbors_graph": "estimators.graphs",
     "local_cluster": "cluster.launch",
 }
 

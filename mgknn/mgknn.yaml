@@ -7,6 +7,12 @@ mgknn:
   # Most bytes of rows in one shard. Read by the client at fit.
   shard-size: 512MiB
 
+  # Most bytes in one radius search's result; a larger one is refused. Read by the caller.
+  result-size: 4GiB
+
+  # Whether a long fit or search shows a progress bar in a terminal or a notebook.
+  progress: true
+
   # A worker that is silent, or makes no progress, for this long is routed around.
   stall-timeout: 10s
 
