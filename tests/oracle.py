@@ -12,6 +12,8 @@ METRICS = [
     "chebyshev",
     "minkowski",
 ]
+#: Those that no low-precision screen serves. Haversine takes two columns.
+PLAIN_METRICS = ["correlation", "hamming", "canberra", "braycurtis", "haversine"]
 #: The power that goes with "minkowski" above.
 P = 3
 
@@ -20,10 +22,22 @@ def distances_from(query, X, metric, p=P):
     """Distances to every row; for inner_product, the negated products."""
     if metric == "inner_product":
         return -(X * query).sum(axis=1)
+    if metric == "correlation":
+        X, query = (v - np.median(v, axis=-1, keepdims=True) for v in (X, query))
+        return distances_from(query - query.mean(), X - X.mean(axis=1, keepdims=True), "cosine")
+    if metric == "hamming":
+        return (query != X).mean(axis=1)
+    if metric == "haversine":
+        north, east = np.sin((X - query) / 2).T
+        return 2 * np.arcsin(np.sqrt(north**2 + np.cos(X[:, 0]) * np.cos(query[0]) * east**2))
     if metric == "cosine":
         scale = np.sqrt((X * X).sum(axis=1)) * np.sqrt((query * query).sum())
         return 1 - (X * query).sum(axis=1) / np.where(scale == 0, 1, scale)
     gaps = np.abs(X - query)
+    if metric in ("canberra", "braycurtis"):
+        sizes = np.abs(X) + np.abs(query)
+        sizes = sizes if metric == "canberra" else sizes.sum(axis=1, keepdims=True)
+        return (gaps / np.where(sizes == 0, 1, sizes)).sum(axis=1)
     if metric == "chebyshev":
         return gaps.max(axis=1)
     if metric == "manhattan":
@@ -57,7 +71,7 @@ def assert_exact(X, Q, k, found, metric="euclidean", p=P):
             lengths = np.maximum(*(np.linalg.norm(X[r], axis=1) for r in (rows, best)))
             room = TOLERANCE * np.linalg.norm(query) * lengths
         else:
-            room = TOLERANCE * (1 if metric == "cosine" else true[best])
+            room = TOLERANCE * (1 if metric in ("cosine", "correlation") else true[best])
         assert len(set(rows.tolist())) == k, f"query {number}: a row appears twice"
         assert (np.abs(true[rows] - true[best]) <= room).all(), f"query {number}: wrong neighbours"
         assert (np.abs(got - true[rows]) <= room).all(), f"query {number}: wrong distances"
@@ -66,6 +80,31 @@ def assert_exact(X, Q, k, found, metric="euclidean", p=P):
         latest = np.full(len(X), -1)
         np.maximum.at(latest, copy_of[rows], rows)
         assert (np.arange(len(X)) <= latest[copy_of]).sum() == k, f"query {number}: tie lost"
+
+
+def assert_within(X, Q, radius, found, metric="euclidean", p=P):
+    """Only a row that is at the radius, to the promised tolerance, may go either way."""
+    X, Q = np.asarray(X, np.float64), np.asarray(Q, np.float64)
+    sign = -1 if metric == "inner_product" else 1
+    bounds = np.broadcast_to(sign * np.asarray(radius), len(Q))
+    assert [(part.shape, part.dtype) for part in found] == [((len(Q),), object)] * 2
+    for number, (query, bound, got, rows) in enumerate(zip(Q, bounds, *found, strict=True)):
+        assert (got.dtype, rows.dtype) == (np.float64, np.int64)
+        true, got = distances_from(query, X, metric, p), sign * got
+        size = np.linalg.norm(query) * np.linalg.norm(X, axis=1) if sign < 0 else true
+        room = TOLERANCE * (np.ones(len(X)) if metric in ("cosine", "correlation") else size)
+        times = np.bincount(rows, minlength=len(X))
+        assert times.max() <= 1, f"query {number}: a row appears twice"
+        assert times[true + room <= bound].all(), f"query {number}: a row is missing"
+        assert (got <= bound).all(), f"query {number}: a row is too far"
+        assert (np.abs(got - true[rows]) <= room[rows]).all(), f"query {number}: wrong distances"
+        assert (np.lexsort((rows, got)) == np.arange(len(rows))).all(), f"query {number}: order"
+
+
+def assert_same_lists(found, expected):
+    for got, wanted in zip(found, expected, strict=True):
+        assert [len(each) for each in got] == [len(each) for each in wanted]
+        np.testing.assert_array_equal(np.concatenate(got), np.concatenate(wanted), strict=True)
 
 
 def assert_identical(found, expected):

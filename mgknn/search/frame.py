@@ -36,6 +36,11 @@ def verify_error(width: int) -> float:
     return (width + 16) * 2.0**-52
 
 
+def threshold_margin(width: int) -> float:
+    """The share by which a radius is widened, for the rounding of its threshold and of a key."""
+    return 8 * verify_error(width)
+
+
 def norms(vectors: Array) -> Array:
     with np.errstate(over="ignore", under="ignore"):
         return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
@@ -97,6 +102,23 @@ class Frame:
             return unit_vectors(queries)
         with np.errstate(over="ignore"):
             return centred(queries, self.centre, self.metric) * self.scale
+
+    def least_scores(self, queries: Array, norm: Array, bounds: Array) -> Array:
+        """The least score of a row whose key is within its query's bound. `norm` is ``|z|``."""
+        margin, name = threshold_margin(len(self.centre)), self.metric.name
+        with np.errstate(all="ignore"):
+            if name in ("cosine", "inner_product"):
+                terms = unit_vectors(queries) * self.centre
+                along, spread = terms.sum(axis=1), np.abs(terms).sum(axis=1)
+            if name == "inner_product":
+                product = -bounds / norms(queries)
+                least = self.scale * (product - along - margin * (np.abs(product) + spread))
+            elif name == "cosine":
+                least = self.scale**2 * (1 - bounds - along - margin * (2 + bounds + spread))
+            else:
+                distance = np.sqrt(bounds) if name == "sqeuclidean" else bounds
+                least = (norm**2 * (1 - margin) - (distance * self.scale * (1 + margin)) ** 2) / 2
+        return np.where(np.isnan(least), -np.inf, least)
 
     def score_slack(self) -> tuple[float, float, float]:
         """The error in a score that does not depend on the row, as a polynomial in ``|z|``.

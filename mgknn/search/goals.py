@@ -6,7 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self, TypeVar
 
-from mgknn.arrays import Array
+import numpy as np
+
+from mgknn.arrays import Array, to_host
+from mgknn.search import hits
+from mgknn.search.hits import Hits, TooMany
 from mgknn.search.merge import merge
 from mgknn.search.neighbors import Neighbors, concatenate
 from mgknn.search.pace import Pace
@@ -56,3 +60,35 @@ class Nearest:
 
     def join(self, parts: Sequence[Neighbors]) -> Neighbors:
         return concatenate(parts)
+
+
+@dataclass(frozen=True)
+class Within:
+    """The rows whose keys are at most `bound`. Past `most` of them, the result is not whole."""
+
+    #: None if each query brings its own, as one more column: a goal is not split with its queries.
+    bound: float | None
+    most: int
+    #: The caller sizes the batches, from the hits that it has seen.
+    per_query = 1
+
+    def search(self, searcher: Searcher, queries: Array, pace: Pace) -> Hits:
+        if self.bound is None:
+            queries, bounds = queries[:, :-1], to_host(queries[:, -1])
+        else:
+            bounds = np.full(len(queries), self.bound)
+        try:
+            return searcher.within(queries, bounds, self.most, pace)
+        except TooMany:
+            return Hits.too_many()
+
+    def merge(self, parts: Sequence[Hits]) -> Hits:
+        return self._combine(hits.unite, parts)
+
+    def join(self, parts: Sequence[Hits]) -> Hits:
+        return self._combine(hits.concatenate, parts)
+
+    def _combine(self, how: Callable[[Sequence[Hits]], Hits], parts: Sequence[Hits]) -> Hits:
+        if all(part.whole for part in parts) and sum(len(p.keys) for p in parts) <= self.most:
+            return how([part.map(to_host) for part in parts])
+        return Hits.too_many()

@@ -6,6 +6,10 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
+import numpy as np
+
+from mgknn.errors import Refusal
+
 NAMES = (
     "euclidean",
     "sqeuclidean",
@@ -14,6 +18,11 @@ NAMES = (
     "manhattan",
     "chebyshev",
     "minkowski",
+    "correlation",
+    "hamming",
+    "canberra",
+    "braycurtis",
+    "haversine",
 )
 _ALIASES = {
     "l2": "euclidean",
@@ -31,9 +40,16 @@ class Metric:
 
     name: str
     p: float = 0.0
+    #: One a column, for a weighted minkowski metric.
+    weights: tuple[float, ...] = ()
 
     @classmethod
-    def resolve(cls, name: object, p: object = 2) -> Metric:
+    def resolve(cls, name: object, p: object = 2, weights: object = None) -> Metric:
+        if callable(name) or (isinstance(name, str) and name == "precomputed"):
+            raise ValueError(
+                f"Got the unsupported metric {name!r}: precomputed and callable metrics are not "
+                "supported. Pass the rows themselves, and a metric's name."
+            )
         if not isinstance(name, str) or _ALIASES.get(name, name) not in NAMES:
             known = ", ".join(sorted([*NAMES, *_ALIASES]))
             raise ValueError(f"Unknown or unsupported metric {name!r}. The metrics are: {known}.")
@@ -43,9 +59,39 @@ class Metric:
         if not isinstance(p, Real) or not float(p) > 0:
             raise ValueError(f"The minkowski metric needs p greater than 0, not {p!r}.")
         power = float(p)
+        if weights is not None:
+            return cls(name, power, _checked_weights(weights, power))
         return cls(_NAME_OF_POWER[power]) if power in _NAME_OF_POWER else cls(name, power)
+
+    def check_width(self, width: int) -> None:
+        if self.name == "haversine" and width != 2:
+            raise Refusal(
+                "Haversine distance only valid in 2 dimensions, latitude and longitude in "
+                f"radians, but X has {width}."
+            )
+        if self.weights and len(self.weights) != width:
+            raise Refusal(
+                f"The size of w must match the number of features ({width}), but "
+                f"len(w) = {len(self.weights)}."
+            )
+
+    @property
+    def has_frame(self) -> bool:
+        """Whether rows can be screened in float32."""
+        return self.has_product_form or self.name in ("manhattan", "chebyshev")
 
     @property
     def has_product_form(self) -> bool:
         """Whether a matrix product can rank the rows."""
         return self.name in ("euclidean", "sqeuclidean", "cosine", "inner_product")
+
+
+def _checked_weights(weights: object, p: float) -> tuple[float, ...]:
+    values = np.asarray(weights)
+    if values.ndim != 1 or not len(values) or values.dtype.kind not in "biuf":
+        raise ValueError(f"w must hold one number a feature, not {weights!r}.")
+    if not (np.isfinite(values) & (values >= 0)).all():
+        raise ValueError("w cannot contain negative weights, NaN or infinity.")
+    if p == math.inf:
+        raise ValueError("A weighted minkowski metric needs a finite p.")
+    return tuple(map(float, values))

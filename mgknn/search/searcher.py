@@ -8,6 +8,7 @@ from typing import Protocol
 from mgknn.arrays import Array, to_host
 from mgknn.search.block import Block
 from mgknn.search.devices import Device
+from mgknn.search.hits import Hits
 from mgknn.search.metrics import Metric
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.pace import Pace
@@ -25,11 +26,18 @@ class Searcher(Protocol):
     def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
         """The best ``min(k, len(block))`` rows for each query, where the queries are."""
 
+    def within(self, queries: Array, bounds: Array, most: int, pace: Pace) -> Hits:
+        """The rows whose keys are within each query's bound; `bounds` is on the host.
+
+        Raises `TooMany` before it keeps much more than `most` of them.
+        """
+
 
 def open_searcher(
     block: Block, metric: Metric, device: Device, pace: Pace, *, copy: bool
 ) -> Searcher:
     """Prepare a block that is not empty. Without `copy`, the caller never changes it."""
+    metric.check_width(block.rows.shape[1])
     if device.kind == "gpu":
         from mgknn.search.gpu.searcher import GpuSearcher
 

@@ -17,6 +17,8 @@ def pair_keys(queries: Array, rows: Array, metric: Metric) -> Array:
     with np.errstate(all="ignore"):
         if metric.name == "cosine":
             return _cosine(queries, rows)
+        if metric.name in _PLAIN:
+            return _PLAIN[metric.name](queries, rows)
         if metric.name == "inner_product":
             # An overflowed product sorts first, so that the caller sees it and refuses the query.
             product = _dot(queries, rows)
@@ -29,7 +31,7 @@ def pair_keys(queries: Array, rows: Array, metric: Metric) -> Array:
         np.abs(gaps, out=gaps)
         if metric.name == "manhattan":
             return gaps.sum(axis=1)
-        return gaps.max(axis=1) if metric.name == "chebyshev" else _minkowski(gaps, metric.p)
+        return gaps.max(axis=1) if metric.name == "chebyshev" else _minkowski(gaps, metric)
 
 
 def _dot(a: Array, b: Array) -> Array:
@@ -56,12 +58,19 @@ def _euclidean(gaps: Array) -> Array:
     return keys
 
 
-def _minkowski(gaps: Array, p: float) -> Array:
-    sums = (gaps**p).sum(axis=1)
+def _minkowski(gaps: Array, metric: Metric) -> Array:
+    p, weights = metric.p, np.array(metric.weights)
+    if metric.weights:
+        gaps[:, weights == 0] = 0
+
+    def powers(values: Array) -> Array:
+        return (values**p * weights if metric.weights else values**p).sum(axis=1)
+
+    sums = powers(gaps)
     keys, odd = sums ** (1 / p), _out_of_range(sums)
     if odd.any():
         most = gaps[odd].max(axis=1)
-        rescued = most * ((gaps[odd] / most[:, None]) ** p).sum(axis=1) ** (1 / p)
+        rescued = most * powers(gaps[odd] / most[:, None]) ** (1 / p)
         keys[odd] = np.where((most == 0) | np.isinf(most), most, rescued)
     return keys
 
@@ -73,3 +82,48 @@ def _cosine(q: Array, x: Array) -> Array:
         q, x = _near_one(q[odd])[0], _near_one(x[odd])[0]
         qx[odd], qq[odd], xx[odd] = _dot(q, x), _dot(q, q), _dot(x, x)
     return np.where((qq == 0) | (xx == 0), 1.0, np.clip(1 - qx / np.sqrt(qq * xx), 0.0, 2.0))
+
+
+def _correlation(q: Array, x: Array) -> Array:
+    def centred(vectors: Array) -> Array:
+        # Without its first value, a constant vector is exactly zero.
+        vectors = _near_one(vectors)[0]
+        vectors = vectors - vectors[:, :1]
+        return vectors - vectors.mean(axis=1, keepdims=True)
+
+    return _cosine(centred(q), centred(x))
+
+
+def _hamming(q: Array, x: Array) -> Array:
+    return np.count_nonzero(q != x, axis=1) / q.shape[1]
+
+
+def _canberra(q: Array, x: Array) -> Array:
+    sizes = np.abs(q) + np.abs(x)
+    if (huge := np.isinf(sizes)).any():
+        return _canberra(np.where(huge, q / 2, q), np.where(huge, x / 2, x))
+    return (np.abs(q - x) / np.where(sizes == 0, 1, sizes)).sum(axis=1)
+
+
+def _braycurtis(q: Array, x: Array) -> Array:
+    """scikit-learn's form. SciPy's differs where values have opposite signs."""
+    sizes = (np.abs(q) + np.abs(x)).sum(axis=1)
+    keys = np.abs(q - x).sum(axis=1) / np.where(sizes == 0, 1, sizes)
+    if (huge := np.isinf(sizes)).any():
+        keys[huge] = _braycurtis(q[huge] * 2.0**-64, x[huge] * 2.0**-64)
+    return keys
+
+
+def _haversine(q: Array, x: Array) -> Array:
+    north, east = np.sin(q / 2 - x / 2).T
+    share = north * north + np.cos(q[:, 0]) * np.cos(x[:, 0]) * east * east
+    return 2 * np.arcsin(np.sqrt(np.clip(share, 0, 1)))
+
+
+_PLAIN = {
+    "correlation": _correlation,
+    "hamming": _hamming,
+    "canberra": _canberra,
+    "braycurtis": _braycurtis,
+    "haversine": _haversine,
+}

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from mgknn.arrays import Array
+from mgknn.search.cpu.distance import pair_keys
 from mgknn.search.frame import MAX_QUERY_NORM, MAX_SLACK, Frame, norms, verify_error
 from mgknn.search.metrics import Metric
 from mgknn.search.pace import Pace
@@ -24,6 +25,8 @@ class Probe:
     upper: Callable[[slice], Array]
     #: ``lower(queries, slots, uppers)``: the lower bounds that go with some of those.
     lower: Callable[[Array, Array, Array], Array]
+    #: ``least(bounds)``: the least upper bound of a row whose key is within its query's bound.
+    least: Callable[[Array], Array]
 
 
 class Screen(Protocol):
@@ -54,6 +57,7 @@ class ProductScreen:
             step = max(1, 2**17 // width)
             for start in range(0, len(rows), step):
                 self._stored[start : start + step] = self._extend(slice(start, start + step))
+                pace.progress(start, len(rows))
                 pace.step()
 
     def _extend(self, slots: slice | Array) -> Array:
@@ -85,7 +89,11 @@ class ProductScreen:
             size = norm[query] * row_norm + np.abs(bias)
             return upper - 2 * (self._gamma * size + slack[query])
 
-        return Probe(lambda slots: extended @ self._extended(slots).T, lower)
+        def least(bounds: Array) -> Array:
+            scores = self._frame.least_scores(queries, norm, bounds)
+            return np.where(wild, -np.inf, scores) - slack
+
+        return Probe(lambda slots: extended @ self._extended(slots).T, lower, least)
 
 
 class DifferenceScreen:
@@ -94,7 +102,7 @@ class DifferenceScreen:
     name = "float64"
 
     def __init__(self, rows: Array, order: Array, metric: Metric) -> None:
-        self._rows, self._order = rows, order
+        self._rows, self._order, self._squared = rows, order, metric.name == "sqeuclidean"
         self._p = {"manhattan": 1, "chebyshev": math.inf, "minkowski": metric.p}.get(metric.name, 2)
         self.step_work = 2**22 if metric.name == "minkowski" else 2**26
         self._relative = (4 * verify_error(rows.shape[1]) + 2.0**-40) / min(self._p, 1)
@@ -113,20 +121,31 @@ class DifferenceScreen:
             bound = np.minimum(upper, -1 / self._reach) * (1 + 4 * self._relative)
             return np.where((bound > -self._reach) & (self._relative < 0.25), bound, -np.inf)
 
-        return Probe(upper, lower)
+        return Probe(upper, lower, lambda bounds: -(np.sqrt(bounds) if self._squared else bounds))
 
 
-class NoScreen:
-    """Excludes nothing: for products of values too extreme to bound."""
+class KeyScreen:
+    """The verify step's own keys: for metrics with no bound, and values too extreme for one."""
 
     name = "float64"
-    step_work = 2**23
+    step_work = 2**22
 
-    def __init__(self, n_rows: int) -> None:
-        self._slots = range(n_rows)
+    def __init__(self, rows: Array, order: Array, metric: Metric) -> None:
+        self._rows, self._order, self._metric = rows, order, metric
 
     def probe(self, queries: Array) -> Probe:
-        return Probe(
-            lambda slots: np.zeros((len(queries), len(self._slots[slots]))),
-            lambda query, slots, upper: np.full(len(query), -np.inf),
-        )
+        def upper(slots: slice) -> Array:
+            rows = self._rows[self._order[slots]].astype(np.float64, copy=False)
+            keys, step = np.empty((len(queries), len(rows))), max(1, 2**15 // rows.size)
+            for start in range(0, len(queries), step):
+                some = queries[start : start + step]
+                pairs = some.repeat(len(rows), axis=0), np.tile(rows, (len(some), 1))
+                keys[start : start + step] = pair_keys(*pairs, self._metric).reshape(len(some), -1)
+            return _scores(keys)
+
+        return Probe(upper, lambda query, slots, upper: upper, _scores)
+
+
+def _scores(keys: Array) -> Array:
+    """Finite, because an infinite threshold closes a list."""
+    return -np.nan_to_num(keys)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,10 @@ from mgknn.arrays import Array, to_host
 from mgknn.search.block import Block
 from mgknn.search.cpu.candidates import Candidates
 from mgknn.search.cpu.distance import pair_keys
-from mgknn.search.cpu.screens import DifferenceScreen, NoScreen, Probe, ProductScreen, Screen
+from mgknn.search.cpu.radius import sift
+from mgknn.search.cpu.screens import DifferenceScreen, KeyScreen, Probe, ProductScreen, Screen
 from mgknn.search.frame import Frame, centred, choose_centre, norms
+from mgknn.search.hits import Hits, unite
 from mgknn.search.metrics import Metric
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.pace import Pace
@@ -26,6 +29,7 @@ BLOCK = 2048
 SPARE = 1024
 #: Values in one piece of float64 work, which then stays in the cache.
 _PIECE = 2**16
+_DIFFERENCES = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski")
 
 
 class CpuSearcher:
@@ -39,10 +43,10 @@ class CpuSearcher:
         if metric.has_product_form and (frame := _frame(rows, metric, pace)):
             kinds = (np.float32, np.float64)
             self._screens = [ProductScreen(rows, self._order, frame, t, pace) for t in kinds]
-        elif metric.name in ("cosine", "inner_product"):
-            self._screens = [NoScreen(len(rows))]
-        else:
+        elif metric.name in _DIFFERENCES and not metric.weights:
             self._screens = [DifferenceScreen(rows, self._order, metric)]
+        else:
+            self._screens = [KeyScreen(rows, self._order, metric)]
 
     def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
         k = min(k, len(self.block))
@@ -62,30 +66,54 @@ class CpuSearcher:
                 keys[which[answered]] = best_keys.reshape(-1, k)
                 positions[which[answered]] = best_rows.reshape(-1, k)
                 done[start : start + batch] = answered
+                pace.progress(start + len(which), len(left))
             self.answered += Counter({screen.name: int(done.sum())})
             left = left[~done]
         return Neighbors.within(self.block, keys, positions).like(queries)
+
+    def within(self, queries: Array, bounds: Array, most: int, pace: Pace) -> Hits:
+        host, left, parts = to_host(queries), np.arange(len(queries)), []
+        batch = max(1, min(BATCH, 2**21 // queries.shape[1]))
+        for screen in self._screens:
+            spare = math.inf if screen is self._screens[-1] else SPARE
+            hard = np.zeros(len(left), bool)
+            for start in range(0, len(left), batch):
+                which = left[start : start + batch]
+                wide = np.ascontiguousarray(host[which], np.float64)
+                probe, verify = screen.probe(wide), partial(self._verify, wide, pace)
+                counts, keys, rows, hard[start : start + batch] = sift(
+                    probe, bounds[which], self._blocks(screen, wide), verify, spare, most, pace
+                )
+                most -= len(keys)
+                parts.append(Hits.within(self.block, counts, keys, rows).spread(which, len(host)))
+                pace.progress(start + len(which), len(left))
+            self.answered += Counter({screen.name: int((~hard).sum())})
+            left = left[hard]
+        return unite(parts)
+
+    def _blocks(self, screen: Screen, queries: Array) -> Iterator[slice]:
+        # Few queries take longer blocks, as long as the block's rows stay a modest size.
+        size = max(BLOCK, min(BLOCK * BATCH // len(queries), 2**21 // queries.shape[1]))
+        size = max(1, min(size, screen.step_work // queries.size))
+        return (slice(start, start + size) for start in range(0, len(self.block), size))
 
     def _screen(
         self, screen: Screen, queries: Array, k: int, verify: Callable[..., Any], pace: Pace
     ) -> Candidates:
         """The rows that this screen cannot exclude, for the queries that it does not give up."""
         probe, lists = screen.probe(queries), Candidates(len(queries), k)
-        # Few queries take longer blocks, as long as the block's rows stay a modest size.
-        size = max(BLOCK, min(BLOCK * BATCH // len(queries), 2**21 // queries.shape[1]))
-        size = max(1, min(size, screen.step_work // queries.size))
-        for start in range(0, len(self.block), size):
-            upper = probe.upper(slice(start, start + size))
-            if start == 0 and upper.shape[1] > k:
+        for slots in self._blocks(screen, queries):
+            upper = probe.upper(slots)
+            if slots.start == 0 and upper.shape[1] > k:
                 lists.thresholds = _first_thresholds(probe, upper, k)
             # Rounding to the nearest cannot pass over a value of the same type.
             hits = np.flatnonzero(upper >= lists.thresholds.astype(upper.dtype)[:, None])
             query, slot = np.divmod(hits, upper.shape[1])
-            slot += start
+            slot += slots.start
             bounds = upper.ravel()[hits].astype(np.float64)
             lists.add(query, slot, probe.lower(query, slot, bounds), bounds)
             pace.step()
-            if lists.pending < 2 * k * len(queries) and start + size < len(self.block):
+            if lists.pending < 2 * k * len(queries) and slots.stop < len(self.block):
                 continue
             lists.tighten()
             crowded = lists.counts() > 2 * k + SPARE

@@ -34,9 +34,13 @@ class Lists:
             self.n_queries, 128, self.k, biases, n_rows, self.thresholds, *self.arguments
         )
 
-    def rank(self) -> None:
-        """Sort the verified lists, and write the best k to `keys` and `positions`."""
-        threads = 64 if self.k <= 64 else 256 if self.k <= 2048 else 1024
+    def rank(self, length: int = 0) -> None:
+        """Sort the verified lists in place, and write the best k to `keys` and `positions`.
+
+        `length` is about how long they are, if that is not about k.
+        """
+        length = length or self.k
+        threads = 64 if length <= 64 else 256 if length <= 2048 else 1024
         kernel("rank", pace=self._pace)(
             self.n_queries, threads, self.k, *self.arguments, self.keys, self.positions
         )

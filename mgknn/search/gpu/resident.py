@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 import cupy as cp
 import numpy as np
@@ -14,6 +15,7 @@ from mgknn.search.gpu.compiler import C_TYPES, row_defines
 from mgknn.search.gpu.launch import Queue, kernel, multiprocessors
 from mgknn.search.gpu.lists import ENTRY_BYTES, Lists
 from mgknn.search.gpu.measures import measure
+from mgknn.search.gpu.screens import Scan, Screen
 from mgknn.search.metrics import Metric
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.pace import Pace
@@ -28,13 +30,15 @@ class Resident:
     def __init__(self, block: Block, metric: Metric, pace: Pace) -> None:
         self.block, self._metric = block, metric
         rows = block.rows
-        self._defines = row_defines(metric, rows.dtype)
+        self.defines = row_defines(metric, rows.dtype)
+        self._multiprocessors = multiprocessors()
         self._tiles = cp.asarray(schedule.visiting_order(schedule.tile_count(len(rows))))
-        self._screens: list[screens.Screen] = []
-        if metric.name != "minkowski" and (measures := measure(rows, metric, pace)):
+        self._weights = cp.asarray(np.array(metric.weights)) if metric.weights else None
+        self.screens: list[Screen] = []
+        if metric.has_frame and (measures := measure(rows, metric, pace)):
             if screens.tensor_cores_suit(metric, rows.shape[1]):
-                self._screens.append(screens.TensorScreen(rows, measures, pace))
-            self._screens.append(screens.DirectScreen(rows, measures))
+                self.screens.append(screens.TensorScreen(rows, measures, pace))
+            self.screens.append(screens.DirectScreen(rows, measures))
         # Later searches may come on other streams.
         Queue(pace).drain()
 
@@ -42,21 +46,20 @@ class Resident:
         """How many queries one call of `search` takes within `scratch` bytes."""
         n_rows, width = self.block.rows.shape
         k = min(k, n_rows)
-        each = schedule.capacity(n_rows, k) * ENTRY_BYTES + 32 * k + 28 * width + 256
-        size = min(max(1, scratch // each), 2**16)
-        return size - size % 256 if size > 256 else size
+        each = schedule.capacity(n_rows, k) * ENTRY_BYTES + 32 * k
+        return schedule.batch_size(each, width, scratch)
 
     def search(self, queries: Array, k: int, pace: Pace, answered: Counter[str]) -> Neighbors:
         k = min(k, len(self.block))
-        queries = _widened(cp.ascontiguousarray(cp.asarray(queries)), pace)
-        keys, positions = self._answer(queries, k, self._screens, Queue(pace), answered)
+        queries = widened(cp.ascontiguousarray(cp.asarray(queries)), pace)
+        keys, positions = self._answer(queries, k, self.screens, Queue(pace), answered)
         return Neighbors.within(self.block, keys, positions)
 
     def _answer(
         self,
         queries: Array,
         k: int,
-        left: list[screens.Screen],
+        left: list[Screen],
         queue: Queue,
         answered: Counter[str],
     ) -> tuple[Array, Array]:
@@ -76,57 +79,69 @@ class Resident:
             keys[hard], positions[hard] = self._answer(queries[hard], k, left[1:], queue, answered)
         return keys, positions
 
-    def _screen(self, screen: screens.Screen, queries: Array, k: int, queue: Queue) -> Lists:
+    def _screen(self, screen: Screen, queries: Array, k: int, queue: Queue) -> Lists:
         (n_rows, width), pace = self.block.rows.shape, queue.pace
-        blocks = -(-len(queries) // screen.query_block)
-        padded = blocks * screen.query_block
+        padded = -(-len(queries) // screen.query_block) * screen.query_block
         lists = Lists(len(queries), padded, schedule.capacity(n_rows, k), k, pace)
-        slots = multiprocessors() * screen.occupancy
-        per_step = max(1, screen.step_work // (padded * schedule.TILE * max(width, 16)))
         with pace.span("screen", gpu=True):
             scan = screen.open(queries, lists, pace)
             for first, last in schedule.stages(n_rows, k):
-                for start in range(first, last, per_step):
-                    tiles = self._tiles[start : min(last, start + per_step)]
-                    scan((blocks, schedule.splits(blocks, len(tiles), slots)), tiles)
-                    queue.add(len(tiles) / per_step)
+                self.scan(screen, scan, lists, first, last, queue)
                 lists.tighten(screen.biases, n_rows)
         with pace.span("verify", gpu=True):
-            kernel("verify", self._defines, pace)(
+            kernel("verify", self.defines, pace)(
                 len(queries), 128, queries, self.block.rows, width, self._metric.p, screen.order,
                 *lists.arguments,
             )  # fmt: skip
             lists.rank()
         return lists
 
+    def scan(
+        self, screen: Screen, scan: Scan, lists: Lists, first: int, last: int, queue: Queue
+    ) -> None:
+        """Screen a range of the visiting order, a step at a time."""
+        padded, width = len(lists.counts), self.block.rows.shape[1]
+        blocks, slots = padded // screen.query_block, self._multiprocessors * screen.occupancy
+        per_step = max(1, screen.step_work // (padded * schedule.TILE * max(width, 16)))
+        for start in range(first, last, per_step):
+            tiles = self._tiles[start : min(last, start + per_step)]
+            scan((blocks, schedule.splits(blocks, len(tiles), slots)), tiles)
+            queue.add(len(tiles) / per_step)
+
     def _sweep(self, queries: Array, k: int, queue: Queue) -> Lists:
         """A streaming float64 top-k over every row."""
-        n_rows, width = self.block.rows.shape
+        n_rows = len(self.block)
         lists = Lists(len(queries), len(queries), schedule.capacity(n_rows, k), k, queue.pace)
         lists.counts.fill(0)
-        sweep = kernel("sweep", self._defines, queue.pace)
-        work = _SWEEP_WORK // (64 if self._metric.name == "minkowski" else 1)
-        per_step = max(1, work // (len(queries) * max(width, 16)))
         start = 0
         while start < n_rows:
             # Before a ranking, a list gains no more rows than it has room for. Growing spans keep
             # the rankings short.
             room = lists.capacity - min(start, k)
             stop = min(n_rows, start + min(room, max(start, k, schedule.TILE)))
-            for first in range(start, stop, per_step):
-                last = min(stop, first + per_step)
-                blocks = min(-(-(last - first) // 16), -(-32 * multiprocessors() // len(queries)))
-                sweep(
-                    (len(queries), blocks), 128, queries, self.block.rows, width, self._metric.p,
-                    first, last, k if start else 0, *lists.arguments,
-                )  # fmt: skip
-                queue.add((last - first) / per_step)
+            self.sweep("sweep", queries, start, stop, k if start else 0, lists, queue)
             lists.rank()
             start = stop
         return lists
 
+    def sweep(
+        self, name: str, queries: Array, start: int, stop: int, cut: Any, lists: Lists, queue: Queue
+    ) -> None:
+        """Verify a range of rows, a step at a time. The kernel keeps those that pass `cut`."""
+        sweep, width = kernel(name, self.defines, queue.pace), self.block.rows.shape[1]
+        work = _SWEEP_WORK // (1 if self._metric.has_frame else 64)
+        per_step = max(1, work // (len(queries) * max(width, 16)))
+        for first in range(start, stop, per_step):
+            last = min(stop, first + per_step)
+            blocks = min(-(-(last - first) // 16), -(-32 * self._multiprocessors // len(queries)))
+            sweep(
+                (len(queries), blocks), 128, queries, self.block.rows, width, self._metric.p,
+                self._weights, first, last, cut, *lists.arguments,
+            )  # fmt: skip
+            queue.add((last - first) / per_step)
 
-def _widened(values: Array, pace: Pace) -> Array:
+
+def widened(values: Array, pace: Pace) -> Array:
     if values.dtype == np.float64:
         return values
     wide = cp.empty(values.shape, np.float64)

@@ -36,6 +36,12 @@ def capacity(n_rows: int, k: int) -> int:
     return min(tile_count(n_rows) * TILE, max(LEAST_CAPACITY, 4 * GROWTH * k))
 
 
+def batch_size(list_bytes: int, width: int, scratch: int) -> int:
+    """How many queries fit in `scratch` bytes, if each one's lists take `list_bytes`."""
+    size = min(max(1, scratch // (list_bytes + 28 * width + 256)), 2**16)
+    return size - size % 256 if size > 256 else size
+
+
 def stages(n_rows: int, k: int) -> Iterator[tuple[int, int]]:
     """Ranges of the visiting order. Thresholds are tightened after each."""
     n_tiles = tile_count(n_rows)

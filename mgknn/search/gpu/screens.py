@@ -9,6 +9,7 @@ import cupy as cp
 import numpy as np
 
 from mgknn.arrays import Array
+from mgknn.search.frame import Frame
 from mgknn.search.gpu import schedule
 from mgknn.search.gpu.compiler import row_defines
 from mgknn.search.gpu.launch import architecture, kernel
@@ -29,6 +30,10 @@ class Screen(Protocol):
     occupancy: int
     #: Queries x rows x columns that make one step.
     step_work: int
+    #: Its coordinates, with their centre on the GPU, and whether a score is a negated distance.
+    frame: Frame
+    centre: Array
+    scores_distances: bool
     #: If the lists hold slots of a sorted copy: each slot's row, and its bias.
     order: Array | None
     biases: Array | None
@@ -49,12 +54,13 @@ class TensorScreen:
     query_block = QUERY_BLOCK
     occupancy = 1
     step_work = 2**44
+    scores_distances = False
     order: Array | None
     biases: Array | None
 
     def __init__(self, rows: Array, measures: Measures, pace: Pace) -> None:
         n_rows, self._width = rows.shape
-        self._frame, self._centre = frame, centre = measures.frame, measures.centre
+        self.frame, self.centre = frame, centre = measures.frame, measures.centre
         self._shape = WgmmaShape(self._width)
         self._slack = cp.asarray(np.array(frame.score_slack()))
         with pace.slow_step():
@@ -76,10 +82,10 @@ class TensorScreen:
         packed = cp.empty((padded, shape.chunks, 64), np.float16)
         facts = cp.empty((padded, 4), np.float32)
         accumulation = 64 * shape.chunks * 2.0**-22
-        defines = {"METRIC": self._frame.metric.name.upper(), "QUERY_BLOCK": QUERY_BLOCK}
+        defines = {"METRIC": self.frame.metric.name.upper(), "QUERY_BLOCK": QUERY_BLOCK}
         kernel("pack_queries", defines, pace)(
             padded * TEAM // 256, 256,
-            queries, len(queries), self._width, shape.chunks, self._centre, self._frame.scale,
+            queries, len(queries), self._width, shape.chunks, self.centre, self.frame.scale,
             self._slack, accumulation, packed, facts, lists.counts, lists.thresholds,
         )  # fmt: skip
         scan = kernel("scan_wgmma", shape.defines, pace, shape.shared_bytes)
@@ -100,8 +106,9 @@ class DirectScreen:
     biases: Array | None = None
 
     def __init__(self, rows: Array, measures: Measures) -> None:
-        self._rows, self._frame, self._centre = rows, measures.frame, measures.centre
+        self._rows, self.frame, self.centre = rows, measures.frame, measures.centre
         frame, product = measures.frame, measures.frame.metric.name == "inner_product"
+        self.scores_distances = not product
         self._row_facts = measures.norms if product else measures.inverse_norms
         self._slack = cp.asarray(
             np.array(frame.score_slack() if product else frame.distance_slack())
@@ -115,15 +122,15 @@ class DirectScreen:
         self._defines = {**row_defines(frame.metric, rows.dtype), "WORK": work}
 
     def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
-        padded, (n_rows, width), scale = len(lists.counts), self._rows.shape, self._frame.scale
+        padded, (n_rows, width), scale = len(lists.counts), self._rows.shape, self.frame.scale
         rounded, slacks = cp.empty((padded, width), np.float32), cp.empty(padded, np.float32)
         kernel("round_queries", {"METRIC": self._defines["METRIC"]}, pace)(
-            padded * TEAM // 256, 256, queries, len(queries), width, self._centre, scale,
+            padded * TEAM // 256, 256, queries, len(queries), width, self.centre, scale,
             self._slack, rounded, slacks, lists.counts, lists.thresholds,
         )  # fmt: skip
         relative = np.float32((width + 8) * 2.0**-23)
         scan = kernel("scan_direct", self._defines, pace)
         return lambda grid, tiles: scan(
-            grid, 256, rounded, slacks, self._rows, n_rows, width, self._centre, scale,
+            grid, 256, rounded, slacks, self._rows, n_rows, width, self.centre, scale,
             self._row_facts, relative, tiles, len(tiles), lists.thresholds, *lists.arguments,
         )  # fmt: skip

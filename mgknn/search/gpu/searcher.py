@@ -5,14 +5,20 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeAlias
 
 import cupy as cp
 
 from mgknn import settings
 from mgknn.arrays import Array, on_gpu, to_host
 from mgknn.search.block import Block
+from mgknn.search.goals import F
 from mgknn.search.gpu import resident
+from mgknn.search.gpu.radius import RadiusSearch
 from mgknn.search.gpu.resident import Resident
+from mgknn.search.hits import Hits, TooMany, unite
 from mgknn.search.merge import merge
 from mgknn.search.metrics import Metric
 from mgknn.search.neighbors import Neighbors, concatenate
@@ -26,6 +32,10 @@ _LEAST_BYTES = 2**20
 _PIECE_BYTES = 2**28
 #: Seconds before rows that had to leave the GPU are tried there again.
 _RETURN_AFTER = 60.0
+
+#: Searches some rows, or gives None for want of memory; joins the results of disjoint rows.
+Attempt: TypeAlias = Callable[[Resident], F | None]
+Combine: TypeAlias = Callable[[list[F]], F]
 
 
 class GpuSearcher:
@@ -64,17 +74,42 @@ class GpuSearcher:
         return Resident(block.map(lambda array: _copy_to_gpu(array, pace)), self._metric, pace)
 
     def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+        return self._run(
+            lambda rows: self._in_batches(rows, queries, k, pace),
+            lambda parts: merge(parts, k),
+            queries,
+            pace,
+        )
+
+    def within(self, queries: Array, bounds: Array, most: int, pace: Pace) -> Hits:
+        def attempt(rows: Resident) -> Hits | None:
+            scratch = settings.size("scratch")
+            while True:
+                search = RadiusSearch(rows, queries, bounds, most, scratch, pace)
+                with suppress(MemoryError):
+                    return search.run(self.answered)
+                if (scratch := scratch // 4) < _LEAST_BYTES:
+                    return None
+
+        def combine(parts: list[Hits]) -> Hits:
+            if sum(len(part.keys) for part in parts) > most:
+                raise TooMany
+            return unite(parts)
+
+        return self._run(attempt, combine, queries, pace)
+
+    def _run(self, attempt: Attempt[F], combine: Combine[F], queries: Array, pace: Pace) -> F:
         with cp.cuda.Device(self._device):
             if self._resident is None and time.monotonic() > self._evicted_at + _RETURN_AFTER:
                 self._resident = self._try_resident(self.block, pace)
             if (kept := self._resident) is not None:
-                if (found := self._in_batches(kept, queries, k, pace)) is not None:
+                if (found := attempt(kept)) is not None:
                     return found
                 logger.info("No GPU memory is left to search in; streaming the rows from the host.")
                 self._host = self.block.map(to_host)
                 self._resident, self._evicted_at = None, time.monotonic()
                 del kept
-            return self._streamed(queries, k, pace)
+            return self._streamed(attempt, combine, pace).like(queries)
 
     def _in_batches(self, rows: Resident, queries: Array, k: int, pace: Pace) -> Neighbors | None:
         """None if even the smallest batch runs out of memory."""
@@ -84,29 +119,30 @@ class GpuSearcher:
             try:
                 parts.append(rows.search(batch, k, pace, self.answered).like(queries))
                 start += len(batch)
+                pace.progress(start, len(queries))
             except MemoryError:
                 scratch //= 4
                 if scratch < _LEAST_BYTES:
                     return None
         return concatenate(parts)
 
-    def _streamed(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+    def _streamed(self, attempt: Attempt[F], combine: Combine[F], pace: Pace) -> F:
         block, piece_bytes, start = self.block, _PIECE_BYTES, 0
-        best: list[Neighbors] = []
+        best: list[F] = []
         while start < len(block):
             piece = block[start : start + max(1, piece_bytes // block.rows[0].nbytes)]
             try:
-                found = self._in_batches(self._upload(piece, pace), queries, k, pace)
+                found = attempt(self._upload(piece, pace))
             except MemoryError:
                 found = None
             if found is not None:
-                best = [merge([*best, found.shifted(start)], k)]
+                best = [combine([*best, found.shifted(start)])]
                 start += len(piece)
             elif piece.rows.nbytes > _LEAST_BYTES and len(piece) > 1:
                 piece_bytes = piece.rows.nbytes // 2
             else:
                 raise MemoryError("The GPU has no memory left for even a small piece of the rows.")
-        return best[0].like(queries)
+        return best[0]
 
 
 def _copy_to_gpu(array: Array, pace: Pace) -> Array:
@@ -116,5 +152,6 @@ def _copy_to_gpu(array: Array, pace: Pace) -> Array:
     step = max(1, 2**26 // max(1, array[0].nbytes))
     for start in range(0, len(array), step):
         copy[start : start + step].set(array[start : start + step])
+        pace.progress(start, len(array))
         pace.step()
     return copy

@@ -13,6 +13,11 @@ typedef unsigned long long u64;
 #define MANHATTAN 4
 #define CHEBYSHEV 5
 #define MINKOWSKI 6
+#define CORRELATION 7
+#define HAMMING 8
+#define CANBERRA 9
+#define BRAYCURTIS 10
+#define HAVERSINE 11
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL extern "C" __global__

@@ -10,6 +10,9 @@ DEVICE int team_size(int width) { return width < 32 ? 1 : 8; }
 // Outside this range a sum has overflowed, or may have lost terms to underflow.
 DEVICE bool in_range(double sum) { return sum >= 0x1p-450 && sum <= 0x1p450; }
 
+// The power of two that brings `most` near 1, as far as float64 has one.
+DEVICE double shrink(double most) { return scalbn(1.0, -min(ilogb(fmax(most, 0x1p-1000)), 1000)); }
+
 struct Pair {
   const double* query;
   const ROW* row;
@@ -60,6 +63,25 @@ struct Pair {
     return most * pow(sum([=](double s, double q, double x) { return s + pow(fabs(q - x) / most, p); }), 1 / p);
   }
 
+  // Columns of weight zero are left out, however far apart their values are.
+  DEVICE double weighted_powers(double p, const double* weights, double unit) const {
+    double total = 0;
+    for (int j = team.lane; j < width; j += team.size)
+      if (weights[j] > 0) total += weights[j] * pow(fabs(query[j] - (double)row[j]) / unit, p);
+    return team.sum(total);
+  }
+
+  DEVICE double weighted_minkowski(double p, const double* weights) const {
+    const double plain = weighted_powers(p, weights, 1);
+    if (in_range(plain)) return pow(plain, 1 / p);
+    double most = 0;
+    for (int j = team.lane; j < width; j += team.size)
+      if (weights[j] > 0) most = fmax(most, fabs(query[j] - (double)row[j]));
+    most = team.max(most);
+    if (most == 0 || isinf(most)) return most;
+    return most * pow(weighted_powers(p, weights, most), 1 / p);
+  }
+
   DEVICE double dot() const {
     return sum([](double s, double q, double x) { return fma(q, x, s); });
   }
@@ -80,13 +102,57 @@ struct Pair {
     return fmin(fmax(1 - qx / sqrt(qq * xx), 0.0), 2.0);
   }
 
-  DEVICE double key(double p) const {
+  // Each vector is brought near 1 and loses its first value before its mean, so that a constant
+  // one becomes exactly zero.
+  DEVICE double correlation() const {
+    const double a = shrink(largest([](double q, double) { return q; })), q_first = query[0] * a;
+    const double b = shrink(largest([](double, double x) { return x; })), x_first = (double)row[0] * b;
+    const double q_mean = sum([=](double s, double q, double) { return s + (q * a - q_first); }) / width;
+    const double x_mean = sum([=](double s, double, double x) { return s + (x * b - x_first); }) / width;
+    double qx = 0, qq = 0, xx = 0;
+    for (int j = team.lane; j < width; j += team.size) {
+      const double q = query[j] * a - q_first - q_mean, x = (double)row[j] * b - x_first - x_mean;
+      qx = fma(q, x, qx), qq = fma(q, q, qq), xx = fma(x, x, xx);
+    }
+    qx = team.sum(qx), qq = team.sum(qq), xx = team.sum(xx);
+    return qq == 0 || xx == 0 ? 1 : fmin(fmax(1 - qx / sqrt(qq * xx), 0.0), 2.0);
+  }
+
+  DEVICE double canberra() const {
+    return sum([](double s, double q, double x) {
+      if (isinf(fabs(q) + fabs(x))) q /= 2, x /= 2;
+      return q == x ? s : s + fabs(q - x) / (fabs(q) + fabs(x));
+    });
+  }
+
+  DEVICE double braycurtis() const {
+    double unit = 1, total = sum([](double s, double q, double x) { return s + (fabs(q) + fabs(x)); });
+    if (isinf(total)) {
+      unit = 0x1p-64;
+      total = sum([=](double s, double q, double x) { return s + (fabs(q * unit) + fabs(x * unit)); });
+    }
+    return total == 0 ? 0 : sum([=](double s, double q, double x) { return s + fabs(q * unit - x * unit); }) / total;
+  }
+
+  DEVICE double haversine() const {
+    const double latitude = row[0], longitude = row[1];
+    const double north = sin(query[0] / 2 - latitude / 2), east = sin(query[1] / 2 - longitude / 2);
+    return 2 * asin(sqrt(fmin(fmax(north * north + cos(query[0]) * cos(latitude) * east * east, 0.0), 1.0)));
+  }
+
+  // `weights` is null unless a minkowski metric has some.
+  DEVICE double key(double p, const double* weights = nullptr) const {
     if (METRIC == EUCLIDEAN) return euclidean();
     if (METRIC == SQEUCLIDEAN) return sqeuclidean();
     if (METRIC == COSINE) return cosine();
     if (METRIC == MANHATTAN) return sum([](double s, double q, double x) { return s + fabs(q - x); });
     if (METRIC == CHEBYSHEV) return chebyshev();
-    if (METRIC == MINKOWSKI) return minkowski(p);
+    if (METRIC == MINKOWSKI) return weights ? weighted_minkowski(p, weights) : minkowski(p);
+    if (METRIC == CORRELATION) return correlation();
+    if (METRIC == HAMMING) return sum([](double s, double q, double x) { return s + (q != x); }) / width;
+    if (METRIC == CANBERRA) return canberra();
+    if (METRIC == BRAYCURTIS) return braycurtis();
+    if (METRIC == HAVERSINE) return haversine();
     // An overflowed product sorts first, so that the caller sees it and refuses the query.
     const double product = dot();
     return isfinite(product) ? -product : -(double)INF;

@@ -4,14 +4,14 @@
 #include "distance.cuh"
 
 // The caller leaves room in each list for the whole step. k is 0 until the lists have been ranked.
-KERNEL void sweep(const double* queries, const ROW* rows, int width, double p, int start, int stop, int k,
-                  int* counts, int* found, double* keys, int capacity) {
+KERNEL void sweep(const double* queries, const ROW* rows, int width, double p, const double* weights,
+                  int start, int stop, int k, int* counts, int* found, double* keys, int capacity) {
   const int query = blockIdx.x;
   const Team team(team_size(width));
   const int teams = blockDim.x / team.size;
   const i64 list = (i64)query * capacity;
   for (int row = start + blockIdx.y * teams + threadIdx.x / team.size; row < stop; row += gridDim.y * teams) {
-    const double key = Pair{queries + (i64)query * width, rows + (i64)row * width, width, team}.key(p);
+    const double key = Pair{queries + (i64)query * width, rows + (i64)row * width, width, team}.key(p, weights);
     if (team.lane || (k && key >= keys[list + k - 1])) continue;
     const int at = atomicAdd(counts + query, 1);
     found[list + at] = row;

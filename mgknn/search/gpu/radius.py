@@ -1,0 +1,119 @@
+"""Radius search of rows that are in GPU memory: the same screens, with thresholds fixed at once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import cupy as cp
+import numpy as np
+
+from mgknn.arrays import Array
+from mgknn.search.frame import threshold_margin
+from mgknn.search.gpu import schedule
+from mgknn.search.gpu.launch import Queue, kernel
+from mgknn.search.gpu.lists import ENTRY_BYTES, Lists
+from mgknn.search.gpu.measures import TEAM
+from mgknn.search.gpu.resident import Resident, widened
+from mgknn.search.gpu.screens import Screen
+from mgknn.search.hits import Hits, TooMany, unite
+from mgknn.search.pace import Pace
+
+#: How many times longer a list may be at its second try, and in the float64 sweep.
+_LONGER = 16
+
+
+class RadiusSearch:
+    """One search. A query's list is short at first; if it overflows, the finest screen fills a
+    list as long as the first count asked for; if that overflows too, every row is verified."""
+
+    def __init__(
+        self, rows: Resident, queries: Array, bounds: Array, most: int, scratch: int, pace: Pace
+    ) -> None:
+        self._rows, self._queries, self._bounds = rows, queries, bounds
+        self._room, self._scratch = most, scratch
+        self._pace, self._queue = pace, Queue(pace)
+        self._n_rows, self._width = rows.block.rows.shape
+        self._parts: list[Hits] = []
+
+    def run(self, answered: Counter[str]) -> Hits:
+        screens, left = self._rows.screens, np.arange(len(self._queries))
+        capacity = schedule.capacity(self._n_rows, 1)
+        longest = min(_LONGER * capacity, schedule.tile_count(self._n_rows) * schedule.TILE)
+        for screen in screens[:1] + screens[-1:]:
+            batches = self._batches(left, capacity)
+            counts = np.concatenate([self._screen(screen, which, capacity) for which in batches])
+            if done := int((counts <= capacity).sum()):
+                answered[screen.name] += done
+            left, capacity = left[counts > capacity], min(int(counts.max()), longest)
+            if not len(left):
+                return unite(self._parts)
+        for which in self._batches(left, longest):
+            self._sweep(which, longest)
+        answered["float64"] += len(left)
+        return unite(self._parts)
+
+    def _batches(self, which: Array, capacity: int) -> Iterator[Array]:
+        # A full list is collected into 16 more bytes an entry.
+        size = schedule.batch_size(capacity * (ENTRY_BYTES + 16), self._width, self._scratch)
+        return (which[start : start + size] for start in range(0, len(which), size))
+
+    def _load(self, which: Array) -> tuple[Array, Array]:
+        """Those queries and their bounds, in float64 on the GPU."""
+        queries = self._queries[which] if len(which) < len(self._queries) else self._queries
+        wide = widened(cp.ascontiguousarray(cp.asarray(queries)), self._pace)
+        return wide, cp.asarray(self._bounds[which])
+
+    def _screen(self, screen: Screen, which: Array, capacity: int) -> Array:
+        """Answer the queries whose lists do not overflow. Returns how long each list got."""
+        rows, pace, n, frame = self._rows, self._pace, len(which), screen.frame
+        queries, bounds = self._load(which)
+        lists = Lists(n, -(-n // screen.query_block) * screen.query_block, capacity, 0, pace)
+        with pace.span("screen", gpu=True):
+            scan = screen.open(queries, lists, pace)
+            kernel("aim", {"METRIC": rows.defines["METRIC"]}, pace)(
+                -(-n * TEAM // 256), 256, queries, n, self._width, screen.centre, frame.scale,
+                bounds, threshold_margin(self._width), int(screen.scores_distances),
+                lists.counts, lists.thresholds,
+            )  # fmt: skip
+            rows.scan(screen, scan, lists, 0, schedule.tile_count(self._n_rows), self._queue)
+        with pace.span("verify", gpu=True):
+            hits = cp.zeros(n, np.int32)
+            kernel("sift", rows.defines, pace)(
+                n, 128, queries, rows.block.rows, self._n_rows, self._width, screen.order,
+                bounds, hits, *lists.arguments,
+            )  # fmt: skip
+            survivors = lists.counts.get()[:n]
+            self._collect(which, lists, hits.get())
+        return survivors
+
+    def _sweep(self, which: Array, capacity: int) -> None:
+        queries, bounds = self._load(which)
+        lists = Lists(len(which), len(which), capacity, 0, self._pace)
+        with self._pace.span("verify", gpu=True):
+            for start in range(0, self._n_rows, capacity):
+                lists.counts.fill(0)
+                stop = min(self._n_rows, start + capacity)
+                self._rows.sweep("sweep_within", queries, start, stop, bounds, lists, self._queue)
+                self._collect(which, lists, lists.counts.get())
+
+    def _collect(self, which: Array, lists: Lists, hits: Array) -> None:
+        """Bring the best `hits` of each verified list to the host."""
+        counts = hits.astype(np.int64)
+        offsets = np.concatenate([[0], counts.cumsum()])
+        total = int(offsets[-1])
+        self._pace.step()
+        self._room -= total
+        if self._room < 0:
+            raise TooMany
+        if not total and self._parts:
+            return
+        keys, positions = cp.empty(total, np.float64), cp.empty(total, np.int64)
+        if total:
+            lists.rank(int(counts.max()))
+            kernel("collect", pace=self._pace)(
+                len(which), 128, cp.asarray(offsets), *lists.arguments[1:], keys, positions
+            )
+        found = replace(Hits.within(self._rows.block, counts, keys, positions), ordered=True)
+        self._parts.append(found.spread(which, len(self._queries)))
