@@ -13,13 +13,17 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.cluster import clients, loading
 from mgknn.deadline import Deadline
-from mgknn.inputs import dataset, partitions
+from mgknn.inputs import dataset, partitions, tables
 from mgknn.inputs.dataset import Description
-from mgknn.inputs.matrices import as_matrix, check_has_rows, in_gpu_memory
+from mgknn.inputs.lazy import header, is_lazy, lazy_matrix
+from mgknn.inputs.matrices import as_matrix, check_has_rows
 from mgknn.inputs.targets import TargetKind
+from mgknn.inputs.tensors import in_gpu_memory
 from mgknn.local import LocalShards, compute_here
-from mgknn.queries import Output, Question
+from mgknn.progress import Progress
+from mgknn.queries import ITSELF, Output, Question, Radius, Ragged, lazy, own
 from mgknn.search import devices
+from mgknn.search.hits import Hits
 from mgknn.search.metrics import Metric
 from mgknn.search.neighbors import Neighbors
 from mgknn.shards import CLOSED, Shards
@@ -52,6 +56,7 @@ class Index:
     # The fitted input's kind.
     _lazy: bool
     _on_gpu: bool
+    _columns: list[Any] | None = None
     _closed = False
 
     def __init__(self) -> None:
@@ -73,10 +78,11 @@ class Index:
 
         Parameters
         ----------
-        X : NumPy, CuPy or Dask array of shape (n_rows, width)
+        X : array, frame or Dask collection of shape (n_rows, width)
         metric : str
             ``euclidean``, ``sqeuclidean``, ``cosine``, ``inner_product``, ``manhattan``,
-            ``chebyshev``, ``minkowski``, or one of scikit-learn's aliases for these.
+            ``chebyshev``, ``minkowski``, ``correlation``, ``hamming``, ``canberra``,
+            ``braycurtis``, ``haversine``, or one of scikit-learn's aliases for these.
         p : float
             The power of the minkowski metric.
         client : distributed.Client or scheduler address, optional
@@ -105,28 +111,28 @@ class Index:
         replicas: int,
         timeout: float | None,
     ) -> Self:
-        deadline = Deadline(timeout)
         devices.check_choice(device)
         replicas = _check_count(replicas, "replicas")
         self = cls.__new__(cls)
         self._metric, self._device, self._timeout = metric, device, timeout
-        self._lazy = partitions.is_lazy(X)
-        X = partitions.lazy_matrix(X) if self._lazy else X
-        self._on_gpu = in_gpu_memory(X._meta if self._lazy else X)
-        client = clients.resolve(client, use_current=self._lazy)
-        if client is not None:
-            fit = loading.Fit(client, metric, device, replicas, deadline)
-            self._described, self._shards = fit.run(X, y, kind)
-            return self
-        if self._lazy:
-            self._described, block = partitions.gather(
-                X, y, kind, partial(compute_here, deadline=deadline)
-            )
-        else:
-            y = compute_here([y], deadline)[0] if partitions.is_lazy(y) else y
-            self._described, block = dataset.in_memory(X, y, kind)
-        self._shards = shards = LocalShards(block, metric, device)
-        shards.open(deadline, copy=True)
+        self._lazy, self._columns = is_lazy(X), tables.column_names(header(X))
+        X = lazy_matrix(X, alone=not is_lazy(y)) if self._lazy else X
+        self._on_gpu = in_gpu_memory(header(X))
+        with Progress(timeout, "mgknn fit") as deadline:
+            client = clients.resolve(client, use_current=self._lazy)
+            if client is not None:
+                fit = loading.Fit(client, metric, device, replicas, deadline)
+                self._described, self._shards = fit.run(X, y, kind)
+                return self
+            if self._lazy:
+                self._described, block = partitions.gather(
+                    X, y, kind, partial(compute_here, deadline=deadline)
+                )
+            else:
+                y = compute_here([y], deadline)[0] if is_lazy(y) else y
+                self._described, block = dataset.in_memory(X, y, kind)
+            self._shards = shards = LocalShards(block, metric, device)
+            shards.open(deadline, copy=True)
         return self
 
     def search(self, X: Any, k: int = 10) -> tuple[Any, Any]:
@@ -134,7 +140,7 @@ class Index:
 
         Parameters
         ----------
-        X : NumPy, CuPy or Dask array of shape (n_queries, width), or None
+        X : array, frame or Dask collection of shape (n_queries, width), or None
             With None, each indexed row is a query and is left out of its own neighbours.
         k : int
 
@@ -146,6 +152,35 @@ class Index:
             Both are of the kind of `X`. Dask arrays are lazy, and partitioned like `X`.
         """
         return self._neighbors(X, self._checked_k(k, "k", X), self._timeout, "Index")
+
+    def radius_search(self, X: Any, radius: Any) -> tuple[Any, Any]:
+        """Find the rows within `radius` of each query, ordered by (distance, position).
+
+        A result beyond the setting ``mgknn.result-size``, or the free memory, is a ValueError.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection of shape (n_queries, width), or None
+            With None, each indexed row is a query and is left out of its own neighbours.
+        radius : float, or one float a query
+            Rows at exactly this distance count. For ``inner_product``, the least product.
+
+        Returns
+        -------
+        distances, positions : object arrays of shape (n_queries,)
+            Each entry is a float64 or an int64 array, on the GPU if `X` is. For a Dask `X` they are
+            lazy, and partitioned like it.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> mgknn.Index.build([[0], [1], [5]]).radius_search([[0.75], [3]], 1)[1]
+        array([array([1, 0]), array([], dtype=int64)], dtype=object)
+        """
+        return self._within(X, self._checked_radius(radius), self._timeout, "Index")
+
+    def _checked_radius(self, radius: object) -> Radius:
+        return Radius.resolve(radius, self._metric.name == "inner_product", self._described)
 
     def _checked_k(self, k: object, name: str, X: Any) -> int:
         count, n_rows = _check_count(k, name), self._described.n_rows
@@ -162,31 +197,53 @@ class Index:
         distances, positions = self._ask(X, k, finish, outputs, timeout, asker)
         return distances, positions
 
+    def _within(self, X: Any, radius: Radius, timeout: float | None, asker: str) -> tuple[Any, Any]:
+        finish = partial(_ragged, self._metric.name == "inner_product")
+        distances, positions = self._ask(X, radius, finish, [Ragged(), Ragged()], timeout, asker)
+        return distances, positions
+
     def _ask(
         self,
         X: Any,
-        k: int,
-        finish: Callable[[Neighbors], Sequence[Array]],
+        reach: int | Radius,
+        finish: Callable[[Any], Sequence[Any]],
         outputs: Sequence[Output],
         timeout: float | None,
         asker: str,
     ) -> Sequence[Any]:
         """``finish(neighbours)`` for the queries, in their kind."""
         rows = self._open().rows
-        question = Question(k, finish, outputs, self._described.width, timeout, asker)
-        if X is None:
-            model = importlib.import_module("cupy" if self._on_gpu else "numpy").empty((0, 0))
-            if self._lazy:
-                return question.lazily_own(rows, self._described.sizes, model)
-            return question.answer_own(rows, 0, self._described.n_rows, model)
-        if partitions.is_lazy(X):
-            X = partitions.lazy_matrix(X)
+        question = Question(reach, finish, outputs, self._described.width, timeout, asker)
+        if X is None or X is ITSELF:
+            return self._ask_own(question, leave_out=X is None)
+        if self._columns is not None:
+            tables.check_order(self._columns, tables.column_names(header(X)), "X")
+        if is_lazy(X):
+            X = lazy_matrix(X)
             if not np.isnan(X.shape[1]):
                 question.check_width(X.shape[1])
-            return question.lazily(rows, X)
+            question.check_count(np.nan)
+            return lazy.answer(question, rows, X)
         X = as_matrix(X)
         check_has_rows(X.shape, "X")
-        return question.answer(rows, X)
+        question.check_count(len(X))
+        with Progress(timeout, "mgknn search") as progress:
+            return question.answer(rows, X, progress)
+
+    def _ask_own(self, question: Question, leave_out: bool) -> Sequence[Any]:
+        shards, described = self._open(), self._described
+        # A pickle may have moved to a machine with no GPU.
+        on_gpu = self._on_gpu and devices.gpu_count()
+        model = importlib.import_module("cupy" if on_gpu else "numpy").empty((0, 0))
+        question.check_count(described.n_rows)
+        if self._lazy:
+            return lazy.answer_own(question, shards.rows, described.sizes, leave_out, model)
+        with Progress(question.timeout, "mgknn search") as progress:
+            if isinstance(shards, LocalShards):
+                parts = question.own_parts(shards, 0, described.n_rows, leave_out, model, progress)
+            else:
+                parts = own.self_join(question, shards, described, leave_out, progress)
+        return question.assemble(parts, model)
 
     def _open(self) -> Shards:
         if self._closed:
@@ -227,3 +284,7 @@ class Index:
 
 def _distances_and_positions(negated: bool, found: Neighbors) -> tuple[Array, Array]:
     return -found.keys if negated else found.keys, found.positions
+
+
+def _ragged(negated: bool, hits: Hits) -> list[tuple[Array, Array]]:
+    return [(-hits.keys if negated else hits.keys, hits.counts), (hits.positions, hits.counts)]

@@ -22,7 +22,13 @@ from mgknn.shards import CLOSED
 
 def compute_here(collections: list[Any], deadline: Deadline) -> list[Any]:
     """Compute with Dask's threads, whatever client is current."""
-    watch = Callback(pretask=lambda *_: deadline.step())
+
+    def report(key: object, graph: object, state: dict[str, Any]) -> None:
+        done = len(state["finished"])
+        deadline.progress(done, done + sum(len(state[s]) for s in ("ready", "waiting", "running")))
+        deadline.step()
+
+    watch = Callback(pretask=report)
     options = {"scheduler": "threads", "optimize_graph": False, "callbacks": [watch._callback]}
     return list(dask.compute(*collections, **options))
 

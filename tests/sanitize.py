@@ -8,7 +8,7 @@ from mgknn.search.gpu import compiler, launch, schedule
 from mgknn.search.merge import merge
 from mgknn.search.neighbors import Neighbors
 from tests.datasets import duplicates, gaussian, rows_and_queries, small_integers
-from tests.oracle import assert_exact
+from tests.oracle import assert_exact, assert_within
 
 CASES = [  # metric, data, rows, width, k
     ("euclidean", gaussian, 2001, 100, 10),
@@ -20,6 +20,12 @@ CASES = [  # metric, data, rows, width, k
     ("manhattan", small_integers, 1100, 17, 5),
     ("chebyshev", gaussian, 1, 1, 1),
     ("minkowski", gaussian, 700, 40, 300),
+    ("sqeuclidean", gaussian, 4500, 12, 4400),
+    ("correlation", gaussian, 300, 33, 4),
+    ("hamming", small_integers, 300, 5, 4),
+    ("canberra", small_integers, 300, 40, 4),
+    ("braycurtis", gaussian, 300, 7, 4),
+    ("haversine", gaussian, 300, 2, 4),
 ]
 
 
@@ -29,7 +35,15 @@ def main():
     schedule.FIRST_ROWS, schedule.GROWTH, schedule.LEAST_CAPACITY = 1, 4, 256
     for metric, maker, n_rows, width, k in CASES:
         X, Q = rows_and_queries(maker, 0, n_rows, width, 5)
-        assert_exact(X, Q, k, mgknn.Index.build(X, metric, p=3, device="gpu").search(Q, k), metric)
+        index = mgknn.Index.build(X, metric, p=3, device="gpu")
+        assert_exact(X, Q, k, found := index.search(Q, k), metric)
+        radii = found[0][:, -1]
+        assert_within(X, Q, radii, index.radius_search(Q, radii), metric)
+    X, Q = rows_and_queries(gaussian, 0, 300, 33, 5)
+    weights = np.arange(33.0)
+    model = mgknn.NearestNeighbors(metric_params={"w": weights}, device="gpu").fit(X)
+    assert_exact(X * weights**0.5, Q * weights**0.5, 5, model.kneighbors(Q))
+    assert_within(X * weights**0.5, Q * weights**0.5, 25, model.radius_neighbors(Q, 25))
     positions = np.tile(np.arange(12), (3, 1))
     parts = [Neighbors(p // 2 * 1.0, p, {}) for p in (positions[:, 1::2], positions[:, ::2])]
     assert (merge([p.map(cp.asarray) for p in parts], 9).positions.get() == np.arange(9)).all()

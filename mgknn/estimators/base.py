@@ -1,4 +1,4 @@
-"""What the estimators share: their parameters, fitting, and ``kneighbors``."""
+"""What the estimators share: their parameters, fitting, and the checks on a query."""
 
 from __future__ import annotations
 
@@ -8,27 +8,28 @@ from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from mgknn.arrays import Array
 from mgknn.index import Index
-from mgknn.inputs.partitions import is_lazy
+from mgknn.inputs import tables
+from mgknn.inputs.lazy import header
 from mgknn.inputs.targets import TargetKind
-from mgknn.queries import Output
+from mgknn.queries import ITSELF, Output, Radius
 from mgknn.search.metrics import Metric
-from mgknn.search.neighbors import Neighbors
 
 _SHARED_PARAMETERS = """algorithm, leaf_size, n_jobs
         Accepted as in scikit-learn. They cannot change an exact answer, and have no effect.
     metric : str, default="minkowski"
         ``euclidean``, ``sqeuclidean``, ``cosine``, ``manhattan``, ``chebyshev``, ``minkowski``,
-        or one of scikit-learn's aliases for these.
+        ``correlation``, ``hamming``, ``canberra``, ``braycurtis``, ``haversine``, or one of
+        scikit-learn's aliases for these.
     p : float, default=2
         The power of the minkowski metric.
     metric_params : dict, optional
-        May hold ``p``, which then replaces the parameter.
+        For minkowski: ``w``, one weight a feature, and ``p``, which replaces the parameter.
     client : distributed.Client or scheduler address, optional
         Where to run. By default, on the current client if X is a Dask collection and there is
         one, else in this process.
@@ -43,6 +44,7 @@ _SHARED_PARAMETERS = """algorithm, leaf_size, n_jobs
 class NeighborsBase(BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "n_neighbors": [Interval(Integral, 1, None, closed="left"), None],
+        "radius": [Interval(Real, 0, None, closed="both"), None],
         "algorithm": [StrOptions({"auto", "ball_tree", "kd_tree", "brute"})],
         "leaf_size": [Interval(Integral, 1, None, closed="left")],
         "p": [Interval(Real, 0, None, closed="right"), None],
@@ -50,7 +52,6 @@ class NeighborsBase(BaseEstimator):
         "n_jobs": [Integral, None],
     }
 
-    n_neighbors: int
     metric: str
     p: float
     metric_params: dict[str, Any] | None
@@ -77,9 +78,17 @@ class NeighborsBase(BaseEstimator):
                 SyntaxWarning,
                 stacklevel=4,
             )
-        metric = Metric.resolve(self.metric, extra.pop("p", self.p))
-        if unsupported := [name for name, value in extra.items() if value is not None]:
-            raise ValueError(f"metric_params {unsupported} are not supported; only 'p' is.")
+        metric = Metric.resolve(self.metric, extra.get("p", self.p), extra.get("w"))
+        known = ("p", "w") if self.metric in ("minkowski", "p") else ()
+        if unsupported := [n for n, value in extra.items() if n not in known and value is not None]:
+            raise ValueError(
+                f"metric_params {unsupported} are not supported for the metric {self.metric!r}. "
+                "Only minkowski has any: 'p' and 'w'."
+            )
+        if 0 < metric.p < 1:
+            warnings.warn(
+                "Mind that for 0 < p < 1, Minkowski metrics are not distance metrics.", stacklevel=4
+            )
         if metric.name == "inner_product":
             raise ValueError(
                 "The metric 'inner_product' is not a distance, so the estimators do not take it. "
@@ -97,12 +106,12 @@ class NeighborsBase(BaseEstimator):
                 "is None."
             )
         # Column names are checked on a stand-in first, because bad ones raise.
-        validate_data(BaseEstimator(), _header(X), skip_check_array=True)
+        validate_data(BaseEstimator(), _header(X), skip_check_array=True, ensure_2d=False)
         index = Index._build(
             X, y, kind, metric, self.client, self.device, self.replicas, self.timeout
         )
-        validate_data(self, _header(X), skip_check_array=True)
         self._adopt(index)
+        validate_data(self, _header(X), skip_check_array=True, ensure_2d=False)
         return self
 
     def _adopt(self, index: Index) -> None:
@@ -110,45 +119,33 @@ class NeighborsBase(BaseEstimator):
         self.index_, metric = index, index._metric
         self.n_samples_fit_ = index._described.n_rows
         self.n_features_in_ = index._described.width
-        self.effective_metric_ = metric.name
-        self.effective_metric_params_ = {"p": metric.p, "w": None} if metric.p else {}
+        self.effective_metric_ = metric.name if self.metric == "minkowski" else self.metric
+        weights = np.array(metric.weights) if metric.weights else None
+        self.effective_metric_params_ = {"p": metric.p, "w": weights} if metric.p else {}
 
-    def _prepare(self, X: Any, n_neighbors: int | None = None) -> tuple[Index, int]:
+    def _fitted(self) -> Index:
         check_is_fitted(self, "index_")
-        index = self.index_
-        if X is not None:
+        return self.index_
+
+    def _named(self, X: Any) -> Any:
+        """`X`, once its column names have been checked against the fitted ones."""
+        self._fitted()
+        if X is None or X is ITSELF:
+            return X
+        names = getattr(self, "feature_names_in_", None)
+        if names is not None or not isinstance(X, np.ndarray):
+            tables.check_order(names, tables.column_names(header(X)), "X")
             validate_data(self, _header(X), reset=False, skip_check_array=True, ensure_2d=False)
-        k = self.n_neighbors if n_neighbors is None else n_neighbors
-        return index, index._checked_k(k, "n_neighbors", X)
+        return X
 
     def _ask(
-        self, X: Any, finish: Callable[[Neighbors], Sequence[Array]], outputs: Sequence[Output]
+        self,
+        X: Any,
+        reach: int | Radius,
+        finish: Callable[[Any], Sequence[Any]],
+        outputs: Sequence[Output],
     ) -> Sequence[Any]:
-        index, k = self._prepare(X)
-        return index._ask(X, k, finish, outputs, self.timeout, type(self).__name__)
-
-    def kneighbors(
-        self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
-    ) -> Any:
-        """Find each query's nearest fitted rows, ordered by (distance, position).
-
-        Parameters
-        ----------
-        X : NumPy, CuPy or Dask array of shape (n_queries, n_features), optional
-            By default each fitted row is a query, and is left out of its own neighbours.
-        n_neighbors : int, optional
-            By default, the estimator's.
-        return_distance : bool, default=True
-
-        Returns
-        -------
-        distances : float64 array of shape (n_queries, n_neighbors), if `return_distance`
-        positions : int64 array of shape (n_queries, n_neighbors)
-            Both are of the kind of `X`, or else of the fitted input. Dask arrays are lazy.
-        """
-        index, k = self._prepare(X, n_neighbors)
-        found = index._neighbors(X, k, self.timeout, type(self).__name__)
-        return found if return_distance else found[1]
+        return self.index_._ask(X, reach, finish, outputs, self.timeout, type(self).__name__)
 
     def close(self) -> None:
         """Free the fitted index's memory and files. The estimator can be fitted again."""
@@ -175,10 +172,15 @@ class NeighborsBase(BaseEstimator):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the rows, and loads with no cluster."""
-        return {**super().__getstate__(), "client": None}
+        """A fitted pickle holds the rows, and loads with no cluster.
+
+        An unfitted one is on its way to be fitted, as joblib does it, so it keeps the address.
+        """
+        address = getattr(getattr(self.client, "scheduler", None), "address", None)
+        address = self.client if isinstance(self.client, str) else address
+        return {**super().__getstate__(), "client": None if hasattr(self, "index_") else address}
 
 
 def _header(X: Any) -> Any:
-    """What carries the column names of X, without computing it."""
-    return getattr(X, "_meta", None) if is_lazy(X) else X
+    """What carries the feature names of X. An embedding's column does not name its features."""
+    return None if tables.may_hold_embedding(meta := header(X)) else meta

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-from sklearn.utils._param_validation import Interval
-
-from mgknn.estimators.base import NeighborsBase
+from mgknn.estimators.searching import NearestSearch, RadiusSearch
 
 
-class NearestNeighbors(NeighborsBase):
+class NearestNeighbors(NearestSearch, RadiusSearch):
     """Exact nearest-neighbour search, as ``sklearn.neighbors.NearestNeighbors``.
 
     Parameters
     ----------
     n_neighbors : int, default=5
     radius : float, default=1.0
-        Accepted as in scikit-learn. ``kneighbors`` does not use it.
     {shared parameters}
 
     Examples
@@ -27,11 +23,6 @@ class NearestNeighbors(NeighborsBase):
     >>> nn.kneighbors(return_distance=False).ravel()
     array([1, 0, 3, 2])
     """
-
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **NeighborsBase._parameter_constraints,
-        "radius": [Interval(Real, 0, None, closed="both"), None],
-    }
 
     def __init__(
         self,
@@ -52,5 +43,5 @@ class NearestNeighbors(NeighborsBase):
         self._keep_parameters(locals())
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Index the rows of `X`, a NumPy, CuPy or Dask array. `y` is ignored."""
+        """Index the rows of `X`. `y` is ignored."""
         return self._fit(X)

@@ -2,21 +2,45 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils.validation import check_is_fitted
 
-from mgknn.estimators import voting
-from mgknn.estimators.supervised import SupervisedBase
+from mgknn.arrays import namespace
+from mgknn.estimators import radius_voting, voting
+from mgknn.estimators.searching import RadiusSearch
+from mgknn.estimators.supervised import NearestSupervised, SupervisedBase
+from mgknn.estimators.voting import Weights
+from mgknn.inputs.lazy import is_lazy
 from mgknn.inputs.targets import Values
 from mgknn.queries import Output
 
 
-class KNeighborsRegressor(RegressorMixin, SupervisedBase):
+class _Regressor(RegressorMixin, SupervisedBase):
+    def fit(self, X: Any, y: Any) -> Self:
+        """Index the rows of `X` with their targets: one a row, or one a row and output."""
+        return self._fit(X, y, Values)
+
+    def predict(self, X: Any) -> Any:
+        """The weighted mean of each query's neighbours' targets, in the kind of `X`."""
+        return self._predict(self._named(X))
+
+    def _output(self) -> Output:
+        values = self.index_._described.targets
+        assert isinstance(values, Values)
+        uniform = self.weights in ("uniform", None)
+        return Output(values.shape, values.dtype if uniform else np.dtype(np.float64))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination, R²."""
+        return self._score(r2_score, X, y, sample_weight)
+
+
+class KNeighborsRegressor(_Regressor, NearestSupervised):
     """Exact k-nearest-neighbour regressor, as ``sklearn.neighbors.KNeighborsRegressor``.
 
     Parameters
@@ -33,19 +57,56 @@ class KNeighborsRegressor(RegressorMixin, SupervisedBase):
     array([0.5])
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Index the rows of `X` with their targets: one a row, or one a row and output."""
-        return self._fit(X, y, Values)
+    def _predict(self, X: Any) -> Any:
+        output = self._output()
+        finish = partial(voting.means, self.weights, output.dtype)
+        return self._ask(X, self._k(X), finish, [output])[0]
 
-    def predict(self, X: Any) -> Any:
-        """The weighted mean of each query's neighbours' targets, in the kind of `X`."""
-        check_is_fitted(self, "index_")
-        values = self.index_._described.targets
-        assert isinstance(values, Values)
-        dtype = values.dtype if self.weights in ("uniform", None) else np.dtype(np.float64)
-        finish = partial(voting.means, self.weights, dtype)
-        return self._ask(X, finish, [Output(values.shape, dtype)])[0]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The coefficient of determination, R²."""
-        return self._score(r2_score, self.predict(X), y, sample_weight)
+class RadiusNeighborsRegressor(_Regressor, RadiusSearch):
+    """Regressor by the mean within a radius, as ``sklearn.neighbors.RadiusNeighborsRegressor``.
+
+    A query with no neighbours gets NaN.
+
+    Parameters
+    ----------
+    radius : float, default=1.0
+    weights : {"uniform", "distance"} or callable, default="uniform"
+        A callable maps an object array, with one array of distances a query, to their weights.
+    {shared parameters}
+
+    Examples
+    --------
+    >>> import mgknn
+    >>> mgknn.RadiusNeighborsRegressor(1.0).fit([[0], [1], [2], [3]], [0, 0, 1, 1]).predict([[1.5]])
+    array([0.5])
+    """
+
+    def __init__(
+        self,
+        radius: float = 1.0,
+        *,
+        weights: Weights = "uniform",
+        algorithm: str = "auto",
+        leaf_size: int = 30,
+        p: float = 2,
+        metric: str = "minkowski",
+        metric_params: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
+        client: Any = None,
+        device: str = "auto",
+        replicas: int = 2,
+        timeout: float | None = None,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def _predict(self, X: Any) -> Any:
+        output = self._output()
+        finish = partial(radius_voting.means, self.weights, output.dtype)
+        means = self._ask(X, self._radius(), finish, [output])[0]
+        if not is_lazy(means) and namespace(means).isnan(means).any():
+            warnings.warn(
+                "One or more samples have no neighbors within specified radius; predicting NaN.",
+                stacklevel=3,
+            )
+        return means

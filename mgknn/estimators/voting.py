@@ -14,7 +14,7 @@ from mgknn.search.neighbors import Neighbors
 Weights: TypeAlias = str | Callable[[Any], Any] | None
 
 #: Votes are counted for this many (query, class) pairs at a time.
-_TALLY = 2**22
+TALLY = 2**22
 
 
 def _weights(weights: Weights, distances: Array) -> Array:
@@ -56,7 +56,7 @@ def _vote_weights(weights: Weights, distances: Array) -> Array:
 
 def _tallies(codes: Array, weight: Array, n_classes: int) -> Iterator[Array]:
     """Each class's total weight, for successive runs of queries."""
-    xp, step = namespace(codes), max(1, _TALLY // n_classes)
+    xp, step = namespace(codes), max(1, TALLY // n_classes)
     for start in range(0, len(codes), step):
         votes, shares = codes[start : start + step], weight[start : start + step]
         queries, tally = xp.arange(len(votes)), xp.zeros((len(votes), n_classes))
@@ -65,10 +65,11 @@ def _tallies(codes: Array, weight: Array, n_classes: int) -> Iterator[Array]:
         yield tally
 
 
-def probabilities(weights: Weights, n_classes: list[int], found: Neighbors) -> list[Array]:
+def probabilities(weights: Weights, classes: list[Array], found: Neighbors) -> list[Array]:
     weight, codes = _vote_weights(weights, found.keys), found.payload[TARGET]
     join, total = namespace(codes).concatenate, _sum_in_order(weight)[:, None]
-    return [join(list(_tallies(codes[..., i], weight, n))) / total for i, n in enumerate(n_classes)]
+    tallies = (_tallies(codes[..., i], weight, len(names)) for i, names in enumerate(classes))
+    return [join(list(each)) / total for each in tallies]
 
 
 def labels(weights: Weights, classes: list[Array], found: Neighbors) -> list[Array]:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any
 
 import numpy as np
 
-from mgknn.arrays import Array, namespace, on_gpu, to_host
+from mgknn.arrays import Array, namespace, to_host
+from mgknn.inputs import columns, tables
+from mgknn.inputs.tensors import from_tensor, is_tensor
 
 _CHECKED_AT_ONCE = 2**26
-
-
-def in_gpu_memory(data: object) -> bool:
-    return on_gpu(data) or hasattr(data, "__cuda_array_interface__")
 
 
 def stored_type(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
@@ -48,7 +45,8 @@ def check_has_rows(shape: tuple[Any, ...], name: str) -> None:
         )
 
 
-def check_finite(values: Array, name: str) -> None:
+def check_finite(values: Array, name: str, source: Any = None) -> None:
+    """An error takes its column names from `source`, the table that the values came from."""
     if values.dtype.kind != "f":
         return
     xp = namespace(values)
@@ -59,21 +57,44 @@ def check_finite(values: Array, name: str) -> None:
             row, *column = np.argwhere(~to_host(finite))[0]
             value = float(values[(start + row, *column)])
             what = "NaN" if np.isnan(value) else "infinity or a value too large for float64"
-            where = f"row {start + row}" + (f", column {column[0]}" if column else "")
-            raise ValueError(f"Input {name} contains {what}, first at {where}.")
+            where = f", column {_column_label(source, column[0], values)}" if column else ""
+            raise ValueError(f"Input {name} contains {what}, first at row {start + row}{where}.")
+
+
+def _column_label(source: Any, column: int, values: Array) -> str:
+    names = tables.column_names(source) or [getattr(source, "name", None)]
+    if names == [None]:
+        return str(column)
+    return repr(names[column]) if len(names) == values.shape[1] else f"{names[0]!r}[{column}]"
+
+
+def check_dense(data: Any, name: str) -> None:
+    if hasattr(type(data), "nnz") or getattr(data, "is_sparse", None) is True:
+        raise TypeError(
+            f"Sparse data was passed for {name}, but dense data is required: sparse matrices are "
+            "not supported. Use toarray() if the data fits in memory that way."
+        )
+    if np.ma.is_masked(data):
+        raise ValueError(f"Input {name} has masked values; fill or drop them first.")
 
 
 def _as_array(data: Any, name: str) -> Array:
-    if in_gpu_memory(data):
-        return importlib.import_module("cupy").asarray(data)
-    if np.ma.is_masked(data):
-        raise ValueError(f"Input {name} has masked values; fill or drop them first.")
-    if isinstance(data, np.ndarray) and data.dtype.kind != "O":
-        return np.asarray(data)
-    if hasattr(type(data), "nnz"):
-        raise TypeError(f"Sparse data was passed for {name}, but dense data is required.")
+    if type(data) is namespace(data).ndarray and data.dtype.kind != "O":
+        return data
+    if tables.is_table(data):
+        return tables.numbers(data, name)
+    check_dense(data, name)
+    if isinstance(data, np.ndarray):
+        if data.dtype.kind != "O":
+            return np.asarray(data)
+        if data.ndim == 1:
+            return columns.from_numpy(data, name)
+    elif is_tensor(data):
+        return from_tensor(data)
     if data is None:
         raise ValueError(f"Expected 2D array for {name}, got None instead.")
+    if isinstance(data, list | tuple) and columns.holds_lists(data):
+        columns.check_lists(data, name)
     # Imported here so that workers, which see plain arrays, start without it.
     from sklearn.utils import check_array
 
@@ -87,8 +108,11 @@ def as_matrix(data: Any, name: str = "X") -> Array:
     """A finite, C-ordered NumPy or CuPy matrix of a stored type. It may have no rows."""
     array = _as_array(data, name)
     dtype = stored_type(array.dtype, name)
+    if array.shape == (0,) and not isinstance(data, list | tuple):
+        # An empty column of embeddings, of no known width.
+        array = array.reshape(0, 1)
     check_shape(array.shape, name)
     with np.errstate(over="ignore"):
         array = namespace(array).ascontiguousarray(array, dtype)
-    check_finite(array, name)
+    check_finite(array, name, data)
     return array

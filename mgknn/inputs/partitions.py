@@ -14,37 +14,11 @@ import numpy as np
 
 from mgknn.arrays import Array, to_host
 from mgknn.inputs.dataset import TARGET, Description, check_same_length
-from mgknn.inputs.matrices import as_matrix, check_has_rows, check_shape, stored_type
+from mgknn.inputs.lazy import delayed_partitions
+from mgknn.inputs.lazy import is_lazy as is_lazy
+from mgknn.inputs.matrices import as_matrix, check_has_rows, stored_type
 from mgknn.inputs.targets import TargetKind, Targets, as_targets
 from mgknn.search.block import Block
-
-
-def is_lazy(data: object) -> bool:
-    return bool(dask.is_dask_collection(data))
-
-
-def by_rows(collection: Any, name: str) -> Any:
-    """A Dask array or frame as a Dask array whose blocks span every column."""
-    array = collection.to_dask_array() if hasattr(collection, "to_dask_array") else collection
-    if not hasattr(array, "numblocks"):
-        raise TypeError(f"{name} must be a Dask array or frame, not a {type(array).__name__}.")
-    if array.ndim == 0:
-        raise ValueError(f"{name} must have one row a sample, but is a scalar.")
-    if all(blocks == 1 for blocks in array.numblocks[1:]):
-        return array
-    if np.isnan(array.shape[1:]).any():
-        raise ValueError(f"The width of {name} is unknown; call compute_chunk_sizes() on it first.")
-    return array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
-
-
-def lazy_matrix(collection: Any, name: str = "X") -> Any:
-    """`by_rows`, with every check that needs no computing."""
-    array = by_rows(collection, name)
-    check_shape(array.shape, name)
-    check_has_rows(array.shape, name)
-    if array.dtype.kind != "O":
-        stored_type(array.dtype, name)
-    return array
 
 
 @dataclass(frozen=True)
@@ -94,15 +68,15 @@ def checked(X: Any, y: Any, kind: TargetKind | None) -> tuple[list[Any], list[An
     That way a source that both come from is read once, even if it differs from run to run.
     """
 
-    def each(array: Any, kind: TargetKind | None) -> list[Any]:
+    def each(collection: Any, kind: TargetKind | None) -> list[Any]:
         check = dask.delayed(_check_partition, name="mgknn-check", pure=False)
-        blocks = array.to_delayed(optimize_graph=False).ravel()
+        blocks = delayed_partitions(collection, "y" if kind else "X")
         return [check(block, number, kind) for number, block in enumerate(blocks)]
 
     if kind is None:
         return each(X, None), []
     if is_lazy(y):
-        return each(X, None), each(by_rows(y, "y"), kind)
+        return each(X, None), each(y, kind)
     y = as_targets(y)
     partition = Partition(y, Survey(y.shape, y.dtype, 0, kind.survey(y, "y")))
     return each(X, None), [

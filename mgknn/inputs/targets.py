@@ -9,20 +9,18 @@ from typing import Any
 import numpy as np
 
 from mgknn.arrays import Array, to_host
-from mgknn.inputs.matrices import check_finite, in_gpu_memory
+from mgknn.inputs import tables
+from mgknn.inputs.matrices import check_dense, check_finite
+from mgknn.inputs.tensors import from_tensor, is_tensor
 
 
 def as_targets(y: Any, name: str = "y") -> Array:
     """y as a NumPy array of one or two dimensions with no missing value."""
-    if hasattr(type(y), "nnz"):
-        raise TypeError(f"Sparse data was passed for {name}, but dense data is required.")
-    if np.ma.is_masked(y):
-        raise ValueError(f"Input {name} has masked values; fill or drop them first.")
-    if in_gpu_memory(y):
-        import cupy
-
-        y = to_host(cupy.asarray(y))
-    y = np.asarray(y)
+    if tables.is_table(y):
+        y = tables.labels(y, name)
+    check_dense(y, name)
+    y = np.asarray(to_host(from_tensor(y)) if is_tensor(y) else y)
+    y = y if y.dtype.isnative else y.astype(y.dtype.newbyteorder("="))
     if y.ndim not in (1, 2) or 0 in y.shape[1:]:
         raise ValueError(
             f"{name} must hold one value, or one row, a sample; its shape is {y.shape}."
@@ -98,13 +96,21 @@ class Labels:
 def _unique(labels: Array, name: str) -> Array:
     try:
         classes = np.unique(labels)
-        if not any(label is None or label != label for label in classes):
+        if not any(map(_is_missing, classes)):
             return classes
     except TypeError:
         pass
-    raise ValueError(
-        f"Unknown label type: {name} has missing labels, or labels of types that cannot be ordered."
-    )
+    missing = [row for row, label in enumerate(labels) if _is_missing(label)]
+    cause = f"missing labels, first at row {missing[0]}" if missing else "labels of mixed types"
+    raise ValueError(f"Unknown label type: {name} has {cause}.")
+
+
+def _is_missing(label: Any) -> bool:
+    """None, NaN and NaT, and pandas's NA, which has no truth value."""
+    try:
+        return label is None or bool(label != label)
+    except TypeError:
+        return True
 
 
 #: A kind of y, and what is known of one y once all of it has been surveyed.

@@ -1,43 +1,37 @@
-"""Asking an index one question for many queries, at once or as a lazy Dask array."""
+"""One question, and its answer for queries that are in memory."""
 
 from __future__ import annotations
 
-import operator
-import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode, Task, TaskRef
 
 from mgknn.arrays import Array, like, namespace, to_host
-from mgknn.deadline import Deadline
-from mgknn.inputs.matrices import as_matrix
+from mgknn.progress import Progress
+from mgknn.queries.outputs import Output
+from mgknn.queries.radius import Radius
 from mgknn.search.goals import Nearest
-from mgknn.search.neighbors import Neighbors
 from mgknn.shards import Rows
 
+#: In place of X: the index's own rows, each among its own neighbours. None leaves each one out.
+ITSELF = object()
 
-@dataclass(frozen=True)
-class Output:
-    """The shape and type of one query's part of one result array."""
+#: For each batch of queries, one part of each output.
+Parts: TypeAlias = list[Sequence[Any]]
 
-    shape: tuple[int, ...]
-    dtype: Any
 
-    def empty(self, model: Array) -> Array:
-        """No rows of it. Only numbers can be on the GPU."""
-        array = np.empty((0, *self.shape), self.dtype)
-        return like(array, model) if array.dtype.kind in "biuf" else array
+class BadRows(Exception):
+    """From `finish`: a message with ``{rows}`` and ``{name}`` in it, and its rows in the batch."""
 
 
 @dataclass(frozen=True)
 class Question:
-    k: int
-    #: Turns the neighbours into the arrays that `outputs` describes.
-    finish: Callable[[Neighbors], Sequence[Array]]
+    #: How many neighbours, or how far.
+    reach: int | Radius
+    #: Turns a batch's `Neighbors`, or `Hits`, into its parts of the `outputs`.
+    finish: Callable[[Any], Sequence[Any]]
     outputs: Sequence[Output]
     width: int
     timeout: float | None
@@ -51,86 +45,72 @@ class Question:
                 "features as input."
             )
 
-    def answer(self, rows: Rows, queries: Array, name: str = "X") -> Sequence[Array]:
-        """For a checked matrix with at least one row."""
-        self.check_width(queries.shape[1], name)
-        return self._finished(rows.search(queries, Nearest(self.k), Deadline(self.timeout)), name)
-
-    def _answer_partition(self, rows: Rows, partition: Any, name: str) -> Sequence[Array]:
-        queries = as_matrix(partition, name)
-        if not len(queries):
-            return [output.empty(queries) for output in self.outputs]
-        return self.answer(rows, queries, name)
-
-    def answer_own(self, rows: Rows, start: int, stop: int, model: Array) -> Sequence[Array]:
-        """With the index's own rows as the queries, each left out of its neighbours."""
-        if start == stop:
-            return [output.empty(model) for output in self.outputs]
-        deadline, xp = Deadline(self.timeout), namespace(model)
-        queries = like(rows.read(start, stop, deadline).rows, model)
-        found = rows.search(queries, Nearest(self.k + 1), deadline)
-        # Duplicates can push a row out of its own list; then the list's last entry goes instead.
-        passed = (found.positions[:, : self.k] == xp.arange(start, stop)[:, None]).cumsum(axis=1)
-        return self._finished(found.take(xp.arange(self.k) + passed), "X")
-
-    def _finished(self, found: Neighbors, name: str) -> Sequence[Array]:
-        finite = namespace(found.keys).isfinite(found.keys)
-        if not finite.all():
+    def check_count(self, n_queries: float) -> None:
+        """Of radii, if each query has its own. `n_queries` is NaN for lazy queries."""
+        radii = self.reach.bounds if isinstance(self.reach, Radius) else None
+        if isinstance(radii, np.ndarray) and len(radii) != n_queries:
             raise ValueError(
-                f"The distances or products for row {np.argwhere(~to_host(finite))[0, 0]} of "
-                f"{name} overflow float64. Scale the data down."
+                f"radius has {len(radii)} values, but must be one number, or one for each query in "
+                f"memory; X {'is lazy' if np.isnan(n_queries) else f'has {n_queries} rows'}."
             )
-        return self.finish(found)
 
-    def lazily(self, rows: Rows, queries: Any) -> list[Any]:
-        """For a Dask array whose blocks span every column."""
-        arguments = [
-            (TaskRef((queries.name, i, 0)), f"X (partition {i})")
-            for i in range(queries.npartitions)
-        ]
-        sizes, model = queries.chunks[0], queries._meta
-        return self._arrays(self._answer_partition, rows, arguments, sizes, model, queries)
+    @property
+    def keeps_hits(self) -> bool:
+        """Whether the answer's size is only known once it has been found."""
+        return isinstance(self.reach, Radius) and any(out.holds_hits for out in self.outputs)
 
-    def lazily_own(self, rows: Rows, sizes: Sequence[int], model: Array) -> list[Any]:
-        stops = np.cumsum(sizes).tolist()
-        arguments = [(stop - size, stop, model) for size, stop in zip(sizes, stops, strict=True)]
-        return self._arrays(self.answer_own, rows, arguments, tuple(sizes), model)
+    def assemble(self, parts: Parts, model: Array) -> list[Any]:
+        return [out.assemble([p[i] for p in parts], model) for i, out in enumerate(self.outputs)]
 
-    def _arrays(
-        self,
-        function: Callable[..., Sequence[Array]],
-        rows: Rows,
-        arguments: Sequence[tuple[Any, ...]],
-        sizes: tuple[Any, ...],
-        model: Array,
-        *dependencies: Any,
-    ) -> list[Any]:
-        """Each block is an ordinary unpinned task, which Dask can run again anywhere."""
-        import dask.array as da
+    def answer(self, rows: Rows, queries: Array, progress: Progress, name: str = "X") -> list[Any]:
+        """For a checked matrix."""
+        if not len(queries):
+            return self.assemble([], queries)
+        self.check_width(queries.shape[1], name)
+        return self.assemble(self._parts(rows, queries, progress, name, 0, False), queries)
 
-        token = uuid.uuid4().hex
-        index, name = f"mgknn-index-{token}", f"mgknn-search-{token}"
-        layer: dict[Any, Any] = {index: DataNode(index, rows), rows.lease: Task(rows.lease, int)}
-        for i, rest in enumerate(arguments):
-            layer[name, i] = Task(
-                (name, i), _leased, TaskRef(rows.lease), function, TaskRef(index), *rest
-            )
-        searched = HighLevelGraph.from_collections(name, layer, dependencies)
-        arrays = []
-        for place, output in enumerate(self.outputs):
-            part = f"mgknn-result-{place}-{token}"
-            keys = [(part, i, *(0 for _ in output.shape)) for i in range(len(sizes))]
-            picks = {k: Task(k, operator.getitem, TaskRef((name, k[1])), place) for k in keys}
-            graph = HighLevelGraph(
-                {**searched.layers, part: picks}, {**searched.dependencies, part: {name}}
-            )
-            chunks = (sizes, *((length,) for length in output.shape))
-            arrays.append(da.Array(graph, part, chunks, meta=output.empty(model)))
-        return arrays
+    def own_parts(
+        self, rows: Rows, start: int, stop: int, leave_out: bool, model: Array, progress: Progress
+    ) -> Parts:
+        """With some of the index's own rows as the queries, moved to where `model` is."""
+        if start == stop:
+            return []
+        queries = like(rows.read(start, stop, progress).rows, model)
+        reach = self.reach[start:stop] if isinstance(self.reach, Radius) else self.reach
+        return replace(self, reach=reach)._parts(rows, queries, progress, "X", start, leave_out)
+
+    def _parts(
+        self, rows: Rows, queries: Array, progress: Progress, name: str, first: int, leave_out: bool
+    ) -> Parts:
+        """The queries are rows `first` onwards of `name`."""
+        if isinstance(self.reach, Radius):
+            parts = []
+            for start, hits in self.reach.batches(rows, queries, self.keeps_hits, progress):
+                if leave_out:
+                    hits = hits.where(hits.positions != hits.queries + first + start)
+                if not (finite := np.isfinite(hits.keys)).all():
+                    raise _overflow(first + start + hits.queries[~finite][0], name)
+                parts.append(self._finished(hits, first + start, name))
+            return parts
+        k, xp = self.reach, namespace(queries)
+        found = rows.search(queries, Nearest(k + leave_out), progress)
+        if leave_out:
+            # Duplicates can push a row out of its own list; then the last entry goes instead.
+            own = xp.arange(first, first + len(queries))[:, None]
+            found = found.take(xp.arange(k) + (found.positions[:, :k] == own).cumsum(axis=1))
+        if not (finite := xp.isfinite(found.keys)).all():
+            raise _overflow(first + np.argwhere(~to_host(finite))[0, 0], name)
+        return [self._finished(found, first, name)]
+
+    def _finished(self, found: Any, first: int, name: str) -> Sequence[Any]:
+        try:
+            return self.finish(found)
+        except BadRows as bad:
+            message, rows = bad.args
+            raise ValueError(message.format(rows=rows + first, name=name)) from None
 
 
-def _leased(
-    lease: object, function: Callable[..., Sequence[Array]], *arguments: Any
-) -> Sequence[Array]:
-    """As the second dependency of a task, the lease is never fused into it and keeps its key."""
-    return function(*arguments)
+def _overflow(row: int, name: str) -> ValueError:
+    return ValueError(
+        f"The distances or products for row {row} of {name} overflow float64. Scale the data down."
+    )

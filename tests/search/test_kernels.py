@@ -29,8 +29,14 @@ def test_portable_kernels_compile(compiler, arch):
     names.remove("scan_wgmma")
     for name in names:
         plain = b"Defines:" not in compiler._sources()[f"{name}.cu"]
-        # Every metric and every row type, though not every pair of them.
-        for metric, dtype in zip(itertools.cycle(NAMES), TYPES[:1] if plain else TYPES):
+        # Every metric that it serves and every row type, though not every pair of them.
+        metrics = [m for m in NAMES if name.startswith("sweep") or Metric(m).has_frame]
+        pairs = zip(itertools.cycle(metrics), itertools.cycle(TYPES))
+        count = 1 if plain else max(len(metrics), len(TYPES))
+        # Kernels made of the others' parts share their pairs out among the architectures.
+        shared = name in ("aim", "sift", "sweep_within")
+        first, step = (ARCHITECTURES.index(arch), len(ARCHITECTURES)) if shared else (0, 1)
+        for metric, dtype in itertools.islice(pairs, first, count, step):
             defines = compiler.row_defines(Metric(metric), np.dtype(dtype))
             defines |= {"WORK": "double" if dtype[1] > "2" else "float", "QUERY_BLOCK": 256}
             assert compiler.compile_kernel(name, arch, defines).startswith(b"\x7fELF")

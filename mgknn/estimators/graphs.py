@@ -1,0 +1,114 @@
+"""The graph of a data set's own neighbours, in one call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mgknn.estimators.base import NeighborsBase
+from mgknn.estimators.nearest import NearestNeighbors
+from mgknn.inputs.lazy import is_lazy
+from mgknn.queries import ITSELF
+
+_PLACE = {"client": None, "device": "auto", "replicas": 2, "timeout": None}
+
+
+def kneighbors_graph(
+    X: Any,
+    n_neighbors: int,
+    *,
+    mode: str = "connectivity",
+    metric: str = "minkowski",
+    p: float = 2,
+    metric_params: dict[str, Any] | None = None,
+    include_self: bool | str = False,
+    n_jobs: int | None = None,
+    client: Any = None,
+    device: str = "auto",
+    replicas: int = 2,
+    timeout: float | None = None,
+) -> Any:
+    """Each row's nearest rows as a CSR matrix, as ``sklearn.neighbors.kneighbors_graph``.
+
+    `X` is the data, or an estimator fitted on it. With ``include_self="auto"``, a row is its own
+    neighbour in connectivity mode only. The other parameters are those of `NearestNeighbors` and
+    of its ``kneighbors_graph``.
+
+    Examples
+    --------
+    >>> import mgknn
+    >>> mgknn.kneighbors_graph([[0], [3], [1]], 1, mode="distance").toarray()
+    array([[0., 0., 1.],
+           [0., 0., 2.],
+           [1., 0., 0.]])
+    """
+    return _graph("kneighbors_graph", n_neighbors, locals())
+
+
+def radius_neighbors_graph(
+    X: Any,
+    radius: float,
+    *,
+    mode: str = "connectivity",
+    metric: str = "minkowski",
+    p: float = 2,
+    metric_params: dict[str, Any] | None = None,
+    include_self: bool | str = False,
+    n_jobs: int | None = None,
+    client: Any = None,
+    device: str = "auto",
+    replicas: int = 2,
+    timeout: float | None = None,
+) -> Any:
+    """The rows within a radius of each as a CSR matrix, as scikit-learn's function of this name.
+
+    The parameters are as for `kneighbors_graph`.
+
+    Examples
+    --------
+    >>> import mgknn
+    >>> mgknn.radius_neighbors_graph([[0], [3], [1]], 1.5, include_self=True).toarray()
+    array([[1., 0., 1.],
+           [0., 1., 0.],
+           [1., 0., 1.]])
+    """
+    return _graph("radius_neighbors_graph", radius, locals())
+
+
+def _graph(method: str, reach: float, arguments: dict[str, Any]) -> Any:
+    parameters = dict(arguments)
+    X, mode, include_self = (parameters.pop(name) for name in ("X", "mode", "include_self"))
+    if not isinstance(include_self, bool | np.bool_) and include_self != "auto":
+        raise ValueError(f"include_self must be True, False or 'auto', not {include_self!r}.")
+    include_self = mode == "connectivity" if include_self == "auto" else include_self
+    queries = ITSELF if include_self else None
+    if isinstance(X, NeighborsBase):
+        _check_agreement(X, method, parameters)
+        return getattr(X, method)(queries, reach, mode)
+    model = NearestNeighbors(**parameters).fit(X)
+    try:
+        return getattr(model, method)(queries, reach, mode)
+    finally:
+        # A lazy graph still needs the index, and frees it when it goes.
+        if not is_lazy(X):
+            model.close()
+
+
+def _check_agreement(model: NeighborsBase, method: str, parameters: dict[str, Any]) -> None:
+    if not hasattr(model, method):
+        raise TypeError(f"A {type(model).__name__} has no {method}.")
+    for name in ("metric", "p", "metric_params", *_PLACE):
+        given, fitted = parameters[name], getattr(model, name)
+        if name in _PLACE and given == _PLACE[name]:
+            continue
+        if given is not fitted and not _same(given, fitted):
+            raise ValueError(
+                f"Got {given} for {name}, while the estimator has {fitted} for the same parameter."
+            )
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(np.array_equal(a[key], b[key]) for key in a)
+    return bool(a == b)

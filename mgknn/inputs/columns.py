@@ -1,0 +1,109 @@
+"""One column of a table as numbers: a vector, or a matrix if it holds an embedding a row.
+
+Each function takes `name`, which says in an error which input and column it was.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mgknn.arrays import Array, to_host
+
+_LISTS = (list, tuple, np.ndarray)
+_LISTS_AS_TEXT = (
+    " It looks like a list that was turned into text, as dask.dataframe does to columns of "
+    "objects. Read the data with read_parquet, or set dataframe.convert-string to False in "
+    "dask.config."
+)
+
+
+def check_present(missing: Array, name: str) -> None:
+    if missing.any():
+        row = int(missing.argmax())
+        raise ValueError(f"Input {name} contains NaN or a missing value, first at row {row}.")
+
+
+def common_length(lengths: Array, name: str) -> int:
+    """With no rows, any will do."""
+    lengths = to_host(lengths)
+    if (odd := lengths != lengths[:1]).any():
+        row = int(odd.argmax())
+        raise ValueError(
+            f"{name} is ragged (inhomogeneous): row {row} has {lengths[row]} values, but row 0 "
+            f"has {lengths[0]}."
+        )
+    return int(lengths[0]) if len(lengths) else 1
+
+
+def holds_lists(values: Any) -> bool:
+    return any(isinstance(value, _LISTS) for value in values)
+
+
+def check_lists(rows: Any, name: str) -> None:
+    if not all(isinstance(row, _LISTS) for row in rows):
+        row = next(i for i, value in enumerate(rows) if not isinstance(value, _LISTS))
+        raise ValueError(f"{name} has a missing embedding: row {row} is {rows[row]!r}, not a list.")
+    common_length(np.array([len(row) for row in rows]), name)
+
+
+def from_numpy(values: Array, name: str) -> Array:
+    if values.dtype.kind == "O" and values.ndim == 1 and holds_lists(values):
+        check_lists(values, name)
+        values = np.array(values.tolist())
+    if values.dtype.kind in "biufc":
+        return values
+    for place, value in np.ndenumerate(values) if values.dtype.kind in "OSTU" else ():
+        if isinstance(value, str | bytes):
+            hint = _LISTS_AS_TEXT if str(value).startswith("[") else ""
+            raise ValueError(
+                f"{name} must be numeric, but row {place[0]} holds the text {value[:40]!r}.{hint}"
+            )
+    if values.dtype.kind != "O" and len(values):
+        raise ValueError(f"{name} must be numeric, but has dtype {values.dtype}.")
+    try:
+        return values.astype(np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"{name} must be numeric: {error}.") from None
+
+
+def from_pandas(series: Any, name: str) -> Array:
+    if hasattr(series.dtype, "pyarrow_dtype"):
+        return from_arrow(series.array.__arrow_array__(), name)
+    check_present(np.asarray(series.isna()), name)
+    return from_numpy(np.asarray(series), name)
+
+
+def plain_arrow(column: Any, name: str) -> Any:
+    """A chunked array with no nulls, and no encoding or extension type around its values."""
+    import pyarrow as pa
+
+    column = pa.chunked_array([column]) if isinstance(column, pa.Array) else column
+    if isinstance(column.type, pa.BaseExtensionType):
+        column = pa.chunked_array([c.storage for c in column.chunks], column.type.storage_type)
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if column.null_count:
+        check_present(column.is_null().to_numpy(), name)
+    return column
+
+
+def from_arrow(column: Any, name: str) -> Array:
+    import pyarrow.compute as pc
+
+    column = plain_arrow(column, name)
+    if not hasattr(column.type, "value_field"):
+        return from_numpy(column.to_numpy(), name)
+    width = common_length(pc.list_value_length(column).to_numpy(), name)
+    # A null inside a list becomes NaN here, and is reported with the other values.
+    return from_numpy(pc.list_flatten(column).to_numpy().reshape(len(column), width), name)
+
+
+def from_cudf(series: Any, name: str) -> Array:
+    if series.null_count:
+        check_present(series.isna().to_cupy(), name)
+    if str(series.dtype) != "list":
+        return series.to_cupy()
+    width = common_length(series.list.len().to_cupy(), name)
+    return series.list.leaves.to_cupy().reshape(len(series), width)

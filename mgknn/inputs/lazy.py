@@ -1,0 +1,98 @@
+"""Dask arrays and frames as arrays of whole rows, with every check that needs no computing."""
+
+from __future__ import annotations
+
+import importlib
+import uuid
+from typing import Any
+
+import dask
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
+
+from mgknn.inputs import tables
+from mgknn.inputs.matrices import check_has_rows, check_shape, stored_type
+from mgknn.inputs.tensors import in_gpu_memory
+
+
+def is_lazy(data: object) -> bool:
+    return bool(dask.is_dask_collection(data))
+
+
+def header(data: Any) -> Any:
+    """What carries the column names and types of `data`, without computing it."""
+    return getattr(data, "_meta", None) if is_lazy(data) else data
+
+
+def _is_frame(collection: Any) -> bool:
+    return hasattr(type(collection), "to_dask_array")
+
+
+def _by_rows(array: Any, name: str) -> Any:
+    """A Dask array whose blocks span every column."""
+    if not hasattr(type(array), "numblocks"):
+        raise TypeError(f"{name} must be a Dask array or frame, not a {type(array).__name__}.")
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have one row a sample, but is a scalar.")
+    if all(blocks == 1 for blocks in array.numblocks[1:]):
+        return array
+    if np.isnan(array.shape[1:]).any():
+        raise ValueError(f"The width of {name} is unknown; call compute_chunk_sizes() on it first.")
+    return array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
+
+
+def delayed_partitions(collection: Any, name: str) -> list[Any]:
+    """Unoptimised, so that collections from one source still share its tasks."""
+    if _is_frame(collection):
+        return list(collection.to_delayed(optimize_graph=False))
+    return list(_by_rows(collection, name).to_delayed(optimize_graph=False).ravel())
+
+
+def lazy_matrix(collection: Any, *, alone: bool = True) -> Any:
+    """X as a Dask array of whole rows, whose blocks have yet to pass through `as_matrix`.
+
+    A frame that is computed `alone` is simplified, so that only its own columns are read. Beside a
+    lazy y it must not be: each would then get its own copy of a source that they share, and a
+    source that differs from run to run would part the rows from their labels.
+    """
+    if _is_frame(collection):
+        meta = collection._meta
+        names, unknown = tables.column_names(meta), tables.may_hold_embedding(meta)
+        if not unknown:
+            check_shape((np.nan, *meta.shape[1:]), "X")
+        parts = delayed_partitions(collection.simplify() if alone else collection, "X")
+        sizes, width = (np.nan,) * len(parts), np.nan if unknown else meta.shape[1]
+        return _matrix_of(parts, (sizes, (width,)), names, in_gpu_memory(meta))
+    array = _by_rows(collection, "X")
+    if array.ndim == 1 and array.dtype.kind == "O":
+        return _matrix_of(delayed_partitions(array, "X"), (*array.chunks, (np.nan,)), None, False)
+    check_shape(array.shape, "X")
+    check_has_rows(array.shape, "X")
+    if array.dtype.kind != "O":
+        stored_type(array.dtype, "X")
+    return array
+
+
+def _matrix_of(parts: list[Any], chunks: Any, names: list[Any] | None, on_gpu: bool) -> Any:
+    import dask.array as da
+
+    name = f"mgknn-rows-{uuid.uuid4().hex}"
+    layer = {
+        (name, i, 0): Task((name, i, 0), _checked_columns, TaskRef(part.key), i, names)
+        for i, part in enumerate(parts)
+    }
+    # Every part carries the whole graph.
+    graph = HighLevelGraph.from_collections(name, layer, parts[:1])
+    meta = importlib.import_module("cupy" if on_gpu else "numpy").empty((0, 0))
+    return da.Array(graph, name, chunks, meta=meta)
+
+
+def _checked_columns(partition: Any, number: int, expected: list[Any] | None) -> Any:
+    """A task. Dask does not hold partitions to their frame's columns."""
+    names = tables.column_names(partition)
+    if len(partition) and names != expected:
+        raise ValueError(
+            f"Partition {number} of X has the columns {names}, but the frame has {expected}."
+        )
+    return partition

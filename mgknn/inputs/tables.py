@@ -1,0 +1,119 @@
+"""Frames and series of pandas, Arrow and cuDF. None is imported unless it is in use."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mgknn.arrays import Array, namespace
+from mgknn.inputs import columns
+from mgknn.inputs.tensors import is_cudf
+
+
+def _is(data: object, library: str, *kinds: str) -> bool:
+    module = sys.modules.get(library)
+    # Another thread may be halfway through importing it.
+    return any(isinstance(data, getattr(module, kind, ())) for kind in kinds)
+
+
+def _is_arrow(data: object) -> bool:
+    return _is(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray")
+
+
+def is_table(data: object) -> bool:
+    """A frame, or one column of one."""
+    return is_cudf(data) or _is(data, "pandas", "DataFrame", "Series") or _is_arrow(data)
+
+
+def column_names(data: Any) -> list[Any] | None:
+    """None for anything but a frame."""
+    if isinstance(data, np.ndarray):
+        return None
+    if _is_arrow(data):
+        return getattr(data, "column_names", None)
+    return list(data.columns) if hasattr(type(data), "columns") else None
+
+
+def may_hold_embedding(data: Any) -> bool:
+    """Whether this is one column whose type allows lists, or lists that were turned into text."""
+    names = column_names(data)
+    if not is_table(data) or (names is not None and len(names) != 1):
+        return False
+    ((column, _),) = _columns(data, "")
+    kind = str(column.type if _is_arrow(column) else column.dtype)
+    return any(word in kind for word in ("object", "list", "tensor", "str"))
+
+
+def check_order(expected: Sequence[Any] | None, given: Sequence[Any] | None, name: str) -> None:
+    """Refuse the same columns in another order. The first sentences are scikit-learn's."""
+    if expected is None or given is None or list(expected) == list(given):
+        return
+    if len(expected) == len(given) and set(expected) == set(given):
+        at = next(
+            i for i, pair in enumerate(zip(expected, given, strict=True)) if pair[0] != pair[1]
+        )
+        raise ValueError(
+            "The feature names should match those that were passed during fit.\n"
+            "Feature names must be in the same order as they were in fit.\n"
+            f"Column {at} of {name} is {given[at]!r}, where {expected[at]!r} was expected."
+        )
+
+
+def _columns(data: Any, name: str) -> list[tuple[Any, str]]:
+    """Each column, and what an error calls it."""
+    if (names := column_names(data)) is None:
+        label = getattr(data, "name", None)
+        return [(data, name if label is None else f"{name}, column {label!r},")]
+    each = data.columns if _is_arrow(data) else [data.iloc[:, j] for j in range(len(names))]
+    return [(c, f"{name}, column {label!r},") for c, label in zip(each, names, strict=True)]
+
+
+def _side_by_side(data: Any, name: str, convert: Callable[[Any, str], Array]) -> Array:
+    each = _columns(data, name)
+    arrays = [convert(*column) for column in each]
+    if column_names(data) is None or (len(arrays) == 1 and arrays[0].ndim > 1):
+        return arrays[0]
+    for array, (_, label) in zip(arrays, each, strict=True):
+        if array.ndim > 1:
+            raise ValueError(
+                f"{label} holds an embedding, so it must be the only column. Select it first."
+            )
+    return namespace(arrays[0]).stack(arrays, axis=1) if arrays else np.empty((len(data), 0))
+
+
+def numbers(data: Any, name: str) -> Array:
+    """A table's values: on the GPU if it is there."""
+    if _is_arrow(data):
+        return _side_by_side(data, name, columns.from_arrow)
+    if is_cudf(data):
+        return _from_cudf(data, name)
+    types = set(data.dtypes) if data.ndim == 2 else {data.dtype}
+    if types and all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types):
+        return data.to_numpy(np.result_type(*types))
+    return _side_by_side(data, name, columns.from_pandas)
+
+
+def _from_cudf(data: Any, name: str) -> Array:
+    try:
+        if may_hold_embedding(data):
+            return _side_by_side(data, name, columns.from_cudf)
+        return data.to_cupy()
+    except (TypeError, ValueError, NotImplementedError):
+        # cuDF's errors name no column or row. Those of a copy on the host do.
+        return importlib.import_module("cupy").asarray(numbers(data.to_pandas(), name))
+
+
+def labels(data: Any, name: str) -> Array:
+    """A table's values, of any type, on the host."""
+
+    def convert(column: Any, label: str) -> Array:
+        if _is_arrow(column):
+            return columns.plain_arrow(column, label).to_numpy()
+        columns.check_present(np.asarray(column.isna()), label)
+        return np.asarray(column)
+
+    return _side_by_side(data.to_pandas() if is_cudf(data) else data, name, convert)

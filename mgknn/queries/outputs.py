@@ -1,0 +1,64 @@
+"""The forms that a result takes, and how each is put together from batches of queries."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mgknn.arrays import Array, like, namespace
+
+
+@dataclass(frozen=True)
+class Output:
+    """An array, by the shape and type of one query's part of it."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    #: Whether it grows with the number of neighbours found.
+    holds_hits: ClassVar[bool] = False
+
+    def assemble(self, parts: Sequence[Any], model: Array) -> Any:
+        """In the kind of `model`, except that only numbers can be on the GPU."""
+        if not parts:
+            parts = [np.empty((0, *self.shape), self.dtype)]
+        array = parts[0] if len(parts) == 1 else namespace(parts[0]).concatenate(parts)
+        return like(array, model) if array.dtype.kind in "biuf" else array
+
+
+@dataclass(frozen=True)
+class Ragged(Output):
+    """An object array that holds one array a query. A part is flat values, and their counts."""
+
+    shape: tuple[int, ...] = ()
+    dtype: Any = object
+    holds_hits = True
+
+    def assemble(self, parts: Sequence[Any], model: Array) -> Any:
+        result, query = np.empty(sum(len(counts) for _, counts in parts), object), 0
+        for values, counts in parts:
+            values, start = like(values, model), 0
+            for stop in counts.cumsum().tolist():
+                result[query] = values[start:stop]
+                query, start = query + 1, stop
+        return result
+
+
+@dataclass(frozen=True)
+class Graph(Output):
+    """A SciPy CSR matrix, one row a query. A part is flat values, their columns and counts."""
+
+    dtype: Any = np.float64
+    #: Whether it is a ``csr_array``, rather than a ``csr_matrix``.
+    as_array: bool = False
+    holds_hits = True
+
+    def assemble(self, parts: Sequence[Any], model: Array) -> Any:
+        from scipy.sparse import csr_array, csr_matrix
+
+        nothing = np.empty(0), np.empty(0, np.int64), np.zeros(1, np.int64)
+        values, columns, counts = map(np.concatenate, zip(nothing, *parts, strict=True))
+        graph = csr_array((values, columns, counts.cumsum()), (len(counts) - 1, *self.shape))
+        return graph if self.as_array else csr_matrix(graph)
