@@ -19,7 +19,7 @@ from mgknn.estimators.searching import RadiusSearch
 from mgknn.estimators.supervised import NearestSupervised, SupervisedBase
 from mgknn.estimators.voting import Weights
 from mgknn.index import Index
-from mgknn.inputs.lazy import header, is_lazy
+from mgknn.inputs.lazy import is_lazy
 from mgknn.inputs.targets import Labels
 from mgknn.progress import Progress
 from mgknn.queries import Output, own
@@ -28,7 +28,7 @@ from mgknn.queries import Output, own
 class _Classifier(ClassifierMixin, SupervisedBase):
     def fit(self, X: Any, y: Any) -> Self:
         """Index the rows of `X` with their labels: one a row, or one a row and output."""
-        if tuple(getattr(header(y), "shape", ()))[1:] == (1,):
+        if tuple(getattr(y, "shape", ()))[1:] == (1,):
             warnings.warn(
                 "A column-vector y was passed when a 1d array was expected. Please change the "
                 "shape of y to (n_samples,), for example using ravel().",

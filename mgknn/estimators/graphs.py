@@ -77,6 +77,8 @@ def radius_neighbors_graph(
 
 
 def _graph(method: str, reach: float, arguments: dict[str, Any]) -> Any:
+    if reach is None:
+        raise TypeError(f"The second argument of {method} must be a number, not None.")
     parameters = dict(arguments)
     X, mode, include_self = (parameters.pop(name) for name in ("X", "mode", "include_self"))
     if not isinstance(include_self, bool | np.bool_) and include_self != "auto":

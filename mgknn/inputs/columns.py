@@ -11,7 +11,6 @@ import numpy as np
 
 from mgknn.arrays import Array, to_host
 
-_LISTS = (list, tuple, np.ndarray)
 _LISTS_AS_TEXT = (
     " It looks like a list that was turned into text, as dask.dataframe does to columns of "
     "objects. Read the data with read_parquet, or set dataframe.convert-string to False in "
@@ -37,14 +36,19 @@ def common_length(lengths: Array, name: str) -> int:
     return int(lengths[0]) if len(lengths) else 1
 
 
+def _is_list(value: Any) -> bool:
+    sized = hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    return sized and not isinstance(value, str | bytes | dict)
+
+
 def holds_lists(values: Any) -> bool:
-    return any(isinstance(value, _LISTS) for value in values)
+    return any(map(_is_list, values))
 
 
 def check_lists(rows: Any, name: str) -> None:
-    if not all(isinstance(row, _LISTS) for row in rows):
-        row = next(i for i, value in enumerate(rows) if not isinstance(value, _LISTS))
-        raise ValueError(f"{name} has a missing embedding: row {row} is {rows[row]!r}, not a list.")
+    for row, value in enumerate(rows):
+        if not _is_list(value):
+            raise ValueError(f"{name} has a missing embedding: row {row} is {value!r}, not a list.")
     common_length(np.array([len(row) for row in rows]), name)
 
 
@@ -103,7 +107,7 @@ def from_arrow(column: Any, name: str) -> Array:
 def from_cudf(series: Any, name: str) -> Array:
     if series.null_count:
         check_present(series.isna().to_cupy(), name)
-    if str(series.dtype) != "list":
+    if "list" not in str(series.dtype):
         return series.to_cupy()
     width = common_length(series.list.len().to_cupy(), name)
     return series.list.leaves.to_cupy().reshape(len(series), width)

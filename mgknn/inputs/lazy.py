@@ -9,7 +9,7 @@ from typing import Any
 import dask
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Alias, Task, TaskRef
 
 from mgknn.inputs import tables
 from mgknn.inputs.matrices import check_has_rows, check_shape, stored_type
@@ -78,12 +78,15 @@ def _matrix_of(parts: list[Any], chunks: Any, names: list[Any] | None, on_gpu: b
     import dask.array as da
 
     name = f"mgknn-rows-{uuid.uuid4().hex}"
-    layer = {
+    layer: dict[Any, Any] = {
         (name, i, 0): Task((name, i, 0), _checked_columns, TaskRef(part.key), i, names)
         for i, part in enumerate(parts)
     }
-    # Every part carries the whole graph.
-    graph = HighLevelGraph.from_collections(name, layer, parts[:1])
+    # Every part carries the whole graph. A frame's may hold an alias that does not know its own
+    # key, which an array's optimiser would lose.
+    for key, node in parts[0].dask.items():
+        layer[key] = Alias(key, node.target) if isinstance(node, Alias) else node
+    graph = HighLevelGraph.from_collections(name, layer)
     meta = importlib.import_module("cupy" if on_gpu else "numpy").empty((0, 0))
     return da.Array(graph, name, chunks, meta=meta)
 

@@ -96,6 +96,21 @@ def test_x_and_y_from_one_parquet_set(place, tmp_path):
     np.testing.assert_allclose(*place.get(model.predict(lazy[columns])), expected, rtol=1e-12)
 
 
+def test_embeddings_in_a_list_column(place, tmp_path):
+    frame = pd.DataFrame({"embedding": [[x, -x] for x in L.ravel()]})
+    frame.to_parquet(tmp_path / "rows.parquet")
+    lazy = dd.read_parquet(tmp_path / "rows.parquet")
+    assert place.index(lazy).search([[7.2, -7.2]], 3)[1].tolist() == [[7, 8, 6]]
+    with pytest.raises(ValueError, match=r"'embedding'.*text.*convert-string"):
+        place.index(dd.from_pandas(frame, npartitions=2))
+
+
+def test_radius_with_no_hits(place):
+    distances, positions = place.index(L).radius_search([[5], [50]], 1)
+    assert [rows.tolist() for rows in positions] == [[5, 4, 6], []]
+    assert [each.tolist() for each in distances] == [[0, 1, 1], []]
+
+
 def test_a_worker_with_queries_but_no_rows(device, shared_cluster, monkeypatch):
     client, place = shared_cluster(2), roster.place
     first = min(nanny.address for nanny in client.cluster.workers.values())

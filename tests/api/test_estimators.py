@@ -1,23 +1,29 @@
 """The estimators against scikit-learn's own."""
 
 import inspect
+import pickle
 
 import dask.array as da
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn import neighbors
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    parametrize_with_checks,
+)
 
 import mgknn
 from tests.support import chunked
 
-NAMES = ["NearestNeighbors", "KNeighborsClassifier", "KNeighborsRegressor"]
+KINDS = ["Classifier", "Regressor", "Transformer"]
+NAMES = ["NearestNeighbors", *(f"{r}Neighbors{kind}" for r in ("K", "Radius") for kind in KINDS)]
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 10))
 Q = np.vstack([RNG.normal(size=(40, 10)), X[:5]])
@@ -37,12 +43,34 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-12, strict=True)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "kneighbors_graph", "radius_neighbors_graph"])
 def test_parameters_are_scikit_learns_and_four_more(name):
     ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (mgknn, neighbors))
     assert list(ours) == [*theirs, "client", "device", "replicas", "timeout"]
     for key, parameter in theirs.items():
         assert (ours[key].default, ours[key].kind) == (parameter.default, parameter.kind)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_methods_and_fitted_attributes_are_scikit_learns(name):
+    ours, theirs = (getattr(m, name)().fit(X, X[:, 0] > 0) for m in (mgknn, neighbors))
+    for key in dir(theirs):
+        # scikit-learn's base class gives each estimator both of these, and leaves one None.
+        if key.startswith("_") or (key in ("radius", "n_neighbors") and not getattr(theirs, key)):
+            continue
+        mine, wanted = getattr(ours, key), getattr(theirs, key)
+        if not callable(wanted):
+            np.testing.assert_equal(mine, wanted)
+            continue
+        signatures = (inspect.signature(f).parameters.values() for f in (mine, wanted))
+        mine, wanted = ([(p.name, p.default, p.kind) for p in each] for each in signatures)
+        assert mine == wanted, key
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.filterwarnings("default")
+def test_scikit_learns_checks_of_column_names(name):
+    check_dataframe_column_names_consistency(name, getattr(mgknn, name)(device="cpu"))
 
 
 @parametrize_with_checks([getattr(mgknn, name)(device="cpu") for name in NAMES])
@@ -130,12 +158,17 @@ def test_p_in_metric_params():
     assert model.effective_metric_ == "manhattan"
 
 
+def test_a_power_below_one_is_warned_of():
+    with pytest.warns(UserWarning, match="not distance metrics"):
+        mgknn.NearestNeighbors(p=0.5, device="cpu").fit(X)
+
+
 def test_feature_names(here):
     frame = pd.DataFrame(X, columns=list("abcdefghij"))
     model = mgknn.KNeighborsRegressor(**here.options).fit(frame, frame.a)
     assert model.feature_names_in_.tolist() == list(frame)
     assert isinstance(model.predict(frame), np.ndarray)
-    with pytest.raises(ValueError, match="same order"):
+    with pytest.raises(ValueError, match="Column 0 of X is 'j', where 'a' was expected"):
         model.predict(frame[list(frame)[::-1]])
 
 
@@ -153,6 +186,32 @@ def test_model_selection_with_a_live_client(shared_cluster):
         for model in (mgknn.KNeighborsClassifier(client=client), neighbors.KNeighborsClassifier())
     ]
     np.testing.assert_array_equal(*scores)
+
+
+def test_cross_validation_with_a_live_client(shared_cluster):
+    models = (
+        mgknn.RadiusNeighborsRegressor(5, client=shared_cluster(2)),
+        neighbors.RadiusNeighborsRegressor(5),
+    )
+    assert_close(*(cross_val_score(model, X, X[:, 0], cv=2) for model in models))
+
+
+def test_an_unfitted_pickle_still_runs_on_its_cluster(shared_cluster):
+    model = pickle.loads(pickle.dumps(mgknn.NearestNeighbors(client=shared_cluster(2))))
+    assert model.client == shared_cluster(2).scheduler.address
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_joblib_holds_the_data(name, shared_cluster, tmp_path):
+    method = "predict" if name.endswith(("Classifier", "Regressor")) else "transform"
+    method = "kneighbors_graph" if name == "NearestNeighbors" else method
+    with getattr(mgknn, name)(client=shared_cluster(2)) as model:
+        expected = getattr(model.fit(chunked(X, (100, 200)), X[:, 0] > 0), method)(X)
+        joblib.dump(model, tmp_path / "model")
+    loaded = joblib.load(tmp_path / "model", mmap_mode="r")
+    assert loaded.client is None
+    assert list(loaded.index_.status()["workers"]) == ["this process"]
+    assert (getattr(loaded, method)(X) != expected).sum() == 0
 
 
 def test_before_fit():

@@ -1,0 +1,1 @@
+"""Other libraries' spellings of the estimators."""

@@ -1,0 +1,44 @@
+"""The shapes and kinds that cuML gives its results."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mgknn.arrays import Array
+from mgknn.inputs.lazy import header, is_lazy
+
+
+def squeezed(y: Any) -> Any:
+    """One column as a vector."""
+    if hasattr(header(y), "iloc"):
+        return y.iloc[:, 0] if header(y).shape[1:] == (1,) else y
+    return y[:, 0] if hasattr(y, "ndim") and tuple(y.shape[1:]) == (1,) else y
+
+
+def in_kind_of(source: Any, result: Any) -> Any:
+    """`result` as a frame or a series of the library of `source`, if that is one.
+
+    Like cuML's, its columns are numbered, and so are the rows of each partition.
+    """
+    if not hasattr(source, "iloc"):
+        return result
+    frame = type(source if source.ndim == 2 else source.to_frame())
+    if not is_lazy(result):
+        return _table(result, frame)
+    import dask
+    import dask.dataframe as dd
+
+    convert = dask.delayed(_table, pure=False)
+    parts = [convert(block, frame) for block in result.to_delayed(optimize_graph=False).ravel()]
+    empty = np.empty((0, *result.shape[1:]), result.dtype)
+    # Labels keep their type, whatever it is.
+    with dask.config.set({"dataframe.convert-string": False}):
+        return dd.from_delayed(parts, meta=_table(empty, frame))
+
+
+def _table(values: Array, frame: type) -> Any:
+    dtype = None if values.dtype.kind in "biufmM" else object
+    table = frame(values if values.ndim == 2 else values[:, None], dtype=dtype)
+    return table if values.ndim == 2 else table[0].rename(None)
