@@ -119,7 +119,7 @@ class Index:
         X = lazy_matrix(X, alone=not is_lazy(y)) if self._lazy else X
         self._on_gpu = in_gpu_memory(header(X))
         # Where the width is known, spare the workers a fit that they would refuse.
-        shape = () if tables.may_hold_embedding(X) else getattr(X, "shape", ())
+        shape: Any = () if tables.may_hold_embedding(X) else getattr(X, "shape", ())
         if len(shape) == 2 and shape[1] > 0:
             metric.check_width(shape[1])
         with Progress(timeout, "mgknn fit") as deadline:

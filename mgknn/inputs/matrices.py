@@ -91,6 +91,10 @@ def _as_array(data: Any, name: str) -> Array:
             return columns.from_numpy(data, name)
     elif is_tensor(data):
         return from_tensor(data)
+    if hasattr(data, "fit") or hasattr(data, "query_radius"):
+        raise TypeError(
+            f"{name} must be the rows themselves; a {type(data).__name__} is not supported."
+        )
     if data is None:
         raise ValueError(f"Expected 2D array for {name}, got None instead.")
     if isinstance(data, list | tuple) and columns.holds_lists(data):
@@ -112,7 +116,8 @@ def as_matrix(data: Any, name: str = "X") -> Array:
         # An empty column of embeddings, of no known width.
         array = array.reshape(0, 1)
     check_shape(array.shape, name)
-    with np.errstate(over="ignore"):
-        array = namespace(array).ascontiguousarray(array, dtype)
+    if array.dtype != dtype or not array.flags.c_contiguous:
+        with np.errstate(over="ignore"):
+            array = namespace(array).ascontiguousarray(array, dtype)
     check_finite(array, name, data)
     return array

@@ -5,6 +5,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
+from sklearn.neighbors import KDTree
 
 import mgknn
 from mgknn.search import devices
@@ -40,6 +41,7 @@ BAD_ROWS = [
     ([[1, 2, 3], [1, 2]], "inhomogeneous.*row 1 has 2 values"),
     (np.ma.masked_less(X, 0), "masked"),
     (scipy.sparse.csr_array(X), "Sparse"),
+    (KDTree(X), "KDTree is not supported"),
     (narrowing(), "[Pp]artition 1"),
 ]
 

@@ -85,6 +85,8 @@ def test_outputs_after_the_first(place):
     assert model.predict([[1.1]]).tolist() == [[1, 6]]
 
 
+# Dask 2026.7.1 handles Parquet in a way that pandas 3.1 deprecates.
+@pytest.mark.filterwarnings("ignore:The inplace keyword")
 def test_x_and_y_from_one_parquet_set(place, tmp_path):
     rng, columns = np.random.default_rng(0), list("abcdef")
     frame = pd.DataFrame(rng.normal(size=(240, 6)), columns=columns).assign(y=rng.normal(size=240))

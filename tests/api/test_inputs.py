@@ -130,6 +130,8 @@ def test_dask_frames(either, name):
     assert hasattr(model, "feature_names_in_") == ("lists" not in name)
 
 
+# Dask 2026.7.1 handles Parquet in a way that pandas 3.1 deprecates.
+@pytest.mark.filterwarnings("ignore:The inplace keyword")
 @pytest.mark.parametrize("column", [LISTS, FIXED], ids=["list", "fixed-size list"])
 def test_embeddings_in_parquet(either, tmp_path, column):
     table = pa.table({"text": WORDS, "embedding": column, "y": y})

@@ -12,7 +12,10 @@ WEIGHTS = np.arange(40.0) % 4
 
 
 def data(maker, metric, width=40):
-    return rows_and_queries(maker, 0, 600, 2 if metric == "haversine" else width, 5)
+    if metric == "haversine":
+        # Latitudes stay short of the poles.
+        return tuple(array / 3 for array in rows_and_queries(maker, 0, 600, 2, 5))
+    return rows_and_queries(maker, 0, 600, width, 5)
 
 
 @pytest.mark.parametrize("metric", PLAIN_METRICS)
