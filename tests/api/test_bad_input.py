@@ -5,6 +5,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
+from sklearn.neighbors import KDTree
 
 import mgknn
 from mgknn.search import devices
@@ -37,9 +38,10 @@ BAD_ROWS = [
     (X[:, :, None], "Expected 2D array, got 3D"),
     (X * 1j, "Complex"),
     (np.full((40, 3), "text"), "must be numeric"),
-    ([[1, 2, 3], [1, 2]], "inhomogeneous"),
+    ([[1, 2, 3], [1, 2]], "inhomogeneous.*row 1 has 2 values"),
     (np.ma.masked_less(X, 0), "masked"),
     (scipy.sparse.csr_array(X), "Sparse"),
+    (KDTree(X), "KDTree is not supported"),
     (narrowing(), "[Pp]artition 1"),
 ]
 
@@ -57,7 +59,7 @@ def test_bad_data_leaves_the_model_and_its_cluster_usable(place):
         (chunked(y[:39], (20, 19)), "X has 40 rows, but y has 39"),
         (X[:, 0], "continuous"),
         (np.where(y, np.nan, 1), "y contains NaN"),
-        (np.array(["a", None] * 20), "missing labels"),
+        (np.array(["a", None] * 20), "missing labels, first at row 1"),
         (np.zeros((40, 2, 2)), "one value, or one row"),
         (None, "requires y"),
     ]:
@@ -99,7 +101,12 @@ def test_an_error_in_the_users_own_graph_comes_through(place):
         ({"metric": "precomputed"}, "unsupported metric"),
         ({"metric": min}, "unsupported metric"),
         ({"metric": "inner_product"}, "Index.build"),
-        ({"metric_params": {"w": [1, 2, 3]}}, r"\['w'\] are not supported"),
+        ({"metric_params": {"V": [1, 2, 3]}}, r"\['V'\] are not supported"),
+        ({"metric": "cosine", "metric_params": {"w": [1, 2, 3]}}, r"\['w'\] are not supported"),
+        ({"metric_params": {"w": [1, 2]}}, r"number of features \(3\), but len\(w\) = 2"),
+        ({"metric_params": {"w": [1, -2, 3]}}, "negative weights"),
+        ({"metric_params": {"w": [1, 2, 3]}, "p": np.inf}, "finite p"),
+        ({"metric": "haversine"}, "2 dimensions"),
         ({"p": 0}, "'p' parameter"),
         ({"p": None}, "p greater than 0"),
         ({"weights": "nearest"}, "'weights' parameter"),
