@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mgknn.estimators.nearest import NearestNeighbors
     from mgknn.estimators.regressor import KNeighborsRegressor
     from mgknn.index import Index
+    from mgknn.service import attach, load, published, unpublish
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,7 +29,11 @@ __all__ = [
     "KNeighborsRegressor",
     "NearestNeighbors",
     "WorkerCrashError",
+    "attach",
+    "load",
     "local_cluster",
+    "published",
+    "unpublish",
 ]
 
 # Loaded on first use, so that a restarted worker is back without importing scikit-learn.
@@ -38,6 +43,10 @@ _HOMES = {
     "KNeighborsRegressor": "estimators.regressor",
     "NearestNeighbors": "estimators.nearest",
     "local_cluster": "cluster.launch",
+    "attach": "service",
+    "load": "service",
+    "published": "service",
+    "unpublish": "service",
 }
 
 

@@ -17,6 +17,7 @@ from mgknn.inputs import dataset, partitions
 from mgknn.inputs.dataset import Description
 from mgknn.inputs.matrices import as_matrix, check_has_rows, in_gpu_memory
 from mgknn.inputs.targets import TargetKind
+from mgknn.kept import Kept
 from mgknn.local import LocalShards, compute_here
 from mgknn.queries import Output, Question
 from mgknn.search import devices
@@ -33,7 +34,7 @@ def _check_count(value: object, name: str) -> int:
     return int(value)
 
 
-class Index:
+class Index(Kept):
     """Rows prepared for exact nearest-neighbour search. Make one with `Index.build`.
 
     Examples

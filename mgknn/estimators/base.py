@@ -13,6 +13,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from mgknn.arrays import Array
+from mgknn.estimators.kept import KeptEstimator
 from mgknn.index import Index
 from mgknn.inputs.partitions import is_lazy
 from mgknn.inputs.targets import TargetKind
@@ -40,7 +41,7 @@ _SHARED_PARAMETERS = """algorithm, leaf_size, n_jobs
         Seconds that one call may take. Stalls are caught regardless."""
 
 
-class NeighborsBase(BaseEstimator):
+class NeighborsBase(KeptEstimator, BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "n_neighbors": [Interval(Integral, 1, None, closed="left"), None],
         "algorithm": [StrOptions({"auto", "ball_tree", "kd_tree", "brute"})],
