@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,19 @@ from distributed import WorkerPlugin
 from mgknn.arrays import Array, to_host
 from mgknn.cluster import calls, dask_api, warden
 from mgknn.cluster.calls import Line
-from mgknn.cluster.coordinator import Coordinator
+from mgknn.cluster.coordinator import Coordinator, Query
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.lanes import Lanes
 from mgknn.cluster.ledger import Ledger
 from mgknn.cluster.messages import Orders, Report, Spec
+from mgknn.cluster.meter import Meter
 from mgknn.cluster.spool import Spool
 from mgknn.cluster.store import Store
 from mgknn.search.block import Block
+from mgknn.search.pace import Pace
 from mgknn.settings import Limits
+from mgknn.storage.draft import Draft
+from mgknn.storage.shardfiles import SavedShard
 
 NAME = "mgknn"
 
@@ -48,9 +53,11 @@ class Agent(WorkerPlugin):
         self._files = Spool(self.folder)
         self._store = Store(worker, self._files, self._lanes)
         self._coordinator = Coordinator(worker, self._store, self._files, self._lanes)
+        self._meter, self._one_save = Meter(), asyncio.Lock()
         self.transition()
         work: dict[str, Any] = {
-            "coordinate": self._coordinator.coordinate,
+            "coordinate": self._coordinate,
+            "save": self._save,
             "read": self._read,
             "write": self._write,
             **self._coordinator.handlers,
@@ -80,12 +87,36 @@ class Agent(WorkerPlugin):
         # Orders that were held up on the way may no longer be safe.
         if time.monotonic() - stamp < limits.stall:
             self._store.obey(orders, limits)
-        if self._lanes.idle:
-            # Someone else's kernel can ruin the context too.
-            check = self._lanes.run("check", lambda _: self._lanes.check_context())
-            self._check = asyncio.ensure_future(check)
+        if self._lanes.idle or self._meter.reading_is_due():
+            self._check = asyncio.ensure_future(self._lanes.run("check", self._check_gpu))
             self._check.add_done_callback(calls.abandon)
-        return self._store.report(self._trouble())
+        usage = self._meter.usage(self._store.answered())
+        return replace(self._store.report(self._trouble()), usage=usage)
+
+    def _check_gpu(self, pace: Pace) -> None:
+        # Someone else's kernel can ruin the context too.
+        if not self._lanes.check_context():
+            self._meter.read_gpu_memory()
+
+    async def _coordinate(self, query: Query, *rest: Any) -> Any:
+        began = time.monotonic()
+        found = await self._coordinator.coordinate(query, *rest)
+        self._meter.count(len(query.queries), time.monotonic() - began)
+        return found
+
+    async def _save(self, spec: Spec, shard: int, draft: Draft) -> list[SavedShard] | OSError:
+        """A full disk is no fault of this worker's, so it is an answer and is not retried."""
+
+        def save(pace: Pace) -> list[SavedShard] | OSError:
+            block = self._files.open(spec, shard, pace)
+            try:
+                return draft.write([block], spec.span(shard)[0], pace)
+            except OSError as error:
+                return error
+
+        # One at a time leaves a lane for searches.
+        async with self._one_save:
+            return await self._lanes.run("save", save)
 
     async def _read(self, spec: Spec, shard: int, rows: slice) -> Block:
         block = (await self._store.loaded(spec, shard)).searcher.block[rows]

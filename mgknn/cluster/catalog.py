@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from distributed import SchedulerPlugin
 
-from mgknn.cluster import calls, dask_api
+from mgknn.cluster import calls, checkup, dask_api, prometheus
 from mgknn.cluster.calls import Line
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.messages import Route, Spec
+from mgknn.cluster.names import Names
 from mgknn.cluster.roster import Entry, Roster
 from mgknn.cluster.watchdog import POLL, Watchdog
 from mgknn.settings import Limits
 from mgknn.shards import CLOSED
+from mgknn.storage.contents import Excerpt
 
 NAME = "mgknn"
 RELEASE = "mgknn-release"
+#: The owner of the indexes that the scheduler loads for itself.
+SCHEDULER = ""
 
 
 def lease_key(index: str) -> str:
@@ -41,14 +45,19 @@ class Readiness:
 
 
 class Catalog(SchedulerPlugin):
-    def start(self, scheduler: Any) -> None:  # type: ignore[override]
+    async def start(self, scheduler: Any) -> None:
+        if hasattr(self, "_scheduler"):  # Dask starts a plugin again if a preload added it.
+            return
         self._scheduler, self._roster = scheduler, Roster()
         self._watchdog = Watchdog(scheduler, self._roster)
         self._one_suspect = asyncio.Lock()
         offered: list[Any] = [self.reserve, self.define, self.ready, self.outage, self.route]
-        offered += [self.relay, self.status, self.drop, self.leave]
+        offered += [self.relay, self.status, self.drop, self.leave, self.saved, self.examine]
+        self.names = names = Names(scheduler, self._roster, self._fresh_reports)
+        offered += [names.publish, names.unpublish, names.published, names.hold, names.overview]
+        self._exporter = prometheus.export(scheduler, self._roster, self._watchdog.counts)
         dask_api.add_handlers(scheduler, calls.handlers({f.__name__: f for f in offered}))
-        dask_api.add_stream_handler(scheduler, RELEASE, self._release)
+        dask_api.add_stream_handler(scheduler, RELEASE, self.release)
         dask_api.surround_retirement(scheduler, self.leave, self._stay)
         dask_api.spare_restarting_workers(scheduler)
         for address in scheduler.workers:
@@ -58,6 +67,7 @@ class Catalog(SchedulerPlugin):
     async def before_close(self) -> None:
         self._housekeeping.cancel()
         self._watchdog.close()
+        self._exporter.close()
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
         self._watchdog.joined(worker)
@@ -66,24 +76,34 @@ class Catalog(SchedulerPlugin):
         self._watchdog.left(worker)
 
     def remove_client(self, scheduler: Any, client: str) -> None:
-        self._forget([i for i, entry in self._roster.entries.items() if entry.owner == client])
+        for entry in self._roster.entries.values():
+            entry.holds = {hold: whose for hold, whose in entry.holds.items() if whose != client}
+        self._disown([i for i, entry in self._roster.entries.items() if entry.owner == client])
+
+    def _disown(self, indexes: list[str]) -> None:
+        """One that has been published stays until it has no name and no caller."""
+        entries = self._roster.entries
+        for index in indexes:
+            self.release(index, grace=0.0)
+        self._forget([index for index in indexes if index in entries and not entries[index].shared])
 
     def _forget(self, indexes: list[str]) -> None:
         for index in indexes:
             self._roster.entries.pop(index, None)
         self._watchdog.replan(wake=bool(indexes))
 
-    def _release(self, index: str, grace: float, **_: Any) -> None:
-        if entry := self._roster.entries.get(index):
-            entry.expires = time.monotonic() + grace
+    def release(self, index: str, grace: float, hold: str | None = None, **_: Any) -> None:
+        """The owner lets go of `index`, or else an attached caller of its `hold`."""
+        for key, entry in self._roster.entries.items():
+            if (entry.holds.pop(hold, None) and entry.expires) if hold else key == index:
+                entry.expires = max(entry.expires or 0, time.monotonic() + grace)
 
     async def _keep_house(self) -> None:
         while True:
             await asyncio.sleep(self._watchdog.limits.tick)
             with suppress(ValueError):  # A bad setting is reported to the next fit.
                 self._watchdog.limits = Limits.current()
-            now, entries = time.monotonic(), self._roster.entries.items()
-            released = [index for index, entry in entries if entry.expires and entry.expires < now]
+            released = self._roster.expired(time.monotonic())
             self._forget(
                 [index for index in released if lease_key(index) not in self._scheduler.tasks]
             )
@@ -112,7 +132,7 @@ class Catalog(SchedulerPlugin):
             self._watchdog.limits = Limits.current()
         except ValueError as error:
             raise Fault(Kind.REFUSED, detail=f"On the scheduler: {error}") from None
-        if owner not in self._scheduler.clients:
+        if owner != SCHEDULER and owner not in self._scheduler.clients:
             raise Fault(Kind.REFUSED, detail="The client is no longer connected to the scheduler.")
         self._roster.entries[index] = Entry(owner, limits.kill)
         seats = self._roster.seats.values()
@@ -129,9 +149,31 @@ class Catalog(SchedulerPlugin):
         faults = [seat.trouble for seat in self._roster.seats.values()]
         return faults[0] if faults and all(f and f.kind is Kind.RAISED for f in faults) else None
 
-    async def define(self, spec: Spec) -> None:
-        self._entry(spec.id).spec = spec
+    async def define(self, spec: Spec, origin: Sequence[Excerpt] = ()) -> None:
+        """With an `origin`, the workers read the shards from files."""
+        entry = self._entry(spec.id)
+        entry.spec, entry.origin = spec, origin
         self._watchdog.replan()
+
+    async def saved(self, index: str, origin: Sequence[Excerpt]) -> None:
+        """The index has been saved over the files that it came from."""
+        entry = self._entry(index)
+        entry.origin, entry.unreadable = origin, {}
+        self._watchdog.replan()
+
+    async def examine(self, limits: Limits) -> dict[str, checkup.Findings | Fault]:
+        """For ``mgknn doctor``: what each worker finds, or why it does not say."""
+
+        async def one(address: str) -> Any:
+            try:
+                line = Line(self._scheduler, address, limits, silence=limits.recovery)
+                return await line.run(checkup.examine_in_thread)
+            except Fault as fault:
+                return fault
+
+        workers = sorted(self._scheduler.workers)
+        found = await calls.together([checkup.versions_only(), *map(one, workers)])
+        return dict(zip(["scheduler", *workers], found, strict=True))
 
     async def outage(self) -> tuple[bool, Fault | None]:
         """Whether any worker is up, and the trouble of one that is not."""
@@ -141,7 +183,7 @@ class Catalog(SchedulerPlugin):
     async def ready(self, index: str, limits: Limits) -> Readiness:
         """Wait until the workers that are up have made their copies and loaded their shards."""
         await self._fresh_reports(limits.recovery)
-        roster, seats = self._roster, self._roster.seats.values()
+        roster, seats, staffed = self._roster, self._roster.seats.values(), time.monotonic()
         while True:
             entry = self._entry(index)
             faults = [fault for _, fault in entry.barred.values()]
@@ -149,9 +191,16 @@ class Catalog(SchedulerPlugin):
             if refusals or (faults and not any(entry.placement)):
                 return Readiness(fault=(refusals or faults)[0])
             shards = range(len(entry.placement))
-            if missing := tuple(shard for shard in shards if not roster.holders((index, shard))):
+            missing = tuple(shard for shard in shards if not roster.holders((index, shard)))
+            if missing and not entry.origin:
                 return Readiness(missing)
-            if not any(seat.up and index in roster.orders(seat).building for seat in seats):
+            if not missing or entry.readers:
+                staffed = time.monotonic()
+            elif entry.unreadable:
+                return Readiness(fault=next(iter(entry.unreadable.values()))[1])
+            elif time.monotonic() - staffed > limits.recovery:
+                return Readiness(fault=Fault(Kind.UNREACHABLE))
+            if not (missing or any(s.up and index in roster.orders(s).building for s in seats)):
                 entry.ready = True
                 notes = ((seat.address, seat.report.warnings.get(index)) for seat in seats)
                 return Readiness(warnings=tuple(f"Worker {w}: {note}" for w, note in notes if note))
@@ -182,9 +231,11 @@ class Catalog(SchedulerPlugin):
         return self._roster.status(index)
 
     async def drop(self, index: str) -> None:
-        """Returns once the workers that are up have freed it."""
+        """Returns once the workers that are up have freed it, unless it has been published."""
         await self._fresh_reports(1)
-        self._forget([index])
+        self._disown([index])
+        if index in self._roster.entries:
+            return
         seats = self._roster.seats.values()
         await self._until(
             lambda: not any(seat.up and index in seat.report.indexes for seat in seats),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
+import dask.config
 from distributed import Client, get_client
 
 from mgknn.errors import ClusterError
@@ -38,11 +39,23 @@ def resolve(client: Any, *, use_current: bool = False) -> Client | None:
 def _connected(address: str) -> Client:
     with _lock:
         if address not in _by_address or _by_address[address].status != "running":
-            try:
-                seconds = Limits.current().stall
-                _by_address[address] = Client(address, set_as_default=False, timeout=seconds)
-            except OSError as error:
-                raise ClusterError(
-                    f"No scheduler answered at {address}. Check the address, and that it is up."
-                ) from error
+            _by_address[address] = connect(address)
         return _by_address[address]
+
+
+def connect(address: str) -> Client:
+    """A new client, which the caller closes."""
+    secure = address.startswith("tls://")
+    if secure and not dask.config.get("distributed.comm.tls.client.cert"):
+        raise ClusterError(
+            f"{address} needs a client certificate, and Dask's settings have none. Set "
+            "DASK_CONFIG to the cluster's client.yaml, or pass a Client with its security."
+        )
+    try:
+        return Client(address, set_as_default=False, timeout=Limits.current().stall)
+    except OSError as error:
+        also = "it knows this client's certificate" if secure else "it does not want tls://"
+        raise ClusterError(
+            f"No scheduler answered at {address}. Check the address, that it is up, and that "
+            f"{also}."
+        ) from error

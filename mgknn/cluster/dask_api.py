@@ -103,6 +103,13 @@ def work_directory(node: Any) -> Any:
     return node._workspace.new_work_dir(prefix="mgknn-")
 
 
+def is_being_scraped(scheduler: Any) -> bool:
+    """Whether a ``/metrics`` request is for `scheduler`; those in one process share a registry."""
+    from distributed.http.scheduler.prometheus.core import PrometheusHandler
+
+    return any(each.server is scheduler for each in PrometheusHandler._collectors or ())
+
+
 def running_tasks(worker: Any) -> int:
     return len(worker.state.executing) + len(worker.state.long_running)
 

@@ -1,4 +1,4 @@
-"""The owner's handle on an index that lives on a cluster."""
+"""A handle on an index that lives on a cluster."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import asyncio
 import time
 import uuid
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,7 @@ from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
 from mgknn.search.pace import Pace
 from mgknn.settings import Limits
+from mgknn.storage.contents import Excerpt
 
 #: Seconds that a dropped index is kept, for a graph on its way from another client.
 _GRACE = 2.0
@@ -33,11 +35,18 @@ class RemoteShards:
         # First, since a scheduler without the catalog would hang up on a release.
         self.link.run(self.link.install(), deadline)
 
-    def define(self, spec: Spec, deadline: Deadline) -> None:
-        self.ask("define", spec, deadline=deadline)
+    def define(self, spec: Spec, deadline: Deadline, origin: Sequence[Excerpt] = ()) -> None:
+        self.ask("define", spec, origin, deadline=deadline)
+        self.refer_to(spec)
+        self.release_with_rows()
+
+    def refer_to(self, spec: Spec) -> None:
+        self.id, self.spec = spec.id, spec
         self.rows = RemoteRows(spec, self.link.scheduler, self.link.limits, self.link)
-        # Lazy results in this process refer to the rows too.
-        weakref.finalize(self.rows, _release, self.client, self.id).atexit = False
+
+    def release_with_rows(self, hold: str | None = None) -> None:
+        """Not with this handle, since lazy results in this process refer to the rows too."""
+        weakref.finalize(self.rows, _release, self.client, self.id, _GRACE, hold).atexit = False
 
     def ask(self, op: str, *arguments: object, deadline: Deadline) -> Any:
         return self.link.run(self.link.ask(op, *arguments), deadline)
@@ -85,9 +94,14 @@ class RemoteShards:
             drop = self.link.ask("drop", self.id, silence=self.link.limits.stall)
             self.link.run(drop, Deadline(None))
 
-    def abandon(self) -> None:
-        """Have a failed fit's shards freed, without waiting."""
-        _release(self.client, self.id, grace=0.0)
+    def abandon(self, hold: str | None = None) -> None:
+        """Have a failed fit's shards freed, or give up a hold, without waiting."""
+        _release(self.client, self.id, 0.0, hold)
+
+
+def ask_catalog(client: Client, op: str, *arguments: object) -> Any:
+    """About no index in particular."""
+    return RemoteShards(client, Deadline(None)).ask(op, *arguments, deadline=Deadline(None))
 
 
 def no_workers(limits: Limits) -> str:
@@ -97,6 +111,6 @@ def no_workers(limits: Limits) -> str:
     )
 
 
-def _release(client: Client, index: str, grace: float = _GRACE) -> None:
+def _release(client: Client, index: str, grace: float, hold: str | None = None) -> None:
     with suppress(Exception):  # The client can close at any moment, and that frees the index too.
-        dask_api.send_on_stream(client, catalog.RELEASE, index=index, grace=grace)
+        dask_api.send_on_stream(client, catalog.RELEASE, index=index, grace=grace, hold=hold)

@@ -57,42 +57,27 @@ class Fit:
         )
 
     def _load(self, shards: RemoteShards, X: Any, y: Any, kind: TargetKind | None) -> Description:
-        deadline, limits = self._deadline, shards.link.limits
+        deadline = self._deadline
         # Data in memory is checked before any wait for workers.
         lazy_X, lazy_y = partitions.is_lazy(X), kind is not None and partitions.is_lazy(y)
         source = None if lazy_X or lazy_y else self._from_memory(shards, X, y, kind)
-        n_workers = shards.ask("reserve", shards.id, self._client.id, limits, deadline=deadline)
-        if isinstance(n_workers, Readiness):
-            raise _error(n_workers, limits)
+        n_workers = reserve(shards, deadline)
         if lazy_X:
             source = self._from_workers(shards, X, y, kind)
         described, send = source or self._from_memory(
             shards, X, shards.compute([y], deadline)[0], kind
         )
-        spec = self._spec(shards.id, described, n_workers)
+        spec = plan(shards.id, self._metric, described, self._device, self._replicas, n_workers)
         shards.define(spec, deadline)
         missing: Sequence[int] = range(spec.n_shards)
         for _ in range(_ROUNDS):
             send(spec, missing)
-            state: Readiness = shards.ask("ready", shards.id, limits, deadline=deadline)
-            if state.fault:
-                raise _error(state, limits)
-            if not (missing := state.missing):
-                for warning in state.warnings:
-                    warnings.warn(warning, RuntimeWarning, stacklevel=2)
+            if not (missing := await_shards(shards, deadline)):
                 return described
         raise WorkerCrashError(
             f"The workers that took shards {', '.join(map(str, missing))} failed {_ROUNDS} times "
             "during the fit. See their logs for the cause, and their memory limits."
         )
-
-    def _spec(self, index: str, described: Description, n_workers: int) -> Spec:
-        rows, targets = Column((described.width,), described.dtype), described.targets
-        payload = {} if targets is None else {TARGET: Column(targets.shape, targets.dtype)}
-        each = math.ceil(described.n_rows * rows.nbytes / n_workers / settings.size("shard-size"))
-        n_shards = min(described.n_rows, n_workers * max(LEAST_SHARDS_A_WORKER, each))
-        placement = self._replicas, described.n_rows, n_shards
-        return Spec(index, self._metric, self._device, *placement, rows, payload)
 
     def _from_memory(
         self, shards: RemoteShards, X: Any, y: Any, kind: TargetKind | None
@@ -143,7 +128,36 @@ def _store(job: _Job, shard: int, xs: list[Array], ys: list[Array]) -> None:
     job.rows.store({shard: partitions.assemble(job.described, xs, ys)}, Deadline(None))
 
 
-def _error(state: Readiness, limits: settings.Limits) -> Exception:
+def plan(
+    index: str, metric: Metric, described: Description, device: str, replicas: int, n_workers: int
+) -> Spec:
+    rows, targets = Column((described.width,), described.dtype), described.targets
+    payload = {} if targets is None else {TARGET: Column(targets.shape, targets.dtype)}
+    each = math.ceil(described.n_rows * rows.nbytes / n_workers / settings.size("shard-size"))
+    n_shards = min(described.n_rows, n_workers * max(LEAST_SHARDS_A_WORKER, each))
+    return Spec(index, metric, device, replicas, described.n_rows, n_shards, rows, payload)
+
+
+def reserve(shards: RemoteShards, deadline: Deadline) -> int:
+    """Wait for workers, and count them."""
+    limits = shards.link.limits
+    n_workers = shards.ask("reserve", shards.id, shards.client.id, limits, deadline=deadline)
+    if isinstance(n_workers, Readiness):
+        raise failure(n_workers, limits)
+    return int(n_workers)
+
+
+def await_shards(shards: RemoteShards, deadline: Deadline) -> tuple[int, ...]:
+    """Wait until the index is in place, or return the shards that have to be sent again."""
+    state: Readiness = shards.ask("ready", shards.id, shards.link.limits, deadline=deadline)
+    if state.fault:
+        raise failure(state, shards.link.limits)
+    for warning in state.warnings:
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    return state.missing
+
+
+def failure(state: Readiness, limits: settings.Limits) -> Exception:
     fault = state.fault
     if fault is None or fault.kind is Kind.UNREACHABLE:
         return ClusterError(no_workers(limits))

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from mgknn.cluster.faults import Fault
+from mgknn.cluster.meter import Usage
 from mgknn.search.metrics import Metric
+from mgknn.storage.contents import Excerpt
 
 #: Most bytes of rows, queries or results in one message, so that none takes long to arrive.
 MESSAGE_BYTES = 2**25
@@ -42,6 +44,8 @@ class Spec:
     n_shards: int
     rows: Column
     payload: Mapping[str, Column]
+    #: The saved index or data that it was loaded from, if any.
+    origin: str = ""
 
     def span(self, shard: int) -> tuple[int, int]:
         """A shard's first position and the one after its last. Sizes differ by one at most."""
@@ -74,6 +78,8 @@ class Orders:
 
     #: Shards to copy, each with the workers that have it.
     fetch: Mapping[ShardKey, tuple[str, ...]] = field(default_factory=dict)
+    #: Shards to read from files.
+    restore: Mapping[ShardKey, Excerpt] = field(default_factory=dict)
     #: Shards to load onto the device, and to unload from it.
     serve: frozenset[ShardKey] = frozenset()
     rest: frozenset[ShardKey] = frozenset()
@@ -85,7 +91,7 @@ class Orders:
     @property
     def building(self) -> set[str]:
         """The indexes that the worker has work to do for."""
-        return {index for index, _ in (*self.fetch, *self.serve)}
+        return {index for index, _ in (*self.fetch, *self.restore, *self.serve)}
 
 
 @dataclass(frozen=True)
@@ -106,3 +112,4 @@ class Report:
     devices: Mapping[str, str] = field(default_factory=dict)
     warnings: Mapping[str, str] = field(default_factory=dict)
     answered: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)

@@ -41,6 +41,11 @@ def place(
     return tuple(map(tuple, placed))
 
 
+def outgrown(n_shards: int, cut_for: int, n_workers: int) -> bool:
+    """Whether more workers have come than an index was cut for, and share it badly."""
+    return n_workers > cut_for and n_shards % n_workers > 0 and n_shards < 4 * n_workers
+
+
 def _spreads(seat: str, others: Sequence[str], hosts: Mapping[str, str]) -> bool:
     """Whether `seat` is on a new host, or no new host is to be had."""
     used = {hosts[other] for other in others}

@@ -78,9 +78,12 @@ def decide(
     gone = [shard for shard in stranded if shard in missing]
     if any_worker and gone and (out_of_time or max(missing[s] for s in gone) >= limits.recovery):
         rows = ", ".join(f"{start} to {stop - 1}" for start, stop in map(spec.span, gone))
+        advice = "Fit again, with more replicas if workers often leave."
+        if spec.origin:
+            advice = f"Reloading from {spec.origin} failed; the index's status() says why."
         return DataLostError(
             f"Every copy of rows {rows} (shards {', '.join(map(str, gone))}) is gone with the "
-            "workers that held it. Fit again, with more replicas if workers often leave."
+            f"workers that held it. {advice}"
         )
     if out_of_time:
         what = f"shards {', '.join(map(str, stranded))}" if stranded else "the request"

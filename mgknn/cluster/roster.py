@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,10 @@ from mgknn.cluster.faults import Fault
 from mgknn.cluster.messages import Orders, Report, Route, ShardKey, Spec
 from mgknn.cluster.placement import Placement, place
 from mgknn.settings import Limits
+from mgknn.storage.contents import Excerpt, Header
+
+#: Shards that a worker is told to read from files at once, which keeps its orders short.
+_RESTORES = 2
 
 
 @dataclass(eq=False)
@@ -59,13 +64,42 @@ class Entry:
     #: When it goes, once the owner has let go and no task refers to it.
     expires: float | None = None
     events: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=100))
+    #: Whether it has ever been published, so that others may be using it.
+    shared: bool = False
+    #: Attached handles' calls and lazy results, each with its client.
+    holds: dict[str, str] = field(default_factory=dict)
+    #: For each shard, where in files it can be read; and who is to read those that nobody has.
+    origin: Sequence[Excerpt] = ()
+    readers: dict[int, str] = field(default_factory=dict)
+    #: Seats that failed to read them: until when they are passed over, and why.
+    unreadable: dict[str, tuple[float, Fault]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Publication:
+    index: str
+    header: Header
+    #: Differs each time, since one index can be published again with other parameters.
+    edition: str
 
 
 class Roster:
     def __init__(self) -> None:
         self.seats: dict[str, Seat] = {}
         self.entries: dict[str, Entry] = {}
+        self.published: dict[str, Publication] = {}
+        #: Names that the scheduler is to serve but cannot yet, and why.
+        self.awaited: dict[str, str] = {}
         self._holders: dict[ShardKey, list[Seat]] = {}
+
+    def expired(self, now: float) -> list[str]:
+        """The indexes that have no owner, name or attached caller any more."""
+        named = {publication.index for publication in self.published.values()}
+        return [
+            index
+            for index, entry in self.entries.items()
+            if entry.expires and entry.expires < now and not entry.holds and index not in named
+        ]
 
     def seat_at(self, address: str) -> Seat | None:
         """By its worker's address or its nanny's."""
@@ -99,17 +133,37 @@ class Roster:
             have = [{seat.key for seat in seats} for seats in copies]
             previous = entry.placement or tuple(() for _ in copies)
             entry.placement = place(previous, hosts, have, entry.spec.replicas)
+            entry.readers = self._readers(entry, copies, list(hosts), now) if entry.origin else {}
             entry.missing_since = {
                 shard: entry.missing_since.get(shard, now)
                 for shard, seats in enumerate(copies)
                 if not any(seat.address for seat in seats)
+                and (shard not in entry.readers or entry.unreadable)
             }
+
+    def _readers(
+        self, entry: Entry, copies: list[list[Seat]], members: list[str], now: float
+    ) -> dict[int, str]:
+        """For each shard with no copy in reach, the seat to read it: a planned one if possible."""
+        lacking = [shard for shard, seats in enumerate(copies) if not any(s.up for s in seats)]
+        if not lacking:
+            entry.unreadable.clear()
+        failed = {key for key, (until, _) in entry.unreadable.items() if until > now}
+        able = [key for key in members if self.seats[key].up and key not in failed]
+        return {
+            shard: next((k for k in entry.placement[shard] if k in able), able[shard % len(able)])
+            for shard in lacking
+            if able
+        }
 
     def orders(self, seat: Seat) -> Orders:
         report = seat.report
         fetch: dict[ShardKey, tuple[str, ...]] = {}
+        restore: dict[ShardKey, Excerpt] = {}
         serve, rest, drop = set(), set(), set()
         for index, entry in self.entries.items():
+            to_read = [shard for shard, reader in entry.readers.items() if reader == seat.key]
+            restore |= {(index, shard): entry.origin[shard] for shard in to_read[:_RESTORES]}
             for shard, seats in enumerate(entry.placement):
                 key = index, shard
                 if key not in report.held:
@@ -124,9 +178,11 @@ class Roster:
                         drop.add(key)
                     elif key in report.serving:
                         rest.add(key)
-        specs = {index: spec for index, _ in (*fetch, *serve) if (spec := self.entries[index].spec)}
+        keys = (*fetch, *restore, *serve)
+        specs = {index: spec for index, _ in keys if (spec := self.entries[index].spec)}
         forget = report.indexes.difference(self.entries)
-        return Orders(fetch, frozenset(serve), frozenset(rest), frozenset(drop), forget, specs)
+        changes = frozenset(serve), frozenset(rest), frozenset(drop)
+        return Orders(fetch, restore, *changes, forget, specs)
 
     @staticmethod
     def _serves(seat: Seat, key: ShardKey) -> bool:
@@ -159,6 +215,13 @@ class Roster:
                 return True
         return False
 
+    def copies_missing(self, index: str) -> int:
+        """Against ``replicas``, capped by the workers that there are."""
+        spec = self.entries[index].spec
+        assert spec is not None
+        wanted = max(1, min(spec.replicas, sum(not seat.leaving for seat in self.seats.values())))
+        return sum(max(0, wanted - len(self.holders((index, s)))) for s in range(spec.n_shards))
+
     def status(self, index: str) -> dict[str, Any]:
         entry, shards = self.entries[index], []
         assert entry.spec is not None
@@ -176,8 +239,7 @@ class Roster:
             }
             for seat in self.seats.values()
         }
-        wanted = min(entry.spec.replicas, sum(not seat.leaving for seat in self.seats.values()))
-        whole = all(len(shard["copies"]) >= wanted and shard["serving"] for shard in shards)
+        whole = not self.copies_missing(index) and all(shard["serving"] for shard in shards)
         answers = all(shard["copies"] for shard in shards)
         state = "unavailable" if not answers else "ok" if whole else "degraded"
         return {"state": state, "shards": shards, "workers": workers, "events": list(entry.events)}

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import os
 import shutil
+import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,11 +57,16 @@ def pieces(block: Block) -> Iterator[Array]:
 def _intact(path: Path, size: int, pace: Pace) -> bool:
     if path.stat().st_size != size:
         return False
-    data, checksum = np.memmap(path, np.uint8, "r"), 0
-    for start in range(0, size - 4, 2**24):
-        checksum = zlib.crc32(data[start : min(start + 2**24, size - 4)].data, checksum)
+    data = np.memmap(path, np.uint8, "r")
+    return _checksum(data[:-4], pace) == data[-4:].tobytes()
+
+
+def _checksum(data: Array, pace: Pace) -> bytes:
+    checksum = 0
+    for start in range(0, len(data), 2**24):
+        checksum = zlib.crc32(data[start : start + 2**24].data, checksum)
         pace.step()
-    return checksum == int.from_bytes(data[-4:].tobytes(), "little")
+    return checksum.to_bytes(4, "little")
 
 
 class Spool:
@@ -99,6 +105,25 @@ class Spool:
         except BaseException:
             path.unlink(missing_ok=True)
             raise
+
+    def assemble(self, spec: Spec, shard: int, blocks: Iterable[Block], pace: Pace) -> None:
+        """Make the shard's copy from its successive rows."""
+        path = self._path((spec.id, shard), uuid.uuid4().hex)
+        *offsets, end = (offset for offset, _ in _extents(spec, shard))
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with path.open("wb") as file:
+                for block in blocks:
+                    for column, array in enumerate(block.arrays):
+                        file.seek(offsets[column])
+                        offsets[column] += file.write(np.ascontiguousarray(array).data)
+                file.truncate(end)
+            checksum = _checksum(np.memmap(path, np.uint8, "r"), pace)
+            with path.open("ab") as file:
+                file.write(checksum)
+            path.replace(self._path((spec.id, shard)))
+        finally:
+            path.unlink(missing_ok=True)
 
     def discard(self, key: ShardKey, transfer: str = "") -> None:
         self._path(key, transfer).unlink(missing_ok=True)

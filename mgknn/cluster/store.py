@@ -21,6 +21,10 @@ from mgknn.search.devices import Device
 from mgknn.search.pace import Pace
 from mgknn.search.searcher import Searcher, open_searcher
 from mgknn.settings import Limits
+from mgknn.storage.contents import Excerpt
+
+#: The phase in which a shard is read from files.
+RESTORE = "restore"
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Store:
         self._tasks: dict[tuple[str, ShardKey], asyncio.Task[Any]] = {}
         self._failures: dict[str, Fault] = {}
         self._one_transfer = asyncio.Lock()
+        self._answered_by_unloaded: Counter[str] = Counter()
 
     async def loaded(self, spec: Spec, shard: int) -> Loaded:
         """A spare copy is loaded when a query first asks for it."""
@@ -82,6 +87,12 @@ class Store:
         finally:
             self._files.discard((spec.id, shard), transfer)
 
+    async def _restore(self, spec: Spec, shard: int, excerpt: Excerpt) -> None:
+        async with self._one_transfer:
+            await self._lanes.run(
+                RESTORE, lambda pace: self._files.assemble(spec, shard, excerpt.blocks(pace), pace)
+            )
+
     async def _delete(self, index: str, shard: int | None) -> None:
         def delete(pace: Pace) -> None:
             with pace.slow_step():
@@ -110,8 +121,9 @@ class Store:
             self._start(what, key, work)
 
     def obey(self, orders: Orders, limits: Limits) -> None:
+        ordered: dict[str, Any] = {"fetch": orders.fetch, RESTORE: orders.restore}
         for what, key in list(self._tasks):
-            unwanted = what == "fetch" and key not in orders.fetch
+            unwanted = what in ordered and key not in ordered[what]
             if unwanted or (what != "drop" and (key in orders.drop or key[0] in orders.forget)):
                 self._tasks[what, key].cancel()
         # A spare copy that queries are using stays loaded, whatever the catalog believes.
@@ -119,7 +131,7 @@ class Store:
         for key in list(self._loaded):
             resting = key in orders.rest and self._loaded[key].used < idle_since
             if resting or key in orders.drop or key[0] in orders.forget:
-                del self._loaded[key]
+                self._answered_by_unloaded.update(dict(self._loaded.pop(key).searcher.answered))
             if resting:
                 self._ensure(
                     "drop", key, self._lanes.run("drop", lambda _: devices.release_memory())
@@ -128,10 +140,13 @@ class Store:
             self._ensure("drop", (index, -1), self._delete(index, None))
         for key in orders.drop:
             self._ensure("drop", key, self._delete(*key))
-        held = self._files.inventory()[1] if orders.fetch else frozenset()
+        held = self._files.inventory()[1] if orders.fetch or orders.restore else frozenset()
         for key in sorted(orders.fetch.keys() - held):
             source = orders.fetch[key][0]
             self._ensure("fetch", key, self._fetch(orders.specs[key[0]], key[1], source, limits))
+        for key in sorted(orders.restore.keys() - held):
+            work = self._restore(orders.specs[key[0]], key[1], orders.restore[key])
+            self._ensure(RESTORE, key, work)
         for key in sorted(orders.serve - self._loaded.keys()):
             self._ensure("load", key, self._load(orders.specs[key[0]], key[1]))
 
@@ -153,6 +168,11 @@ class Store:
             warnings={index: device.warning for index, device in used.items() if device.warning},
             answered=answered,
         )
+
+    def answered(self) -> Counter[str]:
+        """By screen, over every shard that has ever been loaded."""
+        counts = (Counter(dict(loaded.searcher.answered)) for loaded in self._loaded.values())
+        return sum(counts, self._answered_by_unloaded.copy())
 
     def close(self) -> None:
         for task in self._tasks.values():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +18,7 @@ from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.messages import Report
 from mgknn.cluster.retry import CRASH_BUDGET
 from mgknn.cluster.roster import Roster, Seat
+from mgknn.cluster.store import RESTORE
 from mgknn.settings import Limits
 
 logger = logging.getLogger("mgknn")
@@ -31,6 +33,8 @@ class Watchdog:
         self._watches: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._kills: list[tuple[float, str]] = []
         self.limits = Limits.current()
+        #: How often each action has been recorded.
+        self.counts: Counter[str] = Counter()
 
     def record(self, action: str, message: str, indexes: Iterable[str] | None = None) -> None:
         """One log line, one Dask event, and an entry in the status of the indexes it concerns."""
@@ -42,6 +46,7 @@ class Watchdog:
                 logging.INFO if action == "repair" else logging.WARNING, "mgknn: %s", message
             )
             self._scheduler.log_event("mgknn", event)
+            self.counts[action] += 1
         for entry in concerned:
             entry.events.append(event)
 
@@ -125,11 +130,12 @@ class Watchdog:
         before, seat.report, seat.asked = seat.report, report, asked
         for index, fault in report.failures.items():
             if fault.worker == seat.address and fault.kind in (Kind.RAISED, Kind.REFUSED):
-                self._bar(seat, index, fault)
+                (self._note_unreadable if fault.phase == RESTORE else self._bar)(seat, index, fault)
         for index, shard in sorted(report.held - before.held):
             entry = self._roster.entries.get(index)
             if entry and entry.ready and before.stamp:
-                self.record("repair", f"shard {shard} was copied to worker {seat.address}", [index])
+                how = "reloaded from its files on" if shard in entry.readers else "copied to"
+                self.record("repair", f"shard {shard} was {how} worker {seat.address}", [index])
         if report.failures or (before.held, before.serving) != (report.held, report.serving):
             self.replan()
         if not self._roster.orders(seat).building:
@@ -140,6 +146,13 @@ class Watchdog:
             entry.barred[seat.key] = time.monotonic() + self.limits.recovery, fault
             cause = fault.detail.strip().rpartition("\n")[2]
             self.record("bar", f"{fault.headline}, and is passed over for now. {cause}", [index])
+
+    def _note_unreadable(self, seat: Seat, index: str, fault: Fault) -> None:
+        """Unlike a bar, this leaves the seat its copies, and lets it take more from others."""
+        if entry := self._roster.entries.get(index):
+            entry.unreadable[seat.key] = time.monotonic() + self.limits.recovery, fault
+            cause = fault.detail.strip().rpartition("\n")[2]
+            self.record("bar", f"worker {seat.address} cannot read the files. {cause}", [index])
 
     def _note_health(self, seat: Seat, trouble: Fault | None, poisoned: bool) -> None:
         # A worker that has died is announced when Dask removes it, a moment from now.

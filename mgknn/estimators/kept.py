@@ -1,2 +1,72 @@
+"""Saving and publishing an estimator, which is its index, its class's name and its parameters."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from sklearn.utils.validation import check_is_fitted
+
+from mgknn.deadline import Deadline
+from mgknn.index import Index
+from mgknn.storage import values
+from mgknn.storage.contents import Header, Model
+
+#: Parameters that say where an estimator runs. Whoever loads or attaches it gives them anew.
+PLACE = ("client", "device", "replicas", "timeout")
+
+
 class KeptEstimator:
-    pass
+    index_: Index
+    timeout: float | None
+    get_params: Callable[..., dict[str, Any]]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted estimator to a folder, which `mgknn.load` opens on any cluster or none.
+
+        Parameters
+        ----------
+        path : path or fsspec URL
+            A new or empty folder, or a saved index, which stays whole until this one is.
+            On a cluster the workers write, so they must all see the folder under this path.
+        """
+        header = self._header()
+        self.index_._save(path, header, Deadline(self.timeout))
+
+    def publish(self, name: str) -> None:
+        """Keep the fitted estimator on its cluster under `name`, for any client to `mgknn.attach`.
+
+        It then outlives this object and this client, until `mgknn.unpublish`. It takes the place
+        of whatever had the name, in one step; calls under way finish on the old one.
+        """
+        header = self._header()
+        self.index_._publish(name, header, Deadline(self.timeout))
+
+    def _header(self) -> Header:
+        check_is_fitted(self, "index_")
+        kind = type(self)
+        if not kind.__module__.startswith("mgknn.estimators."):
+            raise TypeError(
+                f"{kind.__module__}.{kind.__name__} cannot be saved or published, as only a pickle "
+                "could hold a class that is not one of mgknn's own. Its index_ can be."
+            )
+        parameters: dict[str, Any] = {}
+        for name, value in self.get_params(deep=False).items():
+            try:
+                parameters |= {} if name in PLACE else {name: values.encode(value)}
+            except TypeError as error:
+                raise TypeError(
+                    f"The parameter {name} cannot be saved or published: {error}. Change it with "
+                    "set_params first, and change it back after loading."
+                ) from None
+        names = getattr(self, "feature_names_in_", None)
+        names = None if names is None else tuple(map(str, names))
+        return self.index_._header(Model(kind.__name__, parameters), names)
+
+    def _repr_mimebundle_(self, **keywords: Any) -> dict[str, Any]:
+        """scikit-learn's diagram, and below it the index."""
+        bundle: dict[str, Any] = super()._repr_mimebundle_(**keywords)  # type: ignore[misc]
+        if "text/html" in bundle and hasattr(self, "index_"):
+            bundle["text/html"] += self.index_._repr_html_()
+        return bundle

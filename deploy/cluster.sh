@@ -1,0 +1,190 @@
+#!/usr/bin/env bash
+# Start a Dask cluster for mgknn, with mutual TLS. See docs/operations.md.
+set -euo pipefail
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+PYTHON=${PYTHON:-python3}
+
+usage() {
+  cat <<'END'
+Usage:
+  cluster.sh certificates [--tls DIR]     make an authority, and a file for each role
+  cluster.sh all [OPTIONS]                a scheduler and workers on this host
+  cluster.sh scheduler [OPTIONS]          a scheduler only
+  cluster.sh workers ADDRESS [OPTIONS]    workers only, for the scheduler at ADDRESS
+
+Options:
+  --tls DIR              where the roles' files are [./tls]; "all" makes them if they are missing
+  --serve NAME=PATH      a saved index for the scheduler to serve; repeat it for more
+  --host HOST            the address to listen on [127.0.0.1; workers: the one facing the scheduler]
+  --port PORT            the scheduler's port [8786]
+  --metrics HOST:PORT    the scheduler's /metrics, which has no TLS [127.0.0.1:8787]
+  --cpu N                N CPU workers [one worker a GPU; with no GPU, 2 CPU workers]
+  --trusted-fabric KIND  nccl or ucx: faster, and not encrypted; read trusted-fabric.yaml first
+
+It runs until it is stopped, and starts again whatever exits. Set PYTHON to choose the interpreter.
+END
+}
+
+fail() {
+  echo "cluster.sh: $1" >&2
+  exit 2
+}
+
+# A role's file is Dask configuration with the certificates inside, so it can be copied anywhere.
+role_file() {
+  local role=$1 part
+  printf 'distributed:\n  comm:\n    tls:\n      ca-file: |\n'
+  sed 's/^/        /' ca.crt
+  # Every role can act as a client too, as the readiness probe does.
+  for part in $(printf '%s\n' "$role" client | uniq); do
+    printf '      %s:\n        cert: |\n' "$part"
+    sed 's/^/          /' "$role.crt"
+    printf '        key: |\n'
+    sed 's/^/          /' "$role.key"
+  done
+}
+
+certificates() (
+  command -v openssl >/dev/null || fail "making certificates needs openssl"
+  [ -z "$(ls -A "$tls" 2>/dev/null)" ] || fail "$tls is not empty; name a new folder with --tls"
+  umask 077
+  mkdir -p "$tls"
+  cd "$scratch"
+  printf '[req]\ndistinguished_name=name\n[name]\n' >openssl.cnf
+  printf '[ca]\nbasicConstraints=critical,CA:true\nkeyUsage=critical,keyCertSign\n' >>openssl.cnf
+  printf '[role]\nbasicConstraints=CA:false\nextendedKeyUsage=serverAuth,clientAuth\n' >>openssl.cnf
+  quietly() { "$@" 2>errors || fail "openssl failed: $(cat errors)"; }
+  for role in ca scheduler worker client; do
+    quietly openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out "$role.key"
+    request=(openssl req -new -config openssl.cnf -key "$role.key" -subj "/CN=mgknn $role")
+    if [ "$role" = ca ]; then
+      quietly "${request[@]}" -x509 -days 825 -extensions ca -out ca.crt
+      continue
+    fi
+    quietly "${request[@]}" -out "$role.csr"
+    quietly openssl x509 -req -in "$role.csr" -CA ca.crt -CAkey ca.key -CAcreateserial -days 825 \
+      -extfile openssl.cnf -extensions role -out "$role.crt"
+    role_file "$role" >"$tls/$role.yaml"
+  done
+  # Nobody can add a member later, since the authority's key is not kept.
+  rm -f ./*.key
+  echo "Made scheduler.yaml, worker.yaml and client.yaml in $tls. Keep them secret."
+)
+
+# Dask reads this folder first, so ~/.config/dask, DASK_CONFIG and DASK_* variables outrank it.
+settings_for() {
+  local folder=$scratch/$1
+  mkdir "$folder"
+  ln -s "$here/dask.yaml" "$folder/1.yaml"
+  [ -z "$fabric" ] || ln -s "$here/trusted-fabric.yaml" "$folder/2.yaml"
+  if [ "$protocol" = tls ]; then
+    [ -r "$tls/$1.yaml" ] || fail "cannot read $tls/$1.yaml; run 'cluster.sh certificates' first"
+    ln -s "$tls/$1.yaml" "$folder/3.yaml"
+  else
+    echo 'distributed: {comm: {require-encryption: false}}' >"$folder/3.yaml"
+  fi
+}
+
+# Nannies restart workers, but nothing in Dask restarts a scheduler, or a nanny that has lost one.
+keep_running() {
+  local role=$1 child=
+  shift
+  trap 'kill "$child" 2>/dev/null || true; wait; exit' TERM
+  while true; do
+    DASK_ROOT_CONFIG=$scratch/$role "$PYTHON" -m dask "$@" --protocol "$protocol" --no-dashboard &
+    child=$!
+    wait "$child" || true
+    echo "cluster.sh: 'dask $1' has exited, and is started again" >&2
+    sleep 1
+  done
+}
+
+scheduler() {
+  settings_for scheduler
+  if [ ${#served[@]} -gt 0 ]; then
+    DASK_MGKNN__SERVE=$("$PYTHON" -c 'import sys
+print(dict(pair.split("=", 1) for pair in sys.argv[1:]))' "${served[@]}")
+    export DASK_MGKNN__SERVE
+  fi
+  keep_running scheduler scheduler --preload mgknn.preload --host "${host:-127.0.0.1}" \
+    --port "$port" --dashboard-address "$metrics" &
+}
+
+workers() {
+  local launcher=(worker --nworkers "${cpu:-2}") gpus
+  settings_for worker
+  gpus=$("$PYTHON" -c 'from mgknn.search import devices; print(devices.gpu_count())')
+  if [ -z "$cpu" ] && [ "$gpus" != 0 ]; then
+    installed dask_cuda || fail "there is a GPU: install mgknn's cuda12 or cuda13 extra, or use --cpu"
+    launcher=(cuda worker)
+  else
+    export CUDA_VISIBLE_DEVICES=
+  fi
+  # Their HTTP servers cannot be turned off, and have no TLS.
+  keep_running worker "${launcher[@]}" "$address" ${host:+--host "$host"} \
+    --dashboard-address 127.0.0.1:0 --death-timeout 60 &
+}
+
+installed() {
+  "$PYTHON" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "$1"
+}
+
+stop() {
+  trap '' INT TERM HUP
+  # shellcheck disable=SC2046
+  kill $(jobs -p) 2>/dev/null || true
+  wait
+  rm -rf "$scratch"
+}
+
+command=${1:---help}
+shift || true
+tls=tls served=() address='' host='' port=8786 metrics=127.0.0.1:8787 cpu='' fabric=''
+case $command in
+  -h | --help) usage && exit ;;
+  certificates | all | scheduler) ;;
+  workers)
+    [[ ${1:-} == *://* ]] || fail "workers needs the scheduler's address, such as tls://head:8786"
+    address=$1
+    shift
+    ;;
+  *) fail "unknown command '$command'; see --help" ;;
+esac
+while [ $# -gt 0 ]; do
+  [[ $1 != -h && $1 != --help ]] || { usage && exit; }
+  [ $# -ge 2 ] || fail "$1 needs a value; see --help"
+  case $1 in
+    --tls) tls=$2 ;;
+    --serve) [[ $2 == ?*=?* ]] || fail "--serve takes NAME=PATH, not '$2'"; served+=("$2") ;;
+    --host) host=$2 ;;
+    --port) [[ $2 =~ ^[1-9][0-9]*$ ]] || fail "--port takes a number, not '$2'"; port=$2 ;;
+    --metrics) [[ $2 == ?*:?* ]] || fail "--metrics takes HOST:PORT, not '$2'"; metrics=$2 ;;
+    --cpu) [[ $2 =~ ^[1-9][0-9]*$ ]] || fail "--cpu takes a number of workers, not '$2'"; cpu=$2 ;;
+    --trusted-fabric) [[ $2 =~ ^(nccl|ucx)$ ]] || fail "the fabric is nccl or ucx"; fabric=$2 ;;
+    *) fail "unknown option '$1'; see --help" ;;
+  esac
+  shift 2
+done
+[[ $tls == /* ]] || tls=$PWD/$tls
+protocol=tls
+[ "$fabric" != ucx ] || protocol=ucx
+[[ ${address:-$protocol://} == $protocol://* ]] || fail "the address must begin with $protocol://"
+
+scratch=$(mktemp -d)
+trap stop EXIT
+trap 'exit 0' INT TERM HUP
+if [ "$command" = certificates ]; then
+  certificates
+  exit
+fi
+installed mgknn || fail "$PYTHON has no mgknn; install it, or set PYTHON"
+[ "$protocol" = tls ] || installed distributed_ucxx || fail "install mgknn's ucx12 or ucx13 extra"
+if [ "$command" = all ]; then
+  [ "$protocol" != tls ] || [ -e "$tls/scheduler.yaml" ] || certificates
+  address=$protocol://${host:-127.0.0.1}:$port
+  # Workers must tell the others an address, which "every interface" is not.
+  [ "$host" != 0.0.0.0 ] || fail "give --host one of this machine's addresses"
+fi
+[ "$command" = workers ] || scheduler
+[ "$command" = scheduler ] || workers
+wait

@@ -1,0 +1,71 @@
+# One host. From this folder:
+#   ./cluster.sh certificates
+#   OWNER=$(id -u) INDEX=/data/products.index NAME=products docker compose up --build
+name: mgknn
+
+x-common: &common
+  image: mgknn
+  pull_policy: never
+  # Compose mounts a secret with its owner and mode, and only the owner can read these.
+  user: ${OWNER:?set OWNER to the user id that owns ./tls, which should not be root}
+  init: true
+  restart: unless-stopped
+  stop_grace_period: 1m
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  environment:
+    # That id has no account in the image, and Dask asks for a name.
+    USER: mgknn
+  volumes:
+    - type: bind
+      source: ${INDEX:?set INDEX to the folder of a saved index}
+      target: /index
+      read_only: true
+    - type: volume
+      target: /tmp
+
+services:
+  scheduler:
+    <<: *common
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+      args:
+        EXTRAS: ${EXTRAS-cuda12}
+    command: [scheduler, --tls, /run/secrets, --host, 0.0.0.0, --serve, "${NAME:-index}=/index"]
+    secrets: [scheduler.yaml]
+    # Only the TLS port. Set LISTEN to one of the host's addresses to let other machines in.
+    ports: ["${LISTEN:-127.0.0.1}:8786:8786"]
+    healthcheck:
+      test:
+        - CMD
+        - env
+        - DASK_CONFIG=/run/secrets/scheduler.yaml
+        - mgknn
+        - status
+        - --scheduler=tls://127.0.0.1:8786
+      interval: 30s
+      timeout: 20s
+      start_period: 5m
+
+  # One container, in which dask-cuda starts a worker for each GPU.
+  workers:
+    <<: *common
+    command: [workers, "tls://scheduler:8786", --tls, /run/secrets]
+    secrets: [worker.yaml]
+    depends_on: [scheduler]
+    shm_size: 1gb
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
+
+secrets:
+  scheduler.yaml:
+    file: tls/scheduler.yaml
+  worker.yaml:
+    file: tls/worker.yaml

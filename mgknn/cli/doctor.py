@@ -1,0 +1,77 @@
+"""``mgknn doctor``: what is wrong here and on a cluster, and how to mend it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import click
+from distributed import Client
+
+from mgknn.arrays import Array
+from mgknn.cluster import checkup
+from mgknn.cluster.checkup import Finding, Findings
+from mgknn.cluster.faults import Fault, Kind
+from mgknn.cluster.handle import ask_catalog
+from mgknn.index import Index
+from mgknn.settings import Limits
+
+Section = tuple[str, list[Finding]]
+
+
+def report(sections: Iterator[Section]) -> int:
+    """Print each as it comes, and count the problems."""
+    problems = 0
+    for place, findings in sections:
+        click.echo(place)
+        for finding in findings:
+            click.echo(
+                f"  {'FAIL' if finding.fix else 'ok':4}  {finding.subject:8}  {finding.fact}"
+            )
+            if finding.fix:
+                click.echo(f"{'':18}Fix: {finding.fix}")
+                problems += 1
+    return problems
+
+
+def here() -> Iterator[Section]:
+    found = checkup.examine()
+    yield "This process", [compare(found.versions, found.versions), *found.checks]
+
+
+def cluster(client: Client) -> Iterator[Section]:
+    ours, everywhere = checkup.versions(), ask_catalog(client, "examine", Limits.current())
+    for place, found in everywhere.items():
+        yield "Scheduler" if place == "scheduler" else f"Worker {place}", _findings(found, ours)
+
+    def search(rows: Array, queries: Array, k: int) -> tuple[Array, str]:
+        with Index.build(rows, client=client) as index:
+            workers = index.status()["workers"].values()
+            count = sum(worker["device"] is not None for worker in workers)
+            return index.search(queries, k)[1], f"across {count} worker{'s' * (count != 1)}"
+
+    empty = Finding("workers", "none", "Start some with `dask cuda worker` or `dask worker`.")
+    yield "Cluster", [checkup.try_search(search) if len(everywhere) > 1 else empty]
+
+
+def _findings(found: Findings | Fault, ours: Mapping[str, str]) -> list[Finding]:
+    if isinstance(found, Findings):
+        return [compare(found.versions, ours), *found.checks]
+    if found.kind is Kind.RAISED:
+        cause = found.detail.strip().rpartition("\n")[2]
+        return [Finding("mgknn", cause, f"Install mgknn {ours['mgknn']} there, and restart it.")]
+    return [
+        Finding("worker", found.kind.value, "Restart it, and check the scheduler's route to it.")
+    ]
+
+
+def compare(theirs: Mapping[str, str], ours: Mapping[str, str]) -> Finding:
+    """Messages are pickles, so each package must agree in as much as those depend on."""
+    places = {"python": 2, "numpy": 1}
+    odd = [
+        f"{name} {version}"
+        for name, version in ours.items()
+        if theirs.get(name, "").split(".")[: places.get(name)]
+        != version.split(".")[: places.get(name)]
+    ]
+    fix = f"This process has {', '.join(odd)}; install the same on both." if odd else None
+    return Finding("versions", ", ".join(f"{n} {version}" for n, version in theirs.items()), fix)

@@ -1,0 +1,88 @@
+"""Writing a search's result a batch at a time. The file appears whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+import uuid
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mgknn.arrays import Array
+from mgknn.storage.folder import Folder
+
+#: ``distances``, ``positions`` and perhaps ``ids``, one row a query; perhaps ``query_ids``.
+Batch = dict[str, Array]
+
+
+def write(url: str, batches: Iterable[Batch]) -> None:
+    """Whatever is wrong with `url` shows before the first batch is asked for."""
+    parent, _, name = url.rpartition("/")
+    folder, suffix = Folder(parent or "/"), os.path.splitext(name)[1].lower()
+    if suffix not in _WRITERS:
+        raise ValueError(f"The result's name must end in .parquet or .npz, unlike {name!r}.")
+    if folder.names(name):
+        raise IsADirectoryError(f"{url} is a folder, but the result is one file.")
+    pending = f".{name}.{uuid.uuid4().hex[:8]}"
+    folder.make("")
+    try:
+        with folder.create(pending) as file:
+            _WRITERS[suffix](file, batches)
+        folder.move(pending, name)
+    finally:
+        with suppress(OSError):
+            folder.remove(pending)
+
+
+def _parquet(file: Any, batches: Iterable[Batch]) -> None:
+    """One row a neighbour, ready for a join."""
+    writer, start = None, 0
+    with ExitStack() as stack:
+        for batch in batches:
+            count, k = batch["positions"].shape
+            table = {"query": np.arange(start, start + count).repeat(k)}
+            if "query_ids" in batch:
+                table["query_id"] = batch["query_ids"].repeat(k)
+            table["rank"] = np.tile(np.arange(k), count)
+            for column in "position", "id", "distance":
+                if f"{column}s" in batch:
+                    table[column] = batch[f"{column}s"].ravel()
+            arrow = pa.table(table)
+            writer = writer or stack.enter_context(pq.ParquetWriter(file, arrow.schema))
+            writer.write_table(arrow)
+            start += count
+
+
+def _npz(file: Any, batches: Iterable[Batch]) -> None:
+    """An archive takes one array after another, so the batches wait on disk."""
+    with tempfile.TemporaryFile() as waiting, zipfile.ZipFile(file, "w") as archive:
+        n_batches = n_queries = 0
+        types: dict[str, np.dtype[Any]] = {}
+        for batch in batches:
+            # As text of a fixed width, which NumPy loads without pickle.
+            batch = {name: a.astype(str) if a.dtype == object else a for name, a in batch.items()}
+            types = {n: np.result_type(a.dtype, types.get(n, a.dtype)) for n, a in batch.items()}
+            n_batches, n_queries = n_batches + 1, n_queries + len(batch["positions"])
+            pickle.dump(batch, waiting)
+
+        def again() -> Iterator[Batch]:
+            waiting.seek(0)
+            return (pickle.load(waiting) for _ in range(n_batches))
+
+        for name, dtype in types.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                shape = (n_queries, *batch[name].shape[1:])
+                header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for each in again():
+                    member.write(each[name].astype(dtype).tobytes())
+
+
+_WRITERS = {".parquet": _parquet, ".npz": _npz}

@@ -1,0 +1,97 @@
+"""``mgknn search``, in bounded memory however many rows and queries there are."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from distributed import Client
+
+from mgknn import settings
+from mgknn.arrays import Array
+from mgknn.cli.results import Batch
+from mgknn.cli.sources import ids_of
+from mgknn.cluster import keeping
+from mgknn.deadline import Deadline
+from mgknn.inputs.dataset import TARGET
+from mgknn.search import devices
+from mgknn.search.goals import Nearest
+from mgknn.search.neighbors import Neighbors
+from mgknn.search.pace import Pace
+from mgknn.search.searcher import Searcher, open_searcher
+from mgknn.storage import contents
+from mgknn.storage.contents import Contents
+
+Search = Callable[[Array, Nearest], Neighbors]
+
+
+def batches(
+    rows: Contents, queries: Contents, k: int, client: Client | None, device: str
+) -> Iterator[Batch]:
+    n_rows, n_queries = rows.header.described.n_rows, queries.header.described.n_rows
+    if k > n_rows:
+        raise ValueError(f"-k is {k}, but {rows.url} has only {n_rows} rows.")
+    # A neighbour takes its key, position and id, and as a Python string some more.
+    each = max(queries.header.row_bytes, k * (64 + sum(_payload_bytes(rows))))
+    size = max(1, contents.STEP_BYTES // each)
+    with _on_cluster(rows, client, device) if client else _here(rows, device) as search:
+        for start in range(0, n_queries, size):
+            block = queries.read(start, min(start + size, n_queries), Pace())
+            found = search(block.rows, Nearest(k))
+            for row, _ in np.argwhere(~np.isfinite(found.keys))[:1]:
+                raise ValueError(
+                    f"The distances for row {start + row} of {queries.url} overflow float64. "
+                    "Scale the data down."
+                )
+            products = rows.header.metric.name == "inner_product"
+            batch = {"distances": -found.keys if products else found.keys}
+            batch["positions"] = found.positions
+            if ids := ids_of(rows.header):
+                batch["ids"] = ids.decode(found.payload[TARGET])
+            if ids := ids_of(queries.header):
+                batch["query_ids"] = ids.decode(block.payload[TARGET])
+            yield batch
+
+
+def _payload_bytes(rows: Contents) -> list[int]:
+    return [column.nbytes for column in rows.header.empty(1).payload.values()]
+
+
+@contextmanager
+def _on_cluster(rows: Contents, client: Client, device: str) -> Iterator[Search]:
+    # One copy is enough, since a lost shard is read from the files again.
+    shards = keeping.load(client, rows, device, 1, Deadline(None))
+    try:
+        yield lambda queries, goal: shards.rows.search(queries, goal, Deadline(None))
+    finally:
+        shards.close()
+
+
+@contextmanager
+def _here(rows: Contents, choice: str) -> Iterator[Search]:
+    """One shard's worth of the rows is in memory at a time."""
+    device, pace, n_rows = devices.select(choice), Pace(), rows.header.described.n_rows
+    if device.warning:
+        warnings.warn(device.warning, RuntimeWarning, stacklevel=2)
+    starts = range(0, n_rows, max(1, settings.size("shard-size") // rows.header.row_bytes))
+    latest: dict[int, Searcher] = {}
+
+    def search(queries: Array, goal: Nearest) -> Neighbors:
+        best: list[Neighbors] = []
+        # Begins with the shard that the last batch ended on.
+        for start in sorted(starts, key=lambda start: start not in latest):
+            if start not in latest:
+                latest.clear()
+                block = rows.read(start, min(start + starts.step, n_rows), pace)
+                latest[start] = open_searcher(block, rows.header.metric, device, pace, copy=False)
+                del block
+            best = [goal.merge([*best, goal.search(latest[start], queries, pace).shifted(start)])]
+        return best[0]
+
+    try:
+        yield search
+    finally:
+        latest.clear()
+        devices.release_memory()

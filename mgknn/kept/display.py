@@ -1,0 +1,31 @@
+"""An index's status as HTML. Every value is escaped, since workers and devices name themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+_HEADINGS = "Worker", "Device", "Health", "Shards served", "Rows served", "Spare copies"
+
+
+def notice(text: str) -> str:
+    return f"<p>{escape(text)}</p>"
+
+
+def table(status: dict[str, Any]) -> str:
+    shards, rows = status["shards"], [_row("th", _HEADINGS)]
+    for address, worker in status["workers"].items():
+        served = [shard["rows"] for shard in shards if address in shard["serving"]]
+        spare = sum(address in shard["copies"] for shard in shards) - len(served)
+        counts = len(served), f"{sum(stop - start for start, stop in served):,}", spare
+        rows.append(_row("td", (address, worker["device"] or "", worker["state"], *counts)))
+    caption = (
+        f"mgknn.Index: {status['rows']:,} rows of {status['width']:,}, {status['metric']}, "
+        f"in {len(shards)} shard{'s' * (len(shards) > 1)}: {status['state']}"
+    )
+    return f"<table><caption>{escape(caption)}</caption>{''.join(rows)}</table>"
+
+
+def _row(tag: str, cells: Iterable[object]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"

@@ -1,0 +1,200 @@
+"""Vectors in Parquet files, read a batch at a time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from mgknn.arrays import Array
+from mgknn.errors import Refusal
+from mgknn.inputs.dataset import TARGET
+from mgknn.inputs.matrices import stored_type
+from mgknn.search.block import Block
+from mgknn.storage import columns, contents
+from mgknn.storage.folder import locate
+from mgknn.storage.ids import Ids
+from mgknn.storage.table import Table, finite, reading
+
+
+@contextmanager
+def _opened(url: str) -> Iterator[Any]:
+    files, path = locate(url)
+    with reading(url), files.open(path, "rb") as file:
+        # Unbuffered, Arrow reads a row group's whole column, which can be gigabytes.
+        yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    names: tuple[str, ...]
+    width: int
+    dtype: np.dtype[Any]
+    ids: Ids | None
+
+    @property
+    def step(self) -> int:
+        """Rows in a batch. Arrow takes several times their size to decode them."""
+        return max(1, contents.STEP_BYTES // 4 // (self.width * self.dtype.itemsize))
+
+
+@dataclass(frozen=True)
+class _RowGroups:
+    url: str
+    layout: _Layout
+    groups: range
+    #: The first row's number in the file.
+    start: int
+    n_rows: int
+
+    def blocks(self) -> Iterator[Block]:
+        layout, ids, at = self.layout, self.layout.ids, self.start
+        wanted = list(dict.fromkeys([*layout.names, *([ids.name] if ids else [])]))
+        with _opened(self.url) as file:
+            for batch in file.iter_batches(layout.step, list(self.groups), wanted):
+                rows = finite(self._rows(batch, at), layout.dtype, self.url, at, layout.names)
+                payload = {TARGET: ids.encode(_ids(batch, ids.name, self.url, at))} if ids else {}
+                yield Block(rows, payload)
+                at += len(batch)
+        if at != self.start + self.n_rows:
+            raise Refusal(f"{self.url} has changed since it was opened.")
+
+    def _rows(self, batch: Any, at: int) -> Array:
+        names, width = self.layout.names, self.layout.width
+        first, *others = (_whole(batch, name, self.url, at) for name in names)
+        if not columns.is_list(first.type):
+            return np.column_stack([_numbers(column) for column in (first, *others)])
+        lengths = pc.list_value_length(first).to_numpy()
+        for row in np.flatnonzero(lengths != width)[:1]:
+            raise Refusal(
+                f"Row {at + row} of {self.url} has {lengths[row]} values in {names[0]!r}, but the "
+                f"first row of the data has {width}."
+            )
+        # A missing value becomes NaN, and is reported as that.
+        return _numbers(first.flatten()).reshape(-1, width)
+
+
+def _whole(batch: Any, name: str, url: str, at: int) -> Any:
+    """A column with no missing value, unwrapped."""
+    column = batch.column(name)
+    if column.null_count:
+        row = at + pc.index(column.is_null(), True).as_py()
+        raise Refusal(f"Row {row} of {url} has no value in column {name!r}.")
+    if pa.types.is_dictionary(column.type):
+        return column.dictionary_decode()
+    return column.storage if isinstance(column, pa.ExtensionArray) else column
+
+
+def _numbers(column: Any) -> Array:
+    wide = pa.types.is_decimal(column.type) or column.null_count
+    return (column.cast(pa.float64(), safe=False) if wide else column).to_numpy(False)
+
+
+def _ids(batch: Any, name: str, url: str, at: int) -> Any:
+    if pa.types.is_integer((column := _whole(batch, name, url, at)).type):
+        return column.to_numpy()
+    return [str(value) for value in batch.column(name).to_pylist()]
+
+
+def _survey_ids(schemas: dict[str, Any], name: str) -> Ids:
+    """Text takes a pass over the column, to find the longest."""
+    kinds = {url: columns.field_type(schema, name, url) for url, schema in schemas.items()}
+    if all(pa.types.is_integer(columns.plain(kind)) for kind in kinds.values()):
+        dtype = np.result_type(*{columns.plain(k).to_pandas_dtype() for k in kinds.values()})
+        if dtype.kind != "f":
+            return Ids((), dtype, name)
+    longest = 1
+    for url, kind in kinds.items():
+        if columns.plain(kind) not in (pa.string(), pa.large_string(), pa.string_view()) and (
+            kind != pa.uuid()
+        ):
+            raise ValueError(
+                f"Column {name!r} of {url} holds {kind}, but ids must be all text, all UUIDs or "
+                "all integers of one sign type."
+            )
+        with _opened(url) as file:
+            at = 0
+            for batch in file.iter_batches(columns=[name]):
+                longest = max(longest, *(len(text.encode()) for text in _ids(batch, name, url, at)))
+                at += len(batch)
+    return Ids((longest,), np.dtype(np.uint8), name)
+
+
+def files_in(url: str) -> list[str]:
+    """A file, or a folder's files at any depth, in the order that has part.2 before part.10."""
+    files, root = locate(url)
+    if not files.isdir(root):
+        return [url]
+    inside = [path[len(root) :].lstrip("/") for path in files.find(root)]
+    # Such as _SUCCESS, _metadata and .crc files; some writers give their files no suffix.
+    names = [n for n in inside if not any(part[0] in "._" for part in n.split("/"))]
+    names = [name for name in names if name.lower().endswith((".parquet", ".parq", ".pq"))] or names
+    if not names:
+        raise ValueError(f"{url} has no Parquet files.")
+
+    def natural(name: str) -> list[Any]:
+        return [int(s) if i % 2 else s for i, s in enumerate(re.split("([0-9]+)", name))]
+
+    return [f"{url}/{name}" for name in sorted(names, key=lambda name: (natural(name), name))]
+
+
+class Dataset:
+    """The schemas and row groups of the files that have rows."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._sizes = url, {}
+        self._schemas: dict[str, Any] = {}
+        for each in files_in(url):
+            with _opened(each) as file:
+                if file.metadata.num_rows:
+                    groups = map(file.metadata.row_group, range(file.num_row_groups))
+                    self._sizes[each] = [group.num_rows for group in groups]
+                    self._schemas[each] = file.schema_arrow
+        if not self._schemas:
+            raise ValueError(f"{url} has no rows.")
+        self._first, self.schema = next(iter(self._schemas.items()))
+
+    def table(self, names: Sequence[str], id_column: str | None) -> Table:
+        """With no `names`, the columns are chosen by their types."""
+        ids = None if id_column is None else _survey_ids(self._schemas, id_column)
+        names = tuple(names) or self._chosen(id_column)
+        types = {columns.row_type(schema, names, url) for url, schema in self._schemas.items()}
+        dtype = stored_type(np.result_type(*types), self._url)
+        layout = _Layout(names, self._width(names), dtype, ids)
+        parts = [part for url in self._sizes for part in self._parts(url, layout)]
+        return Table(self._url, layout.width, dtype, parts, names, ids)
+
+    def _chosen(self, id_column: str | None) -> tuple[str, ...]:
+        names = columns.choose(self.schema, id_column, self._first)
+        for url, schema in self._schemas.items():
+            if odd := sorted(set(columns.choose(schema, id_column, url)) ^ set(names)):
+                raise ValueError(
+                    f"{url} and {self._first} differ in {columns.listing(odd)}. Name the vectors' "
+                    "columns with --column."
+                )
+        return names
+
+    def _width(self, names: Sequence[str]) -> int:
+        if not columns.is_list(self.schema.field(names[0]).type):
+            return len(names)
+        with _opened(self._first) as file:
+            batch = next(file.iter_batches(1, columns=list(names)))
+            if not (width := len(_whole(batch, names[0], self._first, 0)[0])):
+                raise Refusal(f"Row 0 of {self._first} has an empty list in {names[0]!r}.")
+        return width
+
+    def _parts(self, url: str, layout: _Layout) -> Iterator[_RowGroups]:
+        """Small row groups go together, which spares reading the file's footer for each."""
+        first = start = n_rows = 0
+        for stop, size in enumerate(self._sizes[url], start=1):
+            n_rows += size
+            if n_rows >= layout.step or (n_rows and stop == len(self._sizes[url])):
+                yield _RowGroups(url, layout, range(first, stop), start, n_rows)
+                first, start, n_rows = stop, start + n_rows, 0
