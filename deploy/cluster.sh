@@ -15,7 +15,7 @@ Usage:
 Options:
   --tls DIR              where the roles' files are [./tls]; "all" makes them if they are missing
   --serve NAME=PATH      a saved index for the scheduler to serve; repeat it for more
-  --host HOST            the address to listen on [127.0.0.1; workers: the one facing the scheduler]
+  --host HOST            the address to listen on [127.0.0.1; for "workers", every interface]
   --port PORT            the scheduler's port [8786]
   --metrics HOST:PORT    the scheduler's /metrics, which has no TLS [127.0.0.1:8787]
   --cpu N                N CPU workers [one worker a GPU; with no GPU, 2 CPU workers]
@@ -108,6 +108,7 @@ print(dict(pair.split("=", 1) for pair in sys.argv[1:]))' "${served[@]}")
   fi
   keep_running scheduler scheduler --preload mgknn.preload --host "${host:-127.0.0.1}" \
     --port "$port" --dashboard-address "$metrics" &
+  scheduler_job=$!
 }
 
 workers() {
@@ -123,6 +124,7 @@ workers() {
   # Their HTTP servers cannot be turned off, and have no TLS.
   keep_running worker "${launcher[@]}" "$address" ${host:+--host "$host"} \
     --dashboard-address 127.0.0.1:0 --death-timeout 60 &
+  workers_job=$!
 }
 
 installed() {
@@ -131,9 +133,11 @@ installed() {
 
 stop() {
   trap '' INT TERM HUP
-  # shellcheck disable=SC2046
-  kill $(jobs -p) 2>/dev/null || true
-  wait
+  # Workers first, while they can still take their leave of the scheduler.
+  for job in $workers_job $scheduler_job; do
+    kill "$job" 2>/dev/null || true
+    wait "$job" || true
+  done
   rm -rf "$scratch"
 }
 
@@ -170,7 +174,7 @@ protocol=tls
 [ "$fabric" != ucx ] || protocol=ucx
 [[ ${address:-$protocol://} == $protocol://* ]] || fail "the address must begin with $protocol://"
 
-scratch=$(mktemp -d)
+scratch=$(mktemp -d) scheduler_job='' workers_job=''
 trap stop EXIT
 trap 'exit 0' INT TERM HUP
 if [ "$command" = certificates ]; then
@@ -181,7 +185,8 @@ installed mgknn || fail "$PYTHON has no mgknn; install it, or set PYTHON"
 [ "$protocol" = tls ] || installed distributed_ucxx || fail "install mgknn's ucx12 or ucx13 extra"
 if [ "$command" = all ]; then
   [ "$protocol" != tls ] || [ -e "$tls/scheduler.yaml" ] || certificates
-  address=$protocol://${host:-127.0.0.1}:$port
+  host=${host:-127.0.0.1}
+  address=$protocol://$host:$port
   # Workers must tell the others an address, which "every interface" is not.
   [ "$host" != 0.0.0.0 ] || fail "give --host one of this machine's addresses"
 fi

@@ -170,7 +170,7 @@ def status(names: tuple[str, ...], scheduler: str | None, as_json: bool) -> None
       mgknn status --scheduler tls://head:8786
       mgknn status products --json
     """
-    from mgknn.cli.status import can_answer, describe
+    from mgknn.cli.overview import can_answer, describe
     from mgknn.cluster.handle import ask_catalog
 
     with connected(common.required(scheduler)) as client:
@@ -196,10 +196,10 @@ def doctor(scheduler: str | None) -> None:
       mgknn doctor
       mgknn doctor --scheduler tls://head:8786
     """
-    from mgknn.cli import doctor
+    from mgknn.cli import examination
 
-    problems = doctor.report(doctor.here())
+    problems = examination.report(examination.here())
     with connected(scheduler or common.configured_address()) as client:
-        problems += doctor.report(doctor.cluster(client)) if client else 0
+        problems += examination.report(examination.cluster(client)) if client else 0
     if problems:
         raise common.Failure(f"Found {problems} problem{'s' * (problems > 1)}.", common.UNHEALTHY)

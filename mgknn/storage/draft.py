@@ -75,8 +75,10 @@ def save(folder: Folder, header: Header, fill: Callable[[Draft], Sequence[SavedS
         folder.make(draft.subfolder)
         folder.write(marker, b"")
         shards = fill(draft)
-        folder.write(pending, manifest.render(description, shards))
-        draft._check_wanted()
+        try:
+            folder.write(pending, manifest.render(description, shards))
+        finally:
+            draft._check_wanted()
         folder.move(pending, manifest.NAME)
     except BaseException:
         _sweep(folder, {draft.subfolder})

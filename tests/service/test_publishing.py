@@ -1,0 +1,218 @@
+"""Named indexes, and seeing them in a notebook and in Prometheus."""
+
+import gc
+import pickle
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
+import numpy as np
+import pytest
+from distributed import Client
+from sklearn.base import clone
+
+import mgknn
+from mgknn.cluster import handle, remote
+from mgknn.kept import display
+from tests.oracle import assert_exact, assert_identical
+from tests.service.scraping import scrape
+from tests.support import chunked, id_of, indexes_on_workers, wait_until
+
+
+@pytest.fixture(autouse=True)
+def no_grace(monkeypatch):
+    """So that nothing but a name or a hold keeps an index."""
+    monkeypatch.setattr(handle, "_GRACE", 0.0)
+
+
+def entries(client):
+    return client.cluster.scheduler.plugins["mgknn"]._roster.entries
+
+
+def housekeeping(client):
+    """Returns once the catalog has had its chance to free whatever was let go of before."""
+    index = id_of(mgknn.Index.build([[0]], client=client, device="cpu"))
+    wait_until(lambda: gc.collect() is not None and index not in entries(client))
+
+
+def publish(client, name, X, y=None, **options):
+    kind = mgknn.NearestNeighbors if y is None else mgknn.KNeighborsClassifier
+    with kind(client=client, **options).fit(X, y) as model:
+        model.publish(name)
+    return id_of(model.index_)
+
+
+def test_it_outlives_its_client_until_it_is_unpublished(client, data, device):
+    (X, Q), name = data, "<b>é/ x"
+    with Client(client.scheduler.address, set_as_default=False) as publisher:
+        index = mgknn.Index.build(X, "cosine", client=publisher, device=device)
+        index.publish(name)
+    housekeeping(client)
+    assert mgknn.published(client=client) == [name]
+    with mgknn.attach(name, client=client) as first:
+        assert isinstance(first, mgknn.Index)
+        assert_exact(X, Q, 3, first.search(Q, 3), "cosine")
+    with pytest.raises(ValueError, match="closed"):
+        first.search(Q)
+    with client.as_current():
+        second = mgknn.attach(name)
+    assert second.status()["state"] == "ok"
+    mgknn.unpublish(name, client=client)
+    for call in second.status, lambda: mgknn.unpublish(name, client=client):
+        with pytest.raises(ValueError, match=f"No index is published as '{name}'"):
+            call()
+    wait_until(lambda: id_of(index) not in indexes_on_workers(client))
+
+
+def test_the_publisher_keeps_its_own_index(client, data):
+    X, Q = data
+    with mgknn.Index.build(X, client=client) as index:
+        index.publish("a")
+        index.publish("b")
+        publish(client, "a", X[:9])
+        mgknn.unpublish("b", client=client)
+        housekeeping(client)
+        assert_exact(X, Q, 10, index.search(Q))
+
+
+def test_a_handle_follows_the_name_and_keeps_its_own_settings(client, data):
+    X, Q = data
+    old = publish(client, "knn", X, ["old"] * 300, n_neighbors=3)
+    knn = mgknn.attach("knn", client=client)
+    predict, index = knn.predict, knn.index_
+    assert isinstance(knn, mgknn.KNeighborsClassifier)
+    assert knn.set_params(weights="distance") is knn
+    assert set(predict(Q)) == {"old"}
+
+    publish(client, "knn", X[:100], [1, 2] * 50, n_neighbors=4)
+    # An idle handle does not keep the old one.
+    wait_until(lambda: old not in indexes_on_workers(client))
+    expected = mgknn.KNeighborsClassifier(4, weights="distance").fit(X[:100], [1, 2] * 50)
+    assert knn.classes_.tolist() == [1, 2]
+    assert index.status()["rows"] == 100
+    assert_identical([predict(Q)], [expected.predict(Q)])
+    assert_identical([knn.predict_proba(Q)], [expected.predict_proba(Q)])
+    assert clone(knn).get_params() == knn.get_params() == expected.get_params() | {"client": client}
+
+    for copied in pickle.loads(pickle.dumps(knn)), clone(knn).fit(X[:100], [1, 2] * 50):
+        assert type(copied) is mgknn.KNeighborsClassifier
+        assert_identical([copied.predict(Q)], [expected.predict(Q)])
+        copied.close()
+    assert pickle.loads(pickle.dumps(index)).status()["workers"].keys() == {"this process"}
+    with mgknn.attach("knn", client=client) as refitted:
+        assert set(refitted.fit(X, ["mine"] * 300).predict(Q)) == {"mine"}
+    assert knn.n_samples_fit_ == 100
+
+    publish(client, "knn", X)
+    with pytest.raises(ValueError, match=r"anew as NearestNeighbors.*Attach again"):
+        knn.predict(Q)
+
+
+def test_calls_under_way_finish_on_the_old_index(client, data, monkeypatch, tmp_path):
+    X, Q = data
+    old = publish(client, "nn", X)
+    nn = mgknn.attach("nn", client=client)
+    lazy = nn.kneighbors(chunked(Q, (7, 13)))
+    began, swapped, search = threading.Event(), threading.Event(), remote.RemoteRows.search
+
+    def held_up(self, *arguments):
+        began.set()
+        assert swapped.wait(60)
+        return search(self, *arguments)
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
+        patch.setattr(remote.RemoteRows, "search", held_up)
+        call = pool.submit(nn.kneighbors, Q)
+        assert began.wait(60)
+        new = publish(client, "nn", X[::-1])
+        assert_exact(X, Q, 5, dask.compute(*lazy, scheduler=client))
+        del lazy
+        housekeeping(client)
+        swapped.set()
+        assert_exact(X, Q, 5, call.result())
+
+    lazy = nn.kneighbors(chunked(Q, (7, 13)))
+    nn.save(tmp_path)
+    mgknn.unpublish("nn", client=client)
+    housekeeping(client)
+    for found in dask.compute(*lazy, scheduler=client), mgknn.load(tmp_path).kneighbors(Q):
+        assert_exact(X[::-1], Q, 5, found)
+    del lazy
+    wait_until(lambda: gc.collect() is not None and not {old, new} & indexes_on_workers(client))
+
+
+def test_no_answer_mixes_two_editions(client, data, monkeypatch):
+    (X, Q), done = data, threading.Event()
+    monkeypatch.setattr(remote, "BATCH", 4)
+    labels = [np.arange(300) % 3, np.array([*"abcde"] * 60)]
+    answers = [mgknn.KNeighborsClassifier().fit(X, y).predict(Q).tolist() for y in labels]
+    publish(client, "knn", X, labels[0])
+    knn, seen = mgknn.attach("knn", client=client), []
+
+    def keep_asking():
+        while not done.is_set():
+            seen.append(answers.index(knn.predict(Q).tolist()))
+
+    with ThreadPoolExecutor() as pool:
+        askers = [pool.submit(keep_asking) for _ in range(2)]
+        try:
+            for turn in 1, 0, 1:
+                publish(client, "knn", X, labels[turn])
+                wait_until(lambda t=turn: seen[-1:] == [t] or any(a.done() for a in askers))
+        finally:
+            done.set()
+    assert [asker.result() for asker in askers] == [None, None]
+    assert set(seen) == {0, 1}
+
+
+def test_bad_requests(client, data):
+    with pytest.raises(ValueError, match=r"in this process.*client="):
+        mgknn.Index.build(data[0]).publish("a")
+    with pytest.raises(ValueError, match="no current Dask client"):
+        mgknn.attach("a")
+    with mgknn.Index.build(data[0], client=client) as index:
+        for name, error in (3, TypeError), (" ", ValueError), ("a\nb", ValueError):
+            with pytest.raises(error, match="name must be"):
+                index.publish(name)
+        index.publish("products")
+    with pytest.raises(ValueError, match="closed"):
+        index.publish("a")
+    with pytest.raises(ValueError, match=r"as 'product'\. There are: 'products'"):
+        mgknn.attach("product", client=client)
+
+
+def test_the_notebook_table(client, data):
+    with mgknn.NearestNeighbors(client=client, device="cpu").fit(data[0]) as nn:
+        status, html = nn.index_.status(), nn.index_._repr_html_()
+        for address in client.nthreads():
+            assert f"<td>{address}</td><td>CPU</td><td>up</td><td>2</td><td>150</td><td>2<" in html
+        assert html in nn._repr_mimebundle_()["text/html"]
+    assert "&lt;mgknn.Index: 300 x 8, euclidean, closed&gt;" in nn.index_._repr_html_()
+    status["workers"] = {"<script>": {"device": "<img>", "state": "up"}}
+    assert "<td>&lt;script&gt;</td><td>&lt;img&gt;</td>" in display.table(status)
+
+
+def test_metrics(client, data, device):
+    (X, Q), name = data, 'a"b\\'
+    publish(client, name, X, device=device)
+    nn, page = mgknn.attach(name, client=client), client.cluster.scheduler.http_server.port
+
+    def now():
+        nn.index_.status()
+        return scrape(page)
+
+    before, began = now(), time.monotonic()
+    nn.kneighbors(Q)
+    took, after = time.monotonic() - began, now()
+    grown = {key: after.total(key) - before.total(key) for key in after}
+    assert grown["mgknn_queries_total"] == 20
+    assert grown["mgknn_batch_seconds_count"] == 1
+    assert 0 < grown["mgknn_batch_seconds_sum"] < took
+    assert grown["mgknn_screen_answers_total"] == 20 * len(nn.index_.status()["shards"])
+    assert after.total("mgknn_index_available", index=name) == 1
+    assert after.total("mgknn_copies_missing", index=name) == 0
+    if device == "gpu":
+        wait_until(lambda: "mgknn_gpu_memory_used_bytes" in now())
+        used, total = (now().total(f"mgknn_gpu_memory_{m}_bytes") for m in ("used", "total"))
+        assert 0 < used < total
