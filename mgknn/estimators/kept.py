@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
@@ -62,7 +63,8 @@ class KeptEstimator:
                 ) from None
         names = getattr(self, "feature_names_in_", None)
         names = None if names is None else tuple(map(str, names))
-        return self.index_._header(Model(kind.__name__, parameters), names)
+        model = Model(kind.__name__, parameters)
+        return replace(self.index_._header(), feature_names=names, model=model)
 
     def _repr_mimebundle_(self, **keywords: Any) -> dict[str, Any]:
         """scikit-learn's diagram, and below it the index."""

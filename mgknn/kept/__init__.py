@@ -16,7 +16,7 @@ from mgknn.kept import display
 from mgknn.search.metrics import Metric
 from mgknn.shards import Shards
 from mgknn.storage import contents, draft
-from mgknn.storage.contents import Header, Model
+from mgknn.storage.contents import Header
 from mgknn.storage.folder import Folder, absolute
 from mgknn.storage.shardfiles import SavedShard
 
@@ -33,20 +33,21 @@ class Kept:
     _on_gpu: bool
     _open: Callable[..., Shards]
     status: Callable[..., dict[str, Any]]
-    #: Known only for an index that was loaded.
-    _feature_names: tuple[str, ...] | None = None
+    _columns: list[Any] | None = None
 
     @classmethod
     def _around(cls, shards: Shards, header: Header, device: str, timeout: float | None) -> Self:
         self = cls.__new__(cls)
         self._shards, self._described, self._metric = shards, header.described, header.metric
-        self._lazy, self._feature_names = header.lazy, header.feature_names
+        self._lazy, self._columns = header.lazy, [*(header.feature_names or ())] or None
         self._device, self._timeout, self._on_gpu = device, timeout, False
         return self
 
-    def _header(self, model: Model | None = None, names: tuple[str, ...] | None = None) -> Header:
-        names = names or self._feature_names
-        return Header(self._metric, self._described, self._lazy, names, model)
+    def _header(self) -> Header:
+        names = tuple(name for name in self._columns or () if isinstance(name, str))
+        # A column of embeddings does not name their features.
+        named = len(names) == self._described.width
+        return Header(self._metric, self._described, self._lazy, names if named else None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the index to a folder, which `mgknn.load` opens on any cluster or none.

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from mgknn.cluster import retry
 from mgknn.cluster.eviction import Look, reason_to_kill
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.messages import Column, Report, Spec
-from mgknn.cluster.placement import place
+from mgknn.cluster.placement import outgrown, place
 from mgknn.cluster.roster import Entry, Roster, Seat
 from mgknn.search.metrics import Metric
 from mgknn.settings import Limits
@@ -154,6 +155,50 @@ def test_repair_drops_no_last_copy_and_comes_to_rest(events, n_shards, replicas)
     assert {("index", s) for s in world.roster.route("index", 0).missing} == world.keys - surviving
     for orders in map(world.roster.orders, seats):
         assert not any([orders.fetch, orders.serve, orders.rest, orders.drop])
+
+
+@settings(max_examples=200)
+@given(
+    events=st.lists(
+        st.tuples(
+            st.sampled_from(["join", "obey", "obey", "crash", "freeze", "wait", "wait"]),
+            st.sampled_from(WORKERS[:4]),
+        ),
+        max_size=50,
+    ),
+    n_shards=st.integers(1, 8),
+    blind=st.sets(st.sampled_from(WORKERS[:4]), max_size=3),
+)
+def test_lost_shards_are_read_again_by_a_seat_that_can(events, n_shards, blind):
+    world = Simulation(n_shards, 2)
+    entry = world.roster.entries["index"]
+    entry.origin = range(n_shards)
+    everyone = WORKERS[:4]
+    for event, name in [*events, *product(["join"], everyone), *product(["obey"], everyone * 12)]:
+        seat = world.roster.seats.get(name)
+        if event == "obey" and seat and seat.up and (restore := world.roster.orders(seat).restore):
+            assert all(
+                key[1] == part and not world.roster.holders(key) for key, part in restore.items()
+            )
+            if name in blind:
+                entry.unreadable[name] = math.inf, Fault(Kind.REFUSED)
+            else:
+                seat.report = replace(seat.report, held=seat.report.held.union(restore))
+            world.roster.replan(world.now, LIMITS)
+        world.happen(event, name)
+    assert world.copies() == dict.fromkeys(world.keys, 2)
+    assert not any([entry.readers, entry.unreadable, world.roster.route("index", 0).missing])
+
+
+@given(st.lists(st.integers(1, 40), min_size=1))
+def test_a_served_index_is_cut_anew_only_to_even_out_more_workers(counts):
+    n_shards, cut_for = 2, 1
+    for n_workers in counts:
+        if outgrown(n_shards, cut_for, n_workers):
+            assert n_workers > cut_for
+            n_shards, cut_for = 2 * n_workers, n_workers
+        assert not outgrown(n_shards, cut_for, n_workers)
+        assert n_workers < cut_for or math.ceil(n_shards / n_workers) <= 1.25 * n_shards / n_workers
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,7 @@ def test_it_survives_a_segfault_and_a_restart_of_the_scheduler(service, tmp_path
     assert not injection.alive(trap.pid)
 
     old = client.scheduler_info()["id"]
-    wait_until(lambda: index.status()["state"] == "ok")
+    wait_until(lambda: {w["state"] for w in index.status()["workers"].values()} == {"up"})
     os.kill(client.run_on_scheduler(os.getpid), signal.SIGKILL)
 
     def reconnected():
