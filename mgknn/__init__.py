@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mgknn.estimators.regressor import KNeighborsRegressor
     from mgknn.index import Index
     from mgknn.service import attach, load, published, unpublish
+    from mgknn.tracing import trace
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "load",
     "local_cluster",
     "published",
+    "trace",
     "unpublish",
 ]
 
@@ -47,6 +49,7 @@ _HOMES = {
     "load": "service",
     "published": "service",
     "unpublish": "service",
+    "trace": "tracing",
 }
 
 
