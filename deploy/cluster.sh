@@ -87,13 +87,18 @@ settings_for() {
 
 # Nannies restart workers, but nothing in Dask restarts a scheduler, or a nanny that has lost one.
 keep_running() {
-  local role=$1 child=
+  local role=$1 child='' status first=yes
   shift
   trap 'kill "$child" 2>/dev/null || true; wait; exit' TERM
   while true; do
     DASK_ROOT_CONFIG=$scratch/$role "$PYTHON" -m dask "$@" --protocol "$protocol" --no-dashboard &
     child=$!
-    wait "$child" || true
+    wait "$child" && status=0 || status=$?
+    # An error at the very start, such as a port in use, would only repeat.
+    if [ "$first" = yes ] && ((SECONDS < 30 && status > 0 && status < 128)); then
+      fail "'dask $1' could not start; see above"
+    fi
+    first=no
     echo "cluster.sh: 'dask $1' has exited, and is started again" >&2
     sleep 1
   done
@@ -192,4 +197,4 @@ if [ "$command" = all ]; then
 fi
 [ "$command" = workers ] || scheduler
 [ "$command" = scheduler ] || workers
-wait
+wait -n

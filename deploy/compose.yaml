@@ -14,9 +14,6 @@ x-common: &common
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  environment:
-    # That id has no account in the image, and Dask asks for a name.
-    USER: mgknn
   volumes:
     - type: bind
       source: ${INDEX:?set INDEX to the folder of a saved index}

@@ -10,8 +10,6 @@ distributed:
       routes:
         - distributed.http.scheduler.prometheus
         - distributed.http.health
-    # A task that merely shares a worker with crashes is not blamed for them so soon.
-    allowed-failures: 10
 
   worker:
     http:

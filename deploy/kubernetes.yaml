@@ -29,7 +29,8 @@ spec:
             - 0.0.0.0
             - --serve
             - products=/indexes/products.index
-            # /metrics has no TLS. To let Prometheus in, through the policy below, add:
+            # This port has no TLS. Prometheus needs it, and so does the operator to scale down.
+            # To open it to those whom the policy below lets in, add:
             # - --metrics
             # - 0.0.0.0:8787
           env:
@@ -80,6 +81,7 @@ spec:
         dask.org/component: scheduler
       ports:
         - {name: tcp-comm, port: 8786, targetPort: tcp-comm}
+        - {name: http-dashboard, port: 8787}
 
   worker:
     replicas: 2
@@ -133,7 +135,7 @@ spec:
         - podSelector:
             matchLabels: {dask.org/cluster-name: mgknn}
 ---
-# Other pods of this namespace reach only the scheduler, and only if they are labelled.
+# Other pods reach only the scheduler, and only if they are labelled.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -151,5 +153,8 @@ spec:
     - from:
         - podSelector:
             matchLabels: {mgknn-access: metrics}
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/name: dask-kubernetes-operator}
       ports:
         - {port: 8787}

@@ -65,10 +65,10 @@ async def _keep_serving(scheduler: Any, plugin: Catalog, name: str, path: str) -
                     await names.publish(name, ours := index, contents.header)
                     logger.info("mgknn: serving %s as %r", contents.url, name)
         except Exception as error:
-            if names.awaited.get(name) != str(error):
+            if names.awaited.get(name) != (problem := f"The last attempt failed: {error}"):
                 logger.error("mgknn: cannot load %r from %s: %s", name, path, error)
             if name in names.awaited:
-                names.awaited[name] = str(error)
+                names.awaited[name] = problem
             pause = limits.stall
         plugin.release(index, grace=0.0)
         await asyncio.sleep(pause)

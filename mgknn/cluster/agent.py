@@ -14,12 +14,13 @@ from distributed import WorkerPlugin
 from mgknn.arrays import Array, to_host
 from mgknn.cluster import calls, dask_api, warden
 from mgknn.cluster.calls import Line
-from mgknn.cluster.coordinator import Coordinator, Query
+from mgknn.cluster.coordinator import Coordinator
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.lanes import Lanes
 from mgknn.cluster.ledger import Ledger
 from mgknn.cluster.messages import Orders, Report, Spec
 from mgknn.cluster.meter import Meter
+from mgknn.cluster.requests import Query
 from mgknn.cluster.spool import Spool
 from mgknn.cluster.store import Store
 from mgknn.search.block import Block

@@ -13,6 +13,7 @@ import dask.config
 import numpy as np
 
 from mgknn.arrays import Array
+from mgknn.exchange.binding import Binding
 from mgknn.search import devices
 from mgknn.search.block import Block
 from mgknn.search.metrics import Metric
@@ -82,13 +83,15 @@ def _gpu() -> list[Finding]:
 def _transport(name: str, module: str, extra: str) -> Finding:
     install = f"mgknn's {extra}12 or {extra}13 extra"
     if importlib.util.find_spec(module.partition(".")[0]) is None:
-        if dask.config.get("mgknn.exchange", None) == extra:
+        if dask.config.get("mgknn.exchange") == extra:
             return Finding(
                 name, "not installed, but mgknn.exchange wants it", f"Install {install}."
             )
         return Finding(name, f"not installed (optional: {install})")
     try:
         importlib.import_module(module)
+        if extra == "nccl":
+            Binding()  # It loads the library itself, and checks its version.
     except Exception as error:
         return Finding(name, _one_line(error), f"Install {install} again, to match the driver.")
     return Finding(name, "installed")

@@ -50,7 +50,7 @@ class Subscription:
             shards.abandon(hold)
             raise
         if isinstance(news, str):
-            raise ClusterError(f"The scheduler has not been able to load {self.name!r}: {news}")
+            raise ClusterError(f"The scheduler is not yet serving {self.name!r}. {news}")
         if news is not None:
             token, spec, header = news
             shards.refer_to(spec)

@@ -189,6 +189,11 @@ def test_the_script_refuses_what_is_wrong(tmp_path):
         done = script(*line.split(), cwd=tmp_path)
         assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
     assert (tmp_path / "full" / "client.yaml").read_text() == "mine"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        script("certificates", cwd=tmp_path)
+        port = str(taken.getsockname()[1])
+        done = script("scheduler", "--port", port, "--metrics", "127.0.0.1:0", cwd=tmp_path)
+    assert (done.returncode, "could not start" in done.stderr) == (2, True), done.stderr
 
 
 def test_the_settings_exist():

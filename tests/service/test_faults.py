@@ -88,7 +88,7 @@ def test_the_scheduler_serves_an_index_that_comes_late_on_workers_that_come_late
         assert "manifest.json is missing" in cli(status, code=1)
         with (
             dask.config.set({"mgknn.recovery-timeout": "100ms"}),
-            pytest.raises(mgknn.ClusterError, match="load 'late': No saved index is at"),
+            pytest.raises(mgknn.ClusterError, match=r"serving 'late'.* No saved index is at"),
         ):
             mgknn.attach("late", client=client)
         problem.fit(None).save(folder)

@@ -91,6 +91,7 @@ def test_a_handle_follows_the_name_and_keeps_its_own_settings(client, data):
     expected = mgknn.KNeighborsClassifier(4, weights="distance").fit(X[:100], [1, 2] * 50)
     assert knn.classes_.tolist() == [1, 2]
     assert index.status()["rows"] == 100
+    assert "100 rows of 8" in knn._repr_mimebundle_()["text/html"]
     assert_identical([predict(Q)], [expected.predict(Q)])
     assert_identical([knn.predict_proba(Q)], [expected.predict_proba(Q)])
     assert clone(knn).get_params() == knn.get_params() == expected.get_params() | {"client": client}
