@@ -1,4 +1,7 @@
 # Dask's settings for a cluster that serves mgknn. cluster.sh applies them.
+logging:
+  mgknn: info
+
 distributed:
   comm:
     # Whoever reaches a scheduler or a worker can run code on it.

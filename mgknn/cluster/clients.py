@@ -7,6 +7,7 @@ from typing import Any
 
 import dask.config
 from distributed import Client, get_client
+from distributed.comm import get_address_host
 
 from mgknn.errors import ClusterError
 from mgknn.settings import Limits
@@ -45,6 +46,10 @@ def _connected(address: str) -> Client:
 
 def connect(address: str) -> Client:
     """A new client, which the caller closes."""
+    try:  # A Client that fails on this takes long to go away.
+        get_address_host(address)
+    except ValueError as error:
+        raise ValueError(f"{address!r} is not an address like tls://host:8786: {error}") from None
     secure = address.startswith("tls://")
     if secure and not dask.config.get("distributed.comm.tls.client.cert"):
         raise ClusterError(

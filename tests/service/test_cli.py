@@ -227,6 +227,8 @@ def test_errors_are_one_line_and_change_nothing(cli, bad_files, client):
         "search index x.npy -o found.csv": "must end in .parquet or .npz",
         "search hole.parquet hole.parquet -o hole.parquet": "would overwrite",
         f"serve empty --name a {remote}": "No saved index is at",
+        "status --scheduler htp://127.0.0.1:1": "is not an address",
+        "status --scheduler 127.0.0.1:port": "is not an address",
         "status": "--scheduler or DASK_SCHEDULER_ADDRESS",
     }.items():
         assert cause in cli(line, code=2), line
