@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mgknn.estimators.regressor import KNeighborsRegressor, RadiusNeighborsRegressor
     from mgknn.estimators.transformers import KNeighborsTransformer, RadiusNeighborsTransformer
     from mgknn.index import Index
+    from mgknn.service import attach, load, published, unpublish
     from mgknn.tracing import trace
 
 __version__ = "0.1.0"
@@ -35,10 +36,14 @@ __all__ = [
     "RadiusNeighborsRegressor",
     "RadiusNeighborsTransformer",
     "WorkerCrashError",
+    "attach",
     "kneighbors_graph",
+    "load",
     "local_cluster",
+    "published",
     "radius_neighbors_graph",
     "trace",
+    "unpublish",
 ]
 
 # Loaded on first use, so that a restarted worker is back without importing scikit-learn.
@@ -54,6 +59,10 @@ _HOMES = {
     "kneighbors_graph": "estimators.graphs",
     "radius_neighbors_graph": "estimators.graphs",
     "local_cluster": "cluster.launch",
+    "attach": "service",
+    "load": "service",
+    "published": "service",
+    "unpublish": "service",
     "trace": "tracing",
 }
 

@@ -19,6 +19,7 @@ from mgknn.inputs.lazy import header, is_lazy, lazy_matrix
 from mgknn.inputs.matrices import as_matrix, check_has_rows
 from mgknn.inputs.targets import TargetKind
 from mgknn.inputs.tensors import in_gpu_memory
+from mgknn.kept import Kept
 from mgknn.local import LocalShards, compute_here
 from mgknn.progress import Progress
 from mgknn.queries import ITSELF, Output, Question, Radius, Ragged, lazy, own
@@ -37,7 +38,7 @@ def _check_count(value: object, name: str) -> int:
     return int(value)
 
 
-class Index:
+class Index(Kept):
     """Rows prepared for exact nearest-neighbour search. Make one with `Index.build`.
 
     Examples

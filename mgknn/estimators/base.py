@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from mgknn.estimators.kept import KeptEstimator
 from mgknn.index import Index
 from mgknn.inputs import tables
 from mgknn.inputs.lazy import header
@@ -41,7 +42,7 @@ _SHARED_PARAMETERS = """algorithm, leaf_size, n_jobs
         Seconds that one call may take. Stalls are caught regardless."""
 
 
-class NeighborsBase(BaseEstimator):
+class NeighborsBase(KeptEstimator, BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "n_neighbors": [Interval(Integral, 1, None, closed="left"), None],
         "radius": [Interval(Real, 0, None, closed="both"), None],
