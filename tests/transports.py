@@ -86,5 +86,4 @@ def _shared_loop():
 
 def ucx_preloads():
     """They apply to this process too."""
-    names = ["tests.exchange.throttle"] if os.cpu_count() < 8 else []
-    return [importlib.import_module(name).__name__ for name in names]
+    return [importlib.import_module("tests.exchange.throttle").__name__]
