@@ -29,6 +29,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    transports.raise_loopback()
     if name := config.getoption("--transport"):
         os.environ[transports.VARIABLE] = name
     if problem := transports.obstacle(transports.default()):

@@ -240,6 +240,7 @@ def main():
     parser.add_argument("--transport", choices=transports.NAMES, default="tcp")
     options = parser.parse_args()
     os.environ[transports.VARIABLE] = options.transport
+    transports.raise_loopback()
     logging.disable(logging.WARNING)
     problems = runs[options.run](options)
     print(*problems or ["OK"], sep="\n")

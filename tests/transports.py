@@ -46,13 +46,16 @@ def obstacle(name):
 
 def _loopback_only():
     interfaces = psutil.net_if_stats()
-    if any("up" in each.flags.split(",") for name, each in interfaces.items() if name != "lo"):
-        return False
-    if not interfaces["lo"].isup:
+    return not any("up" in it.flags.split(",") for name, it in interfaces.items() if name != "lo")
+
+
+def raise_loopback():
+    """A fresh network namespace has it down."""
+    interfaces = psutil.net_if_stats()
+    if "lo" in interfaces and not interfaces["lo"].isup:
         set_flags, up_and_running = 0x8914, 0x49
         with socket.socket() as handle:
             fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up_and_running))
-    return True
 
 
 def cluster_options(name):
