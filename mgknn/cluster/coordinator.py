@@ -12,6 +12,7 @@ import numpy as np
 
 from mgknn.arrays import Array, on_gpu, to_host
 from mgknn.cluster import calls
+from mgknn.cluster.batching import Batcher
 from mgknn.cluster.calls import Line
 from mgknn.cluster.faults import Fault
 from mgknn.cluster.lanes import Lanes
@@ -44,6 +45,7 @@ class Coordinator:
         self._outbox = Outbox(worker)
         self._rank = Rank(worker, lanes.apart(), self._outbox, self._search)
         self._leader = Leader(worker, self._rank, self._outbox)
+        self._queue = Batcher(self._fan_out)
         #: What other processes call.
         self.handlers: dict[str, Any] = {
             "search": self._search_for_peer,
@@ -56,7 +58,7 @@ class Coordinator:
         """One failure fails the attempt; the caller decides what next."""
         if query.members and (found := await self._leader.run(query, attempt)) is not None:
             return Answer(found, over_nccl=True)
-        return Answer(await self._fan_out(query, attempt), over_nccl=False)
+        return Answer(await self._queue.ask(query, attempt), over_nccl=False)
 
     async def _fan_out(self, query: Query, attempt: Attempt) -> Any:
         me, peers = self._worker.address, attempt.shards_of.keys() - {self._worker.address}

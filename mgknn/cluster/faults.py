@@ -16,6 +16,7 @@ class Kind(enum.Enum):
     RAISED = "raised an exception"
     #: Nothing against the worker: the request goes over Dask's comms next.
     UNGROUPED = "dropped out of its NCCL group"
+    BUSY = "had a full queue"
     #: The request is wrong, and would be wrong anywhere.
     REFUSED = "refused"
 

@@ -7,6 +7,7 @@ import itertools
 import random
 import time
 import uuid
+import zlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -70,7 +71,7 @@ class RemoteRows:
         for start in range(0, len(host), size):
             query = Query(spec, host[start : start + size], goal, limits)
             batch = partial(self._coordinate, link, query, iter([True]))
-            work.append(partial(self._retrying, link, range(spec.n_shards), batch))
+            work.append(partial(self._retrying, link, range(spec.n_shards), batch, limits=limits))
         found = goal.join(link.run(_a_few_at_a_time(work, deadline), deadline))
         # Arrays that come straight out of a message can be unaligned or read-only.
         return found.map(lambda array: np.require(array, requirements=["A", "W"])).like(queries)
@@ -82,7 +83,9 @@ class RemoteRows:
         if next(is_first, False):
             query = replace(query, first=True, members=self._group_for(query, attempt))
         workers = sorted(attempt.shards_of)
-        worker = query.members[0] if query.members else workers[next(self._turns) % len(workers)]
+        # Every caller takes an index's small queries to one worker, which joins them.
+        turn = zlib.crc32(query.spec.id.encode()) if query.joinable else next(self._turns)
+        worker = query.members[0] if query.members else workers[turn % len(workers)]
         try:
             answer: Answer = await link.tell(worker, attempt, "coordinate", query, attempt)
         except Fault as fault:
@@ -141,9 +144,10 @@ class RemoteRows:
         shards: Iterable[int],
         try_once: Callable[[Attempt], Awaitable[T]],
         storing: bool = False,
+        limits: Limits | None = None,
     ) -> T:
         """Carries out what `retry.decide` decides."""
-        history, limits, news = History(), link.limits, None
+        history, limits, news = History(), limits or link.limits, None
         while True:
             began, cached = time.monotonic(), self._route
             if cached is None or began - cached[0] > _ROUTE_LIFE or history != History():
@@ -166,6 +170,11 @@ class RemoteRows:
                 raise ValueError(f"Worker {news.worker}: {news.detail}")
             if news.kind is Kind.UNGROUPED:
                 history = replace(history, last=news)
+                continue
+            if news.kind is Kind.BUSY:
+                await asyncio.sleep(retry.PAUSE)
+                history = replace(history.after_wait(time.monotonic() - began, limits), last=news)
+                news = None
                 continue
             repeated = history.last == news
             await asyncio.sleep(retry.PAUSE * repeated)

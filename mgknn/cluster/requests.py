@@ -8,7 +8,7 @@ from typing import Any
 
 from mgknn.arrays import Array
 from mgknn.cluster.messages import Spec
-from mgknn.search.goals import Goal
+from mgknn.search.goals import Goal, Nearest
 from mgknn.settings import Limits
 
 
@@ -25,6 +25,12 @@ class Query:
 
     def of(self, queries: Array) -> Query:
         return replace(self, queries=queries)
+
+    @property
+    def joinable(self) -> bool:
+        """Whether it may share a batch. A retry may be poison, and a radius search be refused."""
+        small = len(self.queries) <= 64 and len(self.queries) * self.reply_bytes <= 2**16
+        return small and self.first and not self.members and isinstance(self.goal, Nearest)
 
     @property
     def reply_bytes(self) -> int:

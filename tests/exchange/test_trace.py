@@ -57,7 +57,7 @@ def test_on_a_cluster(shared_cluster, device, lazy):
 def test_any_number_in_flight(shared_cluster):
     index = mgknn.Index.build(X, client=shared_cluster(3), device="cpu")
     with ThreadPoolExecutor(40) as pool:
-        events = traced(lambda: list(pool.map(index.search, [Q] * 40)))
+        events = traced(lambda: list(pool.map(index.search, [X[:100]] * 40)))
     assert sum(event["name"] == "screen" for event in events) == 40 * 6
     assert_rows_do_not_overlap(events)
 
@@ -88,7 +88,11 @@ def test_100_000_steps_take_no_memory(tmp_path):
                 tracemalloc.start()
             with pace.span("screen"):
                 pace.step()
-        held = tracemalloc.get_traced_memory()[0]
+        # The schedulers of other tests' clusters allocate in this process too.
+        ours = [
+            tracemalloc.Filter(True, f"*/{part}*") for part in ("timeline", "tracing/", "json/")
+        ]
+        held = sum(each.size for each in tracemalloc.take_snapshot().filter_traces(ours).traces)
         tracemalloc.stop()
     assert held < 100_000
     events, counts = read(tmp_path / "run.json")

@@ -1,0 +1,85 @@
+"""Small concurrent queries are searched together, and a coordinator's queue is bounded."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
+import pytest
+
+import mgknn
+from mgknn.cluster import batching, coordinator
+from tests import transports
+from tests.datasets import gaussian, rows_and_queries
+from tests.oracle import assert_identical
+from tests.support import wait_until
+
+X, Q = rows_and_queries(gaussian, 0, 1000, 12, 20)
+pytestmark = pytest.mark.skipif(transports.is_nccl(), reason="NCCL takes each batch as it comes")
+
+
+def _hold_searches(dask_worker, most):
+    """Until released. Each one's number of queries is noted."""
+    original, limit = coordinator._search_shards, batching.MOST_REQUESTS
+    dask_worker.sizes, dask_worker.gate = [], threading.Event()
+
+    def search(query, *rest):
+        dask_worker.sizes.append(len(query.queries))
+        while not dask_worker.gate.wait(0.01):
+            rest[-1].step()
+        return original(query, *rest)
+
+    def restore():
+        dask_worker.gate.set()
+        coordinator._search_shards, batching.MOST_REQUESTS = original, limit
+
+    coordinator._search_shards, batching.MOST_REQUESTS, dask_worker.restore = search, most, restore
+
+
+@pytest.fixture
+def client(shared_cluster):
+    yield (client := shared_cluster(2))
+    client.run(lambda dask_worker: dask_worker.restore())
+
+
+def queued(client):
+    counts = client.run(
+        lambda dask_worker: dask_worker.plugins["mgknn"]._coordinator._queue._requests
+    )
+    return sum(counts.values())
+
+
+def test_queries_that_wait_together_are_searched_together(client, device):
+    index = mgknn.Index.build(X, client=client, device=device)
+    expected = [index.search(query[None], 3) for query in Q]
+    client.run(_hold_searches, most=1000)
+    with ThreadPoolExecutor(len(Q)) as pool:
+        found = [pool.submit(index.search, Q[:1], 3)]
+        wait_until(lambda: all(client.run(lambda dask_worker: dask_worker.sizes).values()))
+        found += [pool.submit(index.search, query[None], 3) for query in Q[1:]]
+        wait_until(lambda: queued(client) == len(Q))
+        # One caller's giving up does not harm those that it was joined with.
+        with pytest.raises(mgknn.DeadlineError):
+            index._neighbors(Q[:2], 3, 0.3, "Index")
+        client.run(lambda dask_worker: dask_worker.gate.set())
+        for future, wanted in zip(found, expected, strict=True):
+            assert_identical(future.result(), wanted)
+    for sizes in client.run(lambda dask_worker: dask_worker.sizes).values():
+        assert sizes in ([1, len(Q) - 1], [1, len(Q) + 1])
+
+
+def test_a_full_queue_makes_callers_wait_and_then_says_so(client):
+    index = mgknn.Index.build(X, client=client, device="cpu")
+    expected = index.search(Q, 3)
+    client.run(_hold_searches, most=1)
+    with ThreadPoolExecutor(4) as pool:
+        found = [pool.submit(index.search, Q, 3) for _ in range(4)]
+        wait_until(lambda: queued(client) == 2)
+        with (
+            dask.config.set({"mgknn.recovery-timeout": "0.3s"}),
+            pytest.raises(mgknn.ClusterError, match="had a full queue"),
+        ):
+            index.search(Q, 3)
+        assert queued(client) == 2
+        client.run(lambda dask_worker: dask_worker.gate.set())
+        for future in found:
+            assert_identical(future.result(), expected)
