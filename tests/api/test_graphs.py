@@ -9,6 +9,7 @@ from sklearn.cluster import DBSCAN
 from sklearn.manifold import TSNE, Isomap
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
+from threadpoolctl import threadpool_limits
 
 import mgknn
 from tests.support import chunked
@@ -114,7 +115,9 @@ def test_set_output_is_as_scikit_learns(name):
     ],
     ids=["Isomap", "TSNE", "DBSCAN"],
 )
-def test_feeding_other_estimators(either, name, parameters, consumer):
+# One thread, since TSNE's spin against each other on a busy machine.
+@threadpool_limits.wrap(1)
+def test_feeding_other_estimators(here, name, parameters, consumer):
     def result(transformer):
         pipeline = make_pipeline(
             transformer, sklearn.clone(consumer).set_params(metric="precomputed")
@@ -126,5 +129,5 @@ def test_feeding_other_estimators(either, name, parameters, consumer):
     expected = result(getattr(neighbors, name)(**parameters))
     assert len(np.unique(expected)) > 2
     np.testing.assert_allclose(
-        result(getattr(mgknn, name)(**parameters, **either.options)), expected, atol=1e-9
+        result(getattr(mgknn, name)(**parameters, **here.options)), expected, atol=1e-9
     )

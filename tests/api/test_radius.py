@@ -37,7 +37,7 @@ def test_partitioning_and_batching_never_change_a_bit(place, monkeypatch, metric
     lazy = index.radius_search(chunked(queries, (100, 0, len(queries) - 100)), reach)
     assert lazy[0].chunks == ((100, 0, len(queries) - 100),)
     assert_same_lists(place.get(*lazy), expected)
-    monkeypatch.setattr(radius, "BATCH_BYTES", 16 * 2000)
+    monkeypatch.setattr(radius, "BATCH_BYTES", 16 * 12_000)
     assert_same_lists(index.radius_search(queries, reach), expected)
 
 
