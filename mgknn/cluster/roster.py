@@ -148,7 +148,8 @@ class Roster:
         lacking = [shard for shard, seats in enumerate(copies) if not any(s.up for s in seats)]
         if not lacking:
             entry.unreadable.clear()
-        failed = {key for key, (until, _) in entry.unreadable.items() if until > now}
+        # A load gives each seat one try, so that it ends. A repair keeps trying.
+        failed = {k for k, (until, _) in entry.unreadable.items() if until > now or not entry.ready}
         able = [key for key in members if self.seats[key].up and key not in failed]
         return {
             shard: next((k for k in entry.placement[shard] if k in able), able[shard % len(able)])

@@ -150,7 +150,7 @@ class Watchdog:
     def _note_unreadable(self, seat: Seat, index: str, fault: Fault) -> None:
         """Unlike a bar, this leaves the seat its copies, and lets it take more from others."""
         if entry := self._roster.entries.get(index):
-            entry.unreadable[seat.key] = time.monotonic() + self.limits.recovery, fault
+            entry.unreadable[seat.key] = time.monotonic() + self.limits.stall, fault
             cause = fault.detail.strip().rpartition("\n")[2]
             self.record("bar", f"worker {seat.address} cannot read the files. {cause}", [index])
 

@@ -181,7 +181,7 @@ def test_lost_shards_are_read_again_by_a_seat_that_can(events, n_shards, blind):
                 key[1] == part and not world.roster.holders(key) for key, part in restore.items()
             )
             if name in blind:
-                entry.unreadable[name] = math.inf, Fault(Kind.REFUSED)
+                entry.unreadable[name] = world.now, Fault(Kind.REFUSED)
             else:
                 seat.report = replace(seat.report, held=seat.report.held.union(restore))
             world.roster.replan(world.now, LIMITS)
