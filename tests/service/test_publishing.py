@@ -5,6 +5,7 @@ import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import dask
 import numpy as np
@@ -15,6 +16,7 @@ from sklearn.base import clone
 import mgknn
 from mgknn.cluster import handle, remote
 from mgknn.kept import display
+from mgknn.service.revival import estimator_class
 from tests.oracle import assert_exact, assert_identical
 from tests.service.scraping import scrape
 from tests.support import chunked, id_of, indexes_on_workers, wait_until
@@ -217,3 +219,24 @@ def test_metrics(client, data, device):
         wait_until(lambda: "mgknn_gpu_memory_used_bytes" in now())
         used, total = (now().total(f"mgknn_gpu_memory_{m}_bytes") for m in ("used", "total"))
         assert 0 < used < total
+
+
+@pytest.mark.parametrize("name", [name for name in mgknn.__all__ if estimator_class(name)])
+def test_every_estimator_answers_alike_when_loaded_or_attached(client, data, name, tmp_path):
+    (X, Q), y, kind = data, np.arange(300) % 3, estimator_class(name)
+    wide = {"radius": 9.0} if "radius" in kind().get_params() else {}
+    model = kind(p=3, **wide).fit(X, y)
+    model.save(tmp_path)
+    with mgknn.load(tmp_path, client=client) as loaded:
+        loaded.publish(name)
+        methods = "kneighbors", "radius_neighbors", "predict", "predict_proba", "transform"
+        for method in filter(partial(hasattr, kind), methods):
+            expected = getattr(model, method)(Q)
+            for other in loaded, mgknn.attach(name, client=client):
+                assert contents_of(getattr(other, method)(Q)) == contents_of(expected)
+
+
+def contents_of(result):
+    if hasattr(result, "toarray"):
+        return result.toarray().tolist()
+    return [contents_of(part) for part in result] if np.iterable(result) else result
