@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from mgknn.search import devices
 from mgknn.search.cpu import searcher as cpu_searcher
+from mgknn.search.cpu import tree
 from mgknn.search.gpu import schedule
 from tests import transports
 from tests.support import Place, plain_cluster, wait_until
@@ -88,3 +89,5 @@ def tiles(request, monkeypatch):
         monkeypatch.setattr(schedule, "FIRST_ROWS", 1)
         monkeypatch.setattr(schedule, "GROWTH", 2)
         monkeypatch.setattr(schedule, "LEAST_CAPACITY", 256)
+        monkeypatch.setattr(schedule, "TWINS", 8)
+        monkeypatch.setattr(tree, "LEAST_ROWS", 1)

@@ -1,12 +1,17 @@
 """Every kernel on small, awkward inputs: what ``make sanitize`` runs under compute-sanitizer."""
 
+from types import SimpleNamespace
+from unittest.mock import patch
+
 import cupy as cp
 import numpy as np
 
 import mgknn
-from mgknn.search.gpu import compiler, launch, schedule
+from mgknn.exchange.binding import Binding
+from mgknn.search.gpu import compiler, launch, schedule, screens
 from mgknn.search.merge import merge
 from mgknn.search.neighbors import Neighbors
+from mgknn.search.pace import Pace
 from tests.datasets import duplicates, gaussian, rows_and_queries, small_integers
 from tests.oracle import assert_exact, assert_within
 
@@ -39,6 +44,12 @@ def main():
         assert_exact(X, Q, k, found := index.search(Q, k), metric)
         radii = found[0][:, -1]
         assert_within(X, Q, radii, index.radius_search(Q, radii), metric)
+    with patch.object(screens, "architecture", lambda: "sm_80"):
+        for width in (100, 200):
+            X, Q = rows_and_queries(gaussian, 0, 1500, width, 5)
+            assert_exact(X, Q, 3, mgknn.Index.build(X, device="gpu").search(Q, 3))
+    sums = Binding.checksums(SimpleNamespace(xp=cp), cp.arange(15_003).astype(np.uint8), 3, Pace())
+    assert len(set(sums)) == 3
     X, Q = rows_and_queries(gaussian, 0, 300, 33, 5)
     weights = np.arange(33.0)
     model = mgknn.NearestNeighbors(metric_params={"w": weights}, device="gpu").fit(X)

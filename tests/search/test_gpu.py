@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import mgknn
+from mgknn.search.gpu import schedule
 from mgknn.search.metrics import Metric
 from mgknn.search.pace import Pace
-from tests.datasets import HARD, far_blobs, gaussian, rows_and_queries
+from tests.datasets import HARD, far_blobs, gaussian, half_identical, rows_and_queries
 from tests.oracle import assert_exact, assert_identical
 
 pytestmark = pytest.mark.gpu
@@ -24,15 +25,18 @@ def cp():
     return cupy
 
 
-@pytest.fixture
-def hopper(cp):
-    if cp.cuda.Device().compute_capability != "90":
-        pytest.skip("the tensor-core screen needs a Hopper GPU")
+@pytest.fixture(params=["scan_wgmma", "scan_mma"])
+def tensor_cores(request, cp, monkeypatch):
+    capability = int(cp.cuda.Device().compute_capability)
+    if capability < 80 or (request.param == "scan_wgmma" and capability != 90):
+        pytest.skip("this GPU cannot run that kernel")
+    if request.param == "scan_mma":
+        monkeypatch.setattr("mgknn.search.gpu.screens.architecture", lambda: "sm_80")
 
 
 @pytest.fixture
 def other_gpu(monkeypatch):
-    monkeypatch.setattr("mgknn.search.gpu.screens.tensor_cores_suit", lambda *_: False)
+    monkeypatch.setattr("mgknn.search.gpu.screens.architecture", lambda: "sm_75")
 
 
 def answered(index):
@@ -51,15 +55,16 @@ def test_without_tensor_cores(other_gpu, tiles, maker, metric):
 @pytest.mark.parametrize("metric", PRODUCT_METRICS)
 @pytest.mark.parametrize("width", [40, 784])
 @pytest.mark.parametrize("maker", HARD)
-def test_every_tensor_core_interval_holds_the_true_score(cp, hopper, maker, width, metric):
+def test_every_tensor_core_interval_holds_the_true_score(cp, tensor_cores, maker, width, metric):
     from mgknn.search.gpu.lists import Lists
     from mgknn.search.gpu.measures import measure
-    from mgknn.search.gpu.screens import TensorScreen
+    from mgknn.search.gpu.screens import TensorScreen, tensor_shape
 
     X, Q = rows_and_queries(maker, 2, 1024, width)
     rows, pace = cp.asarray(X), Pace()
     measures = measure(rows, Metric(metric), pace)
-    screen, lists = TensorScreen(rows, measures, pace), Lists(len(Q), 256, 1024, 1, pace)
+    screen = TensorScreen(rows, measures, tensor_shape(Metric(metric), width), pace)
+    lists = Lists(len(Q), 256, 1024, 1, pace)
     screen.open(cp.asarray(Q, np.float64), lists, pace)((1, 3), cp.arange(8, dtype=np.int32))
     counts, slots, values, _ = lists.arguments
     opened = counts.get()[: len(Q)] == 1024
@@ -71,7 +76,26 @@ def test_every_tensor_core_interval_holds_the_true_score(cp, hopper, maker, widt
     assert ((lower <= true) & (true <= upper)).all()
 
 
-def test_each_query_goes_only_as_far_as_it_must(hopper):
+@pytest.mark.parametrize("width", [9, 64, 100, 128, 129, 300])
+def test_every_shape_of_the_tensor_core_kernels(tensor_cores, tiles, width):
+    X, Q = rows_and_queries(gaussian, 7, 5001, width, 260)
+    index = mgknn.Index.build(X, device="gpu")
+    assert_exact(X, Q, 5, index.search(Q, 5))
+    assert answered(index) == {"tensor-core": len(Q)}
+
+
+@pytest.mark.parametrize("metric", PRODUCT_METRICS)
+def test_many_identical_rows_stay_on_the_tensor_cores(tensor_cores, metric):
+    X, Q = rows_and_queries(half_identical, 8, 30_000, 32)
+    index = mgknn.Index.build(X, metric, device="gpu")
+    for k in (1, schedule.TWINS):
+        assert_exact(X, Q, k, index.search(Q, k), metric)
+    assert answered(index).keys() == {"tensor-core"}
+    assert_exact(X, Q, 600, index.search(Q, 600), metric)
+
+
+def test_each_query_goes_only_as_far_as_it_must(tensor_cores, monkeypatch):
+    monkeypatch.setattr(schedule, "TWINS", 10**6)
     rng = np.random.default_rng(0)
     blob = gaussian(rng, 9000, 32) + 3000
     X = np.vstack([gaussian(rng, 20_000, 32), blob, np.full((9000, 32), -500, np.float32)])

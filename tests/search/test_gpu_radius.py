@@ -7,11 +7,11 @@ import pytest
 import mgknn
 from tests.datasets import HARD, gaussian, rows_and_queries
 from tests.oracle import assert_same_lists, assert_within
-from tests.search.test_gpu import answered, cp, hopper, memory_left, other_gpu
+from tests.search.test_gpu import answered, cp, memory_left, other_gpu, tensor_cores
 from tests.search.test_radius import check_at_the_boundary
 
 pytestmark = pytest.mark.gpu
-__all__ = ["cp", "hopper", "other_gpu"]
+__all__ = ["cp", "other_gpu", "tensor_cores"]
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine", "inner_product"])
@@ -23,7 +23,7 @@ def test_without_tensor_cores(other_gpu, metric):
         assert "tensor-core" not in answered(index)
 
 
-def test_each_query_goes_only_as_far_as_it_must(hopper):
+def test_each_query_goes_only_as_far_as_it_must(tensor_cores):
     rng = np.random.default_rng(0)
     crowd, mass = gaussian(rng, 9000, 32) / 100 + 20, np.full((70_000, 32), -20, np.float32)
     X = np.vstack([gaussian(rng, 100_000, 32), crowd, mass])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mgknn.search.gpu import schedule
-from mgknn.search.gpu.wgmma import WgmmaShape
+from mgknn.search.gpu.shapes import shape_for
 from mgknn.search.metrics import NAMES, Metric
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90a", "sm_120"]
@@ -26,7 +26,7 @@ def compiler():
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_portable_kernels_compile(compiler, arch):
     names = [name[:-3] for name in compiler._sources() if name.endswith(".cu")]
-    names.remove("scan_wgmma")
+    names = [name for name in names if name not in ("scan_wgmma", "scan_mma")]
     for name in names:
         plain = b"Defines:" not in compiler._sources()[f"{name}.cu"]
         # Every metric that it serves and every row type, though not every pair of them.
@@ -42,10 +42,14 @@ def test_portable_kernels_compile(compiler, arch):
             assert compiler.compile_kernel(name, arch, defines).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("width", [9, 128, 256, 768, 5000])
-def test_the_tensor_core_kernel_compiles(compiler, width):
-    cubin = compiler.compile_kernel("scan_wgmma", "sm_90a", WgmmaShape(width).defines)
-    assert cubin.startswith(b"\x7fELF")
+@pytest.mark.parametrize(
+    ("arch", "width"),
+    [*itertools.product(["sm_90a"], [9, 128, 256, 768, 5000]), ("sm_80", 100), ("sm_120", 784)],
+)
+def test_the_tensor_core_kernels_compile(compiler, arch, width):
+    shape = shape_for(arch, width)
+    assert compiler.compile_kernel(shape.kernel, arch, shape.defines).startswith(b"\x7fELF")
+    assert shape.shared_bytes <= (227 if arch == "sm_90a" else 99) * 1024
 
 
 def test_a_kernel_is_compiled_once(compiler, tmp_path, monkeypatch):

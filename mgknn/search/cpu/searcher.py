@@ -12,6 +12,7 @@ import numpy as np
 
 from mgknn.arrays import Array, to_host
 from mgknn.search.block import Block
+from mgknn.search.cpu import tree
 from mgknn.search.cpu.candidates import Candidates
 from mgknn.search.cpu.distance import pair_keys
 from mgknn.search.cpu.radius import sift
@@ -47,12 +48,18 @@ class CpuSearcher:
             self._screens = [DifferenceScreen(rows, self._order, metric)]
         else:
             self._screens = [KeyScreen(rows, self._order, metric)]
+        self._tree = tree.Tree(rows, metric, pace) if tree.suits(rows, metric) else None
 
     def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
         k = min(k, len(self.block))
         keys, positions = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
         host, left = to_host(queries), np.arange(len(queries))
         batch = max(1, min(BATCH, 2**17 // k, 2**21 // queries.shape[1]))
+        if self._tree:
+            left = self._tree.search(
+                host, k, partial(self._keys, host, pace), keys, positions, pace
+            )
+            self.answered += Counter(tree=len(host) - len(left))
         for screen in self._screens:
             done = np.zeros(len(left), bool)
             for start in range(0, len(left), batch):
@@ -126,14 +133,18 @@ class CpuSearcher:
         return lists
 
     def _verify(self, queries: Array, pace: Pace, query: Array, slot: Array) -> tuple[Array, Array]:
-        rows, keys = self._order[slot], np.empty(len(slot))
-        step = max(1, _PIECE // queries.shape[1])
-        for start in range(0, len(slot), step):
+        rows = self._order[slot]
+        return self._keys(queries, pace, query, rows), rows
+
+    def _keys(self, queries: Array, pace: Pace, query: Array, rows: Array) -> Array:
+        keys, step = np.empty(len(rows)), max(1, _PIECE // queries.shape[1])
+        for start in range(0, len(rows), step):
             part = slice(start, start + step)
             values = self.block.rows[rows[part]].astype(np.float64, copy=False)
-            keys[part] = pair_keys(queries[query[part]], values, self._metric)
+            asked = queries[query[part]].astype(np.float64, copy=False)
+            keys[part] = pair_keys(asked, values, self._metric)
             pace.step()
-        return keys, rows
+        return keys
 
 
 def _frame(rows: Array, metric: Metric, pace: Pace) -> Frame | None:

@@ -77,7 +77,7 @@ class RadiusSearch:
                 bounds, threshold_margin(self._width), int(screen.scores_distances),
                 lists.counts, lists.thresholds,
             )  # fmt: skip
-            rows.scan(screen, scan, lists, 0, schedule.tile_count(self._n_rows), self._queue)
+            rows.scan(screen, scan, lists, rows.tiles[self._n_rows], self._queue)
         with pace.span("verify", gpu=True):
             hits = cp.zeros(n, np.int32)
             kernel("sift", rows.defines, pace)(

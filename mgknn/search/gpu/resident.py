@@ -32,13 +32,17 @@ class Resident:
         rows = block.rows
         self.defines = row_defines(metric, rows.dtype)
         self._multiprocessors = multiprocessors()
-        self._tiles = cp.asarray(schedule.visiting_order(schedule.tile_count(len(rows))))
         self._weights = cp.asarray(np.array(metric.weights)) if metric.weights else None
         self.screens: list[Screen] = []
         if metric.has_frame and (measures := measure(rows, metric, pace)):
-            if screens.tensor_cores_suit(metric, rows.shape[1]):
-                self.screens.append(screens.TensorScreen(rows, measures, pace))
+            if shape := screens.tensor_shape(metric, rows.shape[1]):
+                self.screens.append(screens.TensorScreen(rows, measures, shape, pace))
             self.screens.append(screens.DirectScreen(rows, measures))
+        extents = {len(rows), *(screen.slots_for(1) or len(rows) for screen in self.screens)}
+        #: The order in which to visit the tiles of so many slots.
+        self.tiles = {
+            n: cp.asarray(schedule.visiting_order(schedule.tile_count(n))) for n in extents
+        }
         # Later searches may come on other streams.
         Queue(pace).drain()
 
@@ -85,8 +89,9 @@ class Resident:
         lists = Lists(len(queries), padded, schedule.capacity(n_rows, k), k, pace)
         with pace.span("screen", gpu=True):
             scan = screen.open(queries, lists, pace)
-            for first, last in schedule.stages(n_rows, k):
-                self.scan(screen, scan, lists, first, last, queue)
+            slots = screen.slots_for(k) or n_rows
+            for first, last in schedule.stages(slots, k):
+                self.scan(screen, scan, lists, self.tiles[slots][first:last], queue)
                 lists.tighten(screen.biases, n_rows)
         with pace.span("verify", gpu=True):
             kernel("verify", self.defines, pace)(
@@ -96,15 +101,13 @@ class Resident:
             lists.rank()
         return lists
 
-    def scan(
-        self, screen: Screen, scan: Scan, lists: Lists, first: int, last: int, queue: Queue
-    ) -> None:
-        """Screen a range of the visiting order, a step at a time."""
+    def scan(self, screen: Screen, scan: Scan, lists: Lists, wanted: Array, queue: Queue) -> None:
+        """Screen some tiles, a step at a time."""
         padded, width = len(lists.counts), self.block.rows.shape[1]
         blocks, slots = padded // screen.query_block, self._multiprocessors * screen.occupancy
         per_step = max(1, screen.step_work // (padded * schedule.TILE * max(width, 16)))
-        for start in range(first, last, per_step):
-            tiles = self._tiles[start : min(last, start + per_step)]
+        for start in range(0, len(wanted), per_step):
+            tiles = wanted[start : start + per_step]
             scan((blocks, schedule.splits(blocks, len(tiles), slots)), tiles)
             queue.add(len(tiles) / per_step)
 

@@ -17,6 +17,8 @@ GROWTH = 8
 FIRST_ROWS = 512
 #: The fewest entries in a candidate list.
 LEAST_CAPACITY = 4096
+#: Identical rows tie, and the earliest win. So for k up to this, later copies need no screening.
+TWINS = 256
 
 
 def tile_count(n_rows: int) -> int:

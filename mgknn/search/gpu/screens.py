@@ -10,12 +10,12 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.search.frame import Frame
-from mgknn.search.gpu import schedule
+from mgknn.search.gpu import ordering, schedule
 from mgknn.search.gpu.compiler import row_defines
 from mgknn.search.gpu.launch import architecture, kernel
 from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM, Measures
-from mgknn.search.gpu.wgmma import QUERY_BLOCK, WgmmaShape
+from mgknn.search.gpu.shapes import QUERY_BLOCK, Shape, shape_for
 from mgknn.search.metrics import Metric
 from mgknn.search.pace import Pace
 
@@ -41,10 +41,13 @@ class Screen(Protocol):
     def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
         """Prepare float64 queries and open their lists."""
 
+    def slots_for(self, k: int) -> int | None:
+        """How many of the first slots are sure to hold every query's best k; None for all."""
 
-def tensor_cores_suit(metric: Metric, width: int) -> bool:
+
+def tensor_shape(metric: Metric, width: int) -> Shape | None:
     """Below nine columns fp16 excludes too little, and the direct screen is quick anyway."""
-    return metric.has_product_form and width > 8 and architecture() == "sm_90a"
+    return shape_for(architecture(), width) if metric.has_product_form and width > 8 else None
 
 
 class TensorScreen:
@@ -58,14 +61,13 @@ class TensorScreen:
     order: Array | None
     biases: Array | None
 
-    def __init__(self, rows: Array, measures: Measures, pace: Pace) -> None:
+    def __init__(self, rows: Array, measures: Measures, shape: Shape, pace: Pace) -> None:
         n_rows, self._width = rows.shape
         self.frame, self.centre = frame, centre = measures.frame, measures.centre
-        self._shape = WgmmaShape(self._width)
+        self._shape = shape
         self._slack = cp.asarray(np.array(frame.score_slack()))
-        with pace.slow_step():
-            key = measures.biases if frame.metric.name == "cosine" else measures.norms
-            self.order = cp.argsort(key).astype(np.int32)
+        keys = measures.biases if frame.metric.name == "cosine" else measures.norms
+        self.order, self._distinct = ordering.sort_rows(rows, keys, pace)
         n_tiles, chunks = schedule.tile_count(n_rows), self._shape.chunks
         self._packed = cp.empty((n_tiles, chunks, schedule.TILE, 64), np.float16)
         self._facts = cp.empty((n_tiles, 4), np.float32)
@@ -88,11 +90,14 @@ class TensorScreen:
             queries, len(queries), self._width, shape.chunks, self.centre, self.frame.scale,
             self._slack, accumulation, packed, facts, lists.counts, lists.thresholds,
         )  # fmt: skip
-        scan = kernel("scan_wgmma", shape.defines, pace, shape.shared_bytes)
+        scan = kernel(shape.kernel, shape.defines, pace, shape.shared_bytes)
         return lambda grid, tiles: scan(
             grid, shape.threads, packed, facts, self._packed, self._facts,
             tiles, len(tiles), lists.thresholds, *lists.arguments,
         )  # fmt: skip
+
+    def slots_for(self, k: int) -> int | None:
+        return self._distinct if k <= schedule.TWINS else None
 
 
 class DirectScreen:
@@ -134,3 +139,6 @@ class DirectScreen:
             grid, 256, rounded, slacks, self._rows, n_rows, width, self.centre, scale,
             self._row_facts, relative, tiles, len(tiles), lists.thresholds, *lists.arguments,
         )  # fmt: skip
+
+    def slots_for(self, k: int) -> int | None:
+        return None

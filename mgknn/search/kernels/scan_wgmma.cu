@@ -3,6 +3,7 @@
 // Four warpgroups multiply, 64 queries each; one more feeds them through a ring of stages.
 // Defines: QUERY_BLOCK, STEPS (16-column steps in a row), STAGES, RESIDENT (the queries stay in
 // shared memory; otherwise each stage brings its chunk of them).
+#include "harvest.cuh"
 #include "hopper.cuh"
 
 constexpr int CHUNKS = (STEPS + 3) / 4;
@@ -25,17 +26,6 @@ struct Ring {
     if (++stage == STAGES) stage = 0, phase ^= 1;
   }
 };
-
-// A thread holds 32 products for each of two queries, in four groups of eight.
-DEVICE int accumulator(int query, int group, int i) { return 16 * group + 4 * (i / 2) + 2 * query + i % 2; }
-DEVICE int row_in_tile(int group, int i) { return 32 * group + 8 * (i / 2) + 2 * (threadIdx.x % 4) + i % 2; }
-
-// How far a product can be from the truth; pack_queries.cu and pack_rows.cu give the facts.
-DEVICE float error_bound(float4 query, float4 tile) {
-  return __fmaf_ru(query.x, tile.x, __fmaf_ru(query.y, tile.y, query.z));
-}
-
-DEVICE float inverse_power_of_two(float value) { return __int_as_float(0x7F000000 - __float_as_int(value)); }
 
 KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
     const char* queries, const float4* query_facts, const char* rows, const float4* tile_facts,
@@ -109,52 +99,6 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
     __syncwarp();
     products_wait(a);
     if (lane == 0) barrier_arrive(ring.empty(previous));
-
-    // The least product that could reach the threshold, given the tile's least bias.
-    float cut[2], best[2][4];
-    bool any = false;
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-      cut[h] = __fmul_rd(__fsub_rd(__fadd_rd(threshold[h], tile_fact.z), error_bound(facts[h], tile_fact)),
-                         inverse_power_of_two(facts[h].w * tile_fact.w));
-#pragma unroll
-      for (int g = 0; g < 4; g++) {
-        best[h][g] = a[accumulator(h, g, 0)];
-#pragma unroll
-        for (int i = 1; i < 8; i++) best[h][g] = fmaxf(best[h][g], a[accumulator(h, g, i)]);
-      }
-      any |= fmaxf(fmaxf(best[h][0], best[h][1]), fmaxf(best[h][2], best[h][3])) >= cut[h];
-    }
-    if (!any) continue;
-
-    // Reserve room with one atomic a query, so that a warp waits for memory once, not once a row.
-    int at[2];
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-      int hits = 0;
-#pragma unroll
-      for (int g = 0; g < 4; g++) {
-        if (best[h][g] < cut[h]) continue;
-#pragma unroll
-        for (int i = 0; i < 8; i++) hits += a[accumulator(h, g, i)] >= cut[h];
-      }
-      at[h] = hits ? atomicAdd(counts + query + 8 * h, hits) : 0;
-    }
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-      const float error = error_bound(facts[h], tile_fact), unit = facts[h].w * tile_fact.w;
-      const i64 list = (i64)(query + 8 * h) * capacity;
-#pragma unroll
-      for (int g = 0; g < 4; g++) {
-        if (best[h][g] < cut[h]) continue;
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-          const float product = a[accumulator(h, g, i)];
-          if (product < cut[h] || at[h] >= capacity) continue;
-          found[list + at[h]] = tile * TILE + row_in_tile(g, i);
-          intervals[list + at[h]++] = make_float2(__fmaf_rd(product, unit, -error), __fmaf_ru(product, unit, error));
-        }
-      }
-    }
+    harvest(a, query, threshold, facts, tile, tile_fact, counts, found, intervals, capacity);
   }
 }

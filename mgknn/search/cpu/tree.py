@@ -1,0 +1,74 @@
+"""Candidates from SciPy's k-d tree, which in few dimensions beats looking at every row."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from mgknn.arrays import Array
+from mgknn.search.metrics import Metric
+from mgknn.search.pace import Pace
+
+#: The tree is used up to this width, and from this many rows.
+WIDEST = 8
+LEAST_ROWS = 4096
+_POWERS = {"euclidean": 2, "sqeuclidean": 2, "manhattan": 1, "chebyshev": math.inf}
+#: Far above the rounding in the tree's float64 distances and in its pruning.
+_MARGIN = 1e-9
+#: Candidates beyond k: at first, and for the queries whose k-th neighbour ties with all of those.
+_SPARES = (1, 128)
+_STEP_SECONDS = 0.05
+
+#: ``keys(queries, rows)`` verifies pairs, given by their numbers.
+Keys = Callable[[Array, Array], Array]
+
+
+def suits(rows: Array, metric: Metric) -> bool:
+    small = rows.shape[1] <= WIDEST and len(rows) >= LEAST_ROWS
+    return small and metric.name in _POWERS and bool(_moderate(rows.min()) & _moderate(rows.max()))
+
+
+def _moderate(values: Array) -> Array:
+    """Beyond this, a square overflows."""
+    return np.abs(values, dtype=np.float64) <= 2.0**300
+
+
+class Tree:
+    def __init__(self, rows: Array, metric: Metric, pace: Pace) -> None:
+        self._power = _POWERS[metric.name]
+        with pace.slow_step():
+            self._tree = KDTree(rows, leafsize=16)
+
+    def search(
+        self, queries: Array, k: int, verify: Keys, keys: Array, positions: Array, pace: Pace
+    ) -> Array:
+        """Fill in `keys` and `positions`. Returns the queries that the tree cannot decide."""
+        usable = _moderate(queries).all(axis=1)
+        left = np.flatnonzero(usable)
+        for count in (k + spare for spare in _SPARES if k + spare <= self._tree.n // 4):
+            decided, start, size = np.zeros(len(left), bool), 0, 16
+            while start < len(left):
+                which, began = left[start : start + size], time.monotonic()
+                with pace.span("screen"):
+                    distances, rows = self._tree.query(queries[which], count, p=self._power)
+                # A row that is not listed is no nearer than the last, so it must lose to the k-th.
+                last = distances[:, -1]
+                sure = (last > distances[:, k - 1] * (1 + _MARGIN)) & (last >= 2.0**-300)
+                decided[start : start + size], start = sure, start + size
+                which, rows = which[sure], np.sort(rows[sure], axis=1)
+                with pace.span("verify"):
+                    found = verify(which.repeat(count), rows.ravel()).reshape(rows.shape)
+                    best = np.argsort(found, axis=1, kind="stable")[:, :k]
+                    keys[which] = np.take_along_axis(found, best, axis=1)
+                    positions[which] = np.take_along_axis(rows, best, axis=1)
+                pace.progress(min(start, len(left)), len(left))
+                pace.step()
+                # What a query costs depends on the data, so the steps find their own size.
+                quick = time.monotonic() - began < _STEP_SECONDS
+                size = max(1, min(2 * size, 2**18 // count) if quick else size // 2)
+            left = left[~decided]
+        return np.union1d(left, np.flatnonzero(~usable))
