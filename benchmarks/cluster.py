@@ -44,9 +44,7 @@ def measure(model, Q):
     cost_of_tracing(partial(model.kneighbors, Q[:QUERIES]))
     latency = timed(partial(model.kneighbors, Q[:1]), 101)[0]
     one, many = rate(model, Q, 1), rate(model, Q, 32)
-    print(
-        f"  one query: {latency * 1e3:.1f} ms; 32 callers {many:.0f}/s, {many / one:.1f} times one's"
-    )
+    print(f"  one query: {latency * 1e3:.1f} ms; 32 callers {many:.0f}/s, {many / one:.1f} x one")
     return seconds
 
 
