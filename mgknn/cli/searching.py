@@ -34,8 +34,8 @@ def batches(
     if k > n_rows:
         raise ValueError(f"-k is {k}, but {rows.url} has only {n_rows} rows.")
     # A neighbour takes its key, position and id, and as a Python string some more.
-    each = max(queries.header.row_bytes, k * (64 + sum(_payload_bytes(rows))))
-    size = max(1, contents.STEP_BYTES // each)
+    neighbor_bytes = 64 + sum(column.nbytes for column in rows.header.empty(1).payload.values())
+    size = max(1, contents.STEP_BYTES // max(queries.header.row_bytes, k * neighbor_bytes))
     with _on_cluster(rows, client, device) if client else _here(rows, device) as search:
         for start in range(0, n_queries, size):
             block = queries.read(start, min(start + size, n_queries), Pace())
@@ -53,10 +53,6 @@ def batches(
             if ids := ids_of(queries.header):
                 batch["query_ids"] = ids.decode(block.payload[TARGET])
             yield batch
-
-
-def _payload_bytes(rows: Contents) -> list[int]:
-    return [column.nbytes for column in rows.header.empty(1).payload.values()]
 
 
 @contextmanager

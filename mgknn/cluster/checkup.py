@@ -90,7 +90,7 @@ def _transport(name: str, module: str, extra: str) -> Finding:
         return Finding(name, f"not installed (optional: {install})")
     try:
         importlib.import_module(module)
-        if extra == "nccl":
+        if extra == "nccl" and devices.gpu_count():
             Binding()  # It loads the library itself, and checks its version.
     except Exception as error:
         return Finding(name, _one_line(error), f"Install {install} again, to match the driver.")
