@@ -7,7 +7,6 @@ import uuid
 from pathlib import Path
 
 import dask
-import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -41,7 +40,11 @@ def big_endian_by_columns(path, X):
 def dask_folder(path, X):
     """Its files' order is not the alphabet's, and it has pandas' row labels for a column."""
     frame = pd.DataFrame(X, columns=NAMES, index=np.arange(len(X)) * 3)
-    dd.from_pandas(frame, npartitions=12).to_parquet(path, compute_kwargs={"scheduler": "sync"})
+    Path(path).mkdir()
+    for part, rows in enumerate(np.array_split(range(len(X)), 12)):
+        frame.iloc[rows].rename_axis("__null_dask_index__").to_parquet(
+            f"{path}/part.{part}.parquet", index=True
+        )
 
 
 def spark_folder(path, X):
