@@ -23,6 +23,7 @@ from mgknn.cluster.meter import Meter
 from mgknn.cluster.requests import Query
 from mgknn.cluster.spool import Spool
 from mgknn.cluster.store import Store
+from mgknn.exchange import buffers
 from mgknn.search.block import Block
 from mgknn.search.pace import Pace
 from mgknn.settings import Limits
@@ -34,6 +35,7 @@ NAME = "mgknn"
 
 async def enrol(limits: Limits, dask_worker: Any) -> None:
     """Run by the catalog on each worker. Repeating it is harmless."""
+    buffers.check_allowed(dask_worker.address, dask_worker.security.require_encryption)
     folder = None
     if dask_worker.nanny:
         folder = Path(await Line(dask_worker, dask_worker.nanny, limits).run(warden.folder))
@@ -65,7 +67,7 @@ class Agent(WorkerPlugin):
         }
         dask_api.add_handlers(worker, calls.handlers(work, self._trouble))
         dask_api.add_handlers(worker, calls.handlers({"sync": self._sync}))
-        dask_api.surround_run(worker, partial(self.ledger.counting_others, +1))
+        dask_api.surround_users_calls(worker, partial(self.ledger.counting_others, +1))
 
     async def teardown(self, worker: Any) -> None:
         if not worker.nanny:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,17 +40,18 @@ class Batcher:
         self._gathering: dict[Hashable, _Batch] = {}
         self._latest: dict[Hashable, asyncio.Future[Any]] = {}
 
-    async def ask(self, query: Query, attempt: Attempt) -> Any:
+    @contextmanager
+    def admitting(self, query: Query) -> Iterator[None]:
         size = query.queries.nbytes + len(query.queries) * query.reply_bytes
         if self._requests >= MOST_REQUESTS or self._bytes >= MOST_BYTES:
             raise Fault(Kind.BUSY)
         self._requests, self._bytes = self._requests + 1, self._bytes + size
         try:
-            return await (self._joined if query.joinable else self._run)(query, attempt)
+            yield
         finally:
             self._requests, self._bytes = self._requests - 1, self._bytes - size
 
-    async def _joined(self, query: Query, attempt: Attempt) -> Any:
+    async def join(self, query: Query, attempt: Attempt) -> Any:
         route = tuple(attempt.shards_of.items())
         key: Any = query.spec.id, query.goal, query.limits, query.queries.dtype, route
         batch = self._gathering.get(key)

@@ -74,9 +74,9 @@ class Line:
                     raise Fault(Kind.STALLED if self._accepted else Kind.SILENT, self._address)
             return task.result()
         except OSError:
-            raise Fault(
-                Kind.CRASHED if self._accepted else Kind.UNREACHABLE, self._address
-            ) from None
+            # A frozen process takes connections, but lets a TLS handshake time out.
+            refused = Kind.SILENT if self._quiet >= 0.75 * self._silence else Kind.UNREACHABLE
+            raise Fault(Kind.CRASHED if self._accepted else refused, self._address) from None
         except Fault:
             raise
         except Exception as error:

@@ -136,6 +136,9 @@ class Catalog(SchedulerPlugin):
             raise Fault(Kind.REFUSED, detail="The client is no longer connected to the scheduler.")
         self._roster.entries[index] = Entry(owner, limits.kill)
         seats = self._roster.seats.values()
+        for seat in seats:
+            if seat.trouble and seat.trouble.kind is Kind.RAISED:
+                seat.trouble = None  # The cause may have been mended since an earlier fit.
         await self._fresh_reports(limits.recovery)
         await self._until(
             lambda: any(s.up for s in seats) or self._common_exception(), limits.recovery
@@ -211,6 +214,9 @@ class Catalog(SchedulerPlugin):
         self._entry(index)
         if fault is not None:
             self._watchdog.record("retry", f"an attempt failed: {fault.headline}", [index])
+            seat = self._roster.seat_at(fault.worker)
+            if seat and fault.kind in (Kind.SILENT, Kind.STALLED):
+                seat.suspected = time.monotonic()
             self._watchdog.wake()
         return self._roster.route(index, time.monotonic())
 
@@ -243,11 +249,19 @@ class Catalog(SchedulerPlugin):
         )
 
     async def leave(self, address: str) -> None:
-        """Returns once the seat holds no last copy, or nobody is left to take one."""
+        """Returns once the seat holds no last copy, or nobody can take one."""
         if seat := self._roster.seat_at(address):
             seat.leaving = True
             self._watchdog.replan()
-            await self._until(lambda: not (seat.up and self._roster.last_copies_on(seat)))
+            seats, copies, end = self._roster.seats.values(), -1, 0.0
+            while seat.up and self._roster.last_copies_on(seat):
+                if copies != (copies := sum(len(each.report.held) for each in seats)):
+                    end = time.monotonic() + self._watchdog.limits.busy
+                if time.monotonic() > end:
+                    return self._watchdog.record(
+                        "lost", f"worker {address} leaves with last copies"
+                    )
+                await asyncio.sleep(POLL)
 
     def _stay(self, address: str) -> None:
         if seat := self._roster.seat_at(address):

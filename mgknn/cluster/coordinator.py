@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mgknn.arrays import Array, on_gpu, to_host
-from mgknn.cluster import calls
+from mgknn.cluster import calls, messages
 from mgknn.cluster.batching import Batcher
 from mgknn.cluster.calls import Line
 from mgknn.cluster.faults import Fault
@@ -35,7 +35,6 @@ _LEAST_SHARE = 128
 
 class Coordinator:
     def __init__(self, worker: Any, store: Store, files: Spool, lanes: Lanes) -> None:
-        buffers.check_allowed(worker.address, worker.security.require_encryption)
         self._worker, self._store, self._files, self._lanes = worker, store, files, lanes
         self._transport = worker.address.partition("://")[0]
         # One search at a time on a GPU, so that scratch memory is not multiplied.
@@ -56,9 +55,11 @@ class Coordinator:
 
     async def coordinate(self, query: Query, attempt: Attempt) -> Answer:
         """One failure fails the attempt; the caller decides what next."""
-        if query.members and (found := await self._leader.run(query, attempt)) is not None:
-            return Answer(found, over_nccl=True)
-        return Answer(await self._queue.ask(query, attempt), over_nccl=False)
+        with self._queue.admitting(query):
+            if query.members and (found := await self._leader.run(query, attempt)) is not None:
+                return Answer(found, over_nccl=True)
+            run = self._queue.join if query.joinable else self._fan_out
+            return Answer(await run(query, attempt), over_nccl=False)
 
     async def _fan_out(self, query: Query, attempt: Attempt) -> Any:
         me, peers = self._worker.address, attempt.shards_of.keys() - {self._worker.address}
@@ -85,10 +86,9 @@ class Coordinator:
             return part.shards, part.found
 
         workers = sorted(attempt.shards_of, key=lambda worker: worker != me)
-        if attempt.alone:
-            parts = [await ask(worker) for worker in workers]
-        else:
-            parts = await calls.together(map(ask, workers))
+        # A query that may be poison tries itself on one worker before it reaches the others.
+        parts = [await ask(workers.pop(0))] if attempt.alone else []
+        parts += await calls.together(map(ask, workers))
         searched, lists = zip(*parts, strict=True)
         check_each_shard_once(query.spec, searched)
 
@@ -144,8 +144,14 @@ class Coordinator:
         part = Partial(shards, found, able, time.time())
         return Parcel(part) if direct and able else part
 
-    async def _copy(self, spec: Spec, shard: int, offset: int) -> Array:
-        return await self._lanes.run("copy", partial(self._files.read, spec, shard, offset))
+    async def _copy(self, spec: Spec, shard: int, offset: int, direct: bool) -> Any:
+        """A piece of a shard's file, which begins with its rows. Those can go `direct`."""
+        able = direct and buffers.can_travel(self._worker.address)
+        rows = self._store.rows_on_gpu(spec, shard) if able else None
+        if rows is None or offset >= rows.nbytes:
+            return await self._lanes.run("copy", partial(self._files.read, spec, shard, offset))
+        piece = slice(offset, offset + messages.MESSAGE_BYTES)
+        return await self._lanes.run("copy", lambda _: Parcel(rows.ravel().view(np.uint8)[piece]))
 
     async def close(self) -> None:
         self._leader.close()

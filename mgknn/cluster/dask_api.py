@@ -6,13 +6,15 @@ import asyncio
 import pickle
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
-from distributed import LocalCluster, Nanny
+from distributed import Client, LocalCluster, Nanny
 from distributed.core import Status, send_recv
 from distributed.deploy.cluster import Cluster
 from distributed.protocol.serialize import Serialize, Serialized, ToPickle, deserialize
+
+from mgknn.exchange.buffers import is_ucx
 
 #: What a handler returns when there is nobody left to answer.
 NO_REPLY = Status.dont_reply
@@ -114,15 +116,25 @@ def running_tasks(worker: Any) -> int:
     return len(worker.state.executing) + len(worker.state.long_running)
 
 
-def surround_run(worker: Any, around: Callable[[], AbstractContextManager[None]]) -> None:
-    """Have ``client.run`` enter `around` on this worker."""
-    original = worker.handlers["run"]
+def surround_users_calls(worker: Any, around: Callable[[], AbstractContextManager[None]]) -> None:
+    """Have ``client.run`` and actors' methods enter `around` on this worker."""
 
-    async def run(comm: Any, **message: Any) -> Any:
-        with around():
-            return await original(comm, **message)
+    def surrounded(original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)  # Dask reads the signature to see whether it takes the comm.
+        async def handle(*comm: Any, **message: Any) -> Any:
+            with around():
+                return await original(*comm, **message)
 
-    worker.handlers["run"] = run
+        return handle
+
+    for op in ("run", "actor_execute"):
+        worker.handlers[op] = surrounded(worker.handlers[op])
+
+
+def loop_of_ucx_clients() -> Any:
+    """UCXX corrupts memory if a process drives it from a second event loop."""
+    clients = [client for client in list(Client._instances) if client.status == "running"]
+    return next((c.loop for c in clients if is_ucx(scheduler_address(c))), None)
 
 
 def surround_retirement(

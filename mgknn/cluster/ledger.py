@@ -26,7 +26,7 @@ _LEDGER = np.dtype(
     [
         ("pid", "i8"),
         ("tasks", "i8"),  # Dask tasks that are running.
-        ("others", "i8"),  # Plus one for each client.run; minus one for each task waiting on us.
+        ("others", "i8"),  # Users' other calls, less the tasks that are waiting on us.
         ("lanes", _LANE, MAX_LANES),
     ]
 )

@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from distributed import Client, get_worker
+from distributed import Client, Reschedule, Worker, get_worker
 
 from mgknn import timeline
 from mgknn.cluster import agent, catalog, clients, dask_api
@@ -103,11 +103,15 @@ class Link:
 
     def _to_scheduler(self, silence: float) -> Line:
         # A large graph can keep a scheduler silent for a while, so it gets longer than a worker.
-        return Line(self.node, self.scheduler, self.limits, silence=silence or self.limits.recovery)
+        seconds = silence or self.limits.recovery
+        return Line(self.node, self.scheduler, self.limits, connect=seconds, silence=seconds)
 
     def _scheduler_error(self, fault: Fault) -> Exception:
         if fault.kind is Kind.REFUSED:
             return ValueError(fault.detail)
+        if isinstance(self.node, Worker) and fault.kind is not Kind.RAISED:
+            # It may be this worker that is cut off, so Dask should run the task elsewhere.
+            return cast(Exception, Reschedule())
         advice = fault.detail or "Check that it is running; after a restart, fit again."
         return ClusterError(f"The scheduler at {self.scheduler} {fault.kind.value}. {advice}")
 

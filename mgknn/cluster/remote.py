@@ -39,6 +39,8 @@ IN_FLIGHT = 3
 _ROUTE_LIFE = 1.0
 #: And for which workers that would not form a group are not asked again.
 _DECLINE_LIFE = 60.0
+#: By scheduler: when, and which workers. Here, because each task gets a new `RemoteRows`.
+_declined: dict[str, tuple[float, tuple[str, ...]]] = {}
 
 
 class RemoteRows:
@@ -50,7 +52,6 @@ class RemoteRows:
         self._spec, self._scheduler, self._limits, self._link = spec, scheduler, limits, link
         self.lease = lease_key(spec.id)
         self._route: tuple[float, Route] | None = None
-        self._declined: tuple[float, tuple[str, ...]] = 0.0, ()
         self._turns = itertools.count(random.SystemRandom().randrange(2**16))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,14 +92,14 @@ class RemoteRows:
         except Fault as fault:
             raise fault.located(worker, "search", attempt.shards_of.get(worker, ())) from None
         if query.members and not answer.over_nccl and query.limits.exchange == "auto":
-            self._declined = time.monotonic(), query.members
+            _declined[self._scheduler] = time.monotonic(), query.members
         return answer.found
 
     def _group_for(self, query: Query, attempt: Attempt) -> tuple[str, ...]:
         """Every healthy worker, so that all callers and indexes agree on one group and leader."""
         mode, healthy = query.limits.exchange, self._route[1].takers[0] if self._route else ()
         members = tuple(sorted({*healthy, *attempt.shards_of}))
-        when, declined = self._declined
+        when, declined = _declined.get(self._scheduler, (0.0, ()))
         if mode == "auto" and members == declined and time.monotonic() - when < _DECLINE_LIFE:
             return ()
         worth = rule.worth_asking(mode, query.spec.device, len(query.queries), len(members))
@@ -168,13 +169,11 @@ class RemoteRows:
                 news = fault.located("")
             if news.kind is Kind.REFUSED:
                 raise ValueError(f"Worker {news.worker}: {news.detail}")
-            if news.kind is Kind.UNGROUPED:
-                history = replace(history, last=news)
-                continue
-            if news.kind is Kind.BUSY:
+            if news.kind in (Kind.UNGROUPED, Kind.BUSY):
+                # Nobody is to blame. The pause lets word of any culprit reach the catalog first.
                 await asyncio.sleep(retry.PAUSE)
                 history = replace(history.after_wait(time.monotonic() - began, limits), last=news)
-                news = None
+                news = None if news.kind is Kind.BUSY else news
                 continue
             repeated = history.last == news
             await asyncio.sleep(retry.PAUSE * repeated)

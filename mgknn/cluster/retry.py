@@ -48,7 +48,7 @@ class History:
 class Attempt:
     #: Each wanted shard appears exactly once.
     shards_of: Mapping[str, tuple[int, ...]]
-    #: After a crash: with no other such attempt in the cluster, and one worker at a time.
+    #: After a crash: with no other such attempt in the cluster, and on one worker first.
     alone: bool
     #: Seconds allowed for connecting. Short at first, because Dask keeps dialling a dead address.
     connect: float

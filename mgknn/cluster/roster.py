@@ -34,12 +34,18 @@ class Seat:
     report: Report = field(default_factory=Report)
     #: When the report was asked for.
     asked: float = 0.0
+    #: When a caller last found it silent or stalled.
+    suspected: float = 0.0
     #: Deaths in a row with loading or copying to do.
     strikes: int = 0
 
     @property
     def up(self) -> bool:
         return self.down_since is None
+
+    @property
+    def suspect(self) -> bool:
+        return self.suspected > self.asked
 
     @property
     def state(self) -> str:
@@ -60,6 +66,8 @@ class Entry:
     ready: bool = False
     #: Seats on which loading or copying failed: until when they are passed over, and why.
     barred: dict[str, tuple[float, Fault]] = field(default_factory=dict)
+    #: Since when each seat has failed to get any copy from the others.
+    starved: dict[str, float] = field(default_factory=dict)
     missing_since: dict[int, float] = field(default_factory=dict)
     #: When it goes, once the owner has let go and no task refers to it.
     expires: float | None = None
@@ -125,7 +133,8 @@ class Roster:
         for index, entry in self.entries.items():
             if entry.spec is None:
                 continue
-            entry.barred = {seat: bar for seat, bar in entry.barred.items() if bar[0] > now}
+            if entry.ready:  # A fit gives each seat one chance, so that it ends.
+                entry.barred = {seat: bar for seat, bar in entry.barred.items() if bar[0] > now}
             # Each index breaks ties in its own order, so that small ones do not pile up.
             members.sort(key=lambda seat: zlib.crc32(f"{index}{seat.key}".encode()))
             hosts = {seat.key: seat.host for seat in members if seat.key not in entry.barred}
@@ -200,9 +209,11 @@ class Roster:
             key, rank = (index, shard), {seat: place for place, seat in enumerate(seats)}
             planned = sorted(up, key=lambda seat: rank.get(seat.key, len(rank)))
             having = [seat for seat in planned if key in seat.report.held]
-            having.sort(key=lambda seat: key not in seat.report.serving)
+            having.sort(key=lambda seat: (seat.suspect, key not in seat.report.serving))
             holders.append(self._addresses(having))
-            takers.append(self._addresses(planned))
+            takers.append(
+                self._addresses([seat for seat in planned if not seat.suspect] or planned)
+            )
         missing = {shard: now - since for shard, since in entry.missing_since.items()}
         return Route(tuple(holders), tuple(takers), missing)
 

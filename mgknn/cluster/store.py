@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from mgknn.arrays import Array
 from mgknn.cluster import spool
 from mgknn.cluster.calls import Line, abandon
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.lanes import Lanes
 from mgknn.cluster.messages import Orders, Report, ShardKey, Spec
+from mgknn.exchange import buffers
 from mgknn.search import devices
 from mgknn.search.devices import Device
 from mgknn.search.pace import Pace
@@ -43,6 +45,8 @@ class Store:
         self._tasks: dict[tuple[str, ShardKey], asyncio.Task[Any]] = {}
         self._failures: dict[str, Fault] = {}
         self._one_transfer = asyncio.Lock()
+        #: In a row. Each failure turns to the next source.
+        self._fetches_failed = 0
         self._answered_by_unloaded: Counter[str] = Counter()
 
     async def loaded(self, spec: Spec, shard: int) -> Loaded:
@@ -60,6 +64,10 @@ class Store:
         self._loaded[key].used = time.monotonic()
         return self._loaded[key]
 
+    def rows_on_gpu(self, spec: Spec, shard: int) -> Array | None:
+        loaded = self._loaded.get((spec.id, shard))
+        return None if loaded is None else loaded.searcher.rows_on_gpu
+
     async def _load(self, spec: Spec, shard: int) -> None:
         def load(pace: Pace) -> Loaded:
             try:
@@ -76,14 +84,21 @@ class Store:
         transfer, offset = uuid.uuid4().hex, 0
         try:
             async with self._one_transfer:
+                # After a failure it goes through the host, in case the GPU had no room.
+                direct = buffers.can_travel(self._worker.address) and not self._fetches_failed
                 while offset < spool.file_size(spec, shard):
                     line = Line(self._worker, source, limits, connect=min(limits.stall, 2))
-                    piece = await line.call("copy", spec, shard, offset)
+                    piece = await line.call("copy", spec, shard, offset, direct)
                     if not len(piece):
                         raise Fault(Kind.MOVED, source)
                     write = partial(self._files.write, spec, shard, transfer, piece)
                     await self._lanes.run("repair", write)
                     offset += len(piece)
+            self._fetches_failed = 0
+        except Fault:
+            self._fetches_failed += 1
+            await asyncio.sleep(limits.tick)
+            raise
         finally:
             self._files.discard((spec.id, shard), transfer)
 
@@ -142,7 +157,7 @@ class Store:
             self._ensure("drop", key, self._delete(*key))
         held = self._files.inventory()[1] if orders.fetch or orders.restore else frozenset()
         for key in sorted(orders.fetch.keys() - held):
-            source = orders.fetch[key][0]
+            source = orders.fetch[key][self._fetches_failed % len(orders.fetch[key])]
             self._ensure("fetch", key, self._fetch(orders.specs[key[0]], key[1], source, limits))
         for key in sorted(orders.restore.keys() - held):
             work = self._restore(orders.specs[key[0]], key[1], orders.restore[key])

@@ -93,9 +93,13 @@ class Watchdog:
         self._watches.clear()
 
     async def _watch(self, seat: Seat, address: str, wake: asyncio.Event) -> None:
+        wanted_until = 0.0
         while True:
             wake.clear()
-            if not (self._roster.entries or seat.report.indexes):
+            if self._roster.entries:
+                # A fit that was stopped can go on writing for a while, and that has to go too.
+                wanted_until = time.monotonic() + self.limits.recovery
+            if time.monotonic() > wanted_until and not seat.report.indexes:
                 await wake.wait()
                 continue
             busy = False
@@ -131,8 +135,14 @@ class Watchdog:
         for index, fault in report.failures.items():
             if fault.worker == seat.address and fault.kind in (Kind.RAISED, Kind.REFUSED):
                 (self._note_unreadable if fault.phase == RESTORE else self._bar)(seat, index, fault)
+            elif entry := self._roster.entries.get(index):
+                # Its source failed. Others are tried, until that has gone on for too long.
+                since = entry.starved.setdefault(seat.key, asked)
+                if asked - since > self.limits.recovery:
+                    self._bar(seat, index, fault)
         for index, shard in sorted(report.held - before.held):
-            entry = self._roster.entries.get(index)
+            if entry := self._roster.entries.get(index):
+                entry.starved.pop(seat.key, None)
             if entry and entry.ready and before.stamp:
                 how = "reloaded from its files on" if shard in entry.readers else "copied to"
                 self.record("repair", f"shard {shard} was {how} worker {seat.address}", [index])
@@ -140,12 +150,15 @@ class Watchdog:
             self.replan()
         if not self._roster.orders(seat).building:
             seat.strikes = 0
+            for entry in self._roster.entries.values():
+                entry.starved.pop(seat.key, None)
 
     def _bar(self, seat: Seat, index: str, fault: Fault) -> None:
         if entry := self._roster.entries.get(index):
             entry.barred[seat.key] = time.monotonic() + self.limits.recovery, fault
-            cause = fault.detail.strip().rpartition("\n")[2]
-            self.record("bar", f"{fault.headline}, and is passed over for now. {cause}", [index])
+            self.record(
+                "bar", f"worker {seat.address} is passed over for now: {fault.cause}", [index]
+            )
 
     def _note_unreadable(self, seat: Seat, index: str, fault: Fault) -> None:
         """Unlike a bar, this leaves the seat its copies, and lets it take more from others."""
@@ -167,7 +180,8 @@ class Watchdog:
             self.replan()
 
     async def _consider_killing(self, seat: Seat, address: str, poisoned: bool) -> None:
-        allowed = all(entry.allows_kills for entry in self._roster.entries.values())
+        entries = self._roster.entries.values()
+        allowed = bool(entries) and all(entry.allows_kills for entry in entries)
         limits = replace(self.limits, kill=self.limits.kill and allowed)
         if seat.nanny is None or not limits.kill:
             return

@@ -23,6 +23,9 @@ class Searcher(Protocol):
     @property
     def block(self) -> Block: ...
 
+    @property
+    def rows_on_gpu(self) -> Array | None: ...
+
     def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
         """The best ``min(k, len(block))`` rows for each query, where the queries are."""
 

@@ -1,5 +1,7 @@
 """One answer over every transport, and the refusal of those that are absent or not allowed."""
 
+import os
+import signal
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 
 import mgknn
+from mgknn.arrays import on_gpu
 from mgknn.cluster import remote
 from mgknn.exchange import rule
 from mgknn.exchange.rule import Fabric, Offer
@@ -17,8 +20,9 @@ from tests.api import test_cases
 from tests.datasets import half_identical, rows_and_queries
 from tests.exchange.timelines import exchanges, nccl_ranks, traced
 from tests.faults.deployment import environment
+from tests.faults.injection import alive, nannies, pids
 from tests.oracle import assert_exact, assert_identical
-from tests.support import Place, chunked, plain_cluster
+from tests.support import Place, chunked, id_of, plain_cluster, wait_until
 
 X, Q = rows_and_queries(half_identical, 0, 2000, 24, 97)
 ON_GPU = [pytest.param((n, "gpu"), marks=pytest.mark.gpu) for n in ("tcp", "tls", "ucx", "nccl")]
@@ -170,3 +174,40 @@ def test_which_batches_ask_for_nccl():
     for case in ("dask", "gpu", 10**6, 8), ("auto", "cpu", 10**6, 8), ("auto", "gpu", 4095, 8):
         assert not rule.worth_asking(*case)
     assert not rule.worth_asking("auto", "gpu", 10**6, 1)
+
+
+def test_a_worker_that_freezes_before_its_first_handshake_is_replaced():
+    with (
+        dask.config.set({"mgknn.stall-timeout": "2s"}),
+        plain_cluster(2, transport="tls") as client,
+    ):
+        os.kill(pid := min(pids(client).values()), signal.SIGSTOP)
+        index = mgknn.Index.build(X, client=client, device="cpu")
+        assert_exact(X, Q, 3, index.search(Q, 3))
+        wait_until(lambda: not alive(pid))
+
+
+def _note_pieces(dask_worker):
+    files, dask_worker.pieces = dask_worker.plugins["mgknn"]._files, []
+    original = files.write
+
+    def write(spec, shard, transfer, piece, pace):
+        dask_worker.pieces.append(on_gpu(piece))
+        original(spec, shard, transfer, piece, pace)
+
+    files.write = write
+
+
+def test_shard_copies_travel_like_results(setting):
+    name, place = setting
+    index, nanny = place.index(X), nannies(place.client)[0]
+    place.client.run(_note_pieces)
+    spare = next(
+        number
+        for number, shard in enumerate(index.status()["shards"])
+        if nanny.worker_address in {*shard["copies"]} - {*shard["serving"]}
+    )
+    (copy := nanny.plugins["mgknn"].folder / id_of(index) / str(spare)).unlink()
+    wait_until(copy.exists)
+    pieces = place.client.run(lambda dask_worker: dask_worker.pieces)[nanny.worker_address]
+    assert pieces[0] == ((name, place.device) == ("ucx", "gpu"))

@@ -127,6 +127,11 @@ def dissolve_group(dask_worker):
     dask_worker.plugins["mgknn"]._coordinator._leader._dissolve()
 
 
+def always(phase, fault):
+    """To be run on a worker."""
+    lanes.hooks.append(lambda current: current == phase and fault())
+
+
 def alive(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

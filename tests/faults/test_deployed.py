@@ -76,7 +76,10 @@ def test_the_scheduler_freezes_and_then_dies(deployed, problem):
     deployed.scheduler.send_signal(signal.SIGCONT)
     problem.check(model)
     deployed.scheduler.kill()
-    with pytest.raises(mgknn.ClusterError, match="scheduler"):
+    with (
+        dask.config.set({"mgknn.recovery-timeout": "3s"}),
+        pytest.raises(mgknn.ClusterError, match="scheduler"),
+    ):
         keep_asking()
 
 

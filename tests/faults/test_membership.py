@@ -99,3 +99,16 @@ def test_a_restart_of_the_cluster_keeps_the_index(client, problem):
     model = problem.fit(client, replicas=1)
     client.restart()
     problem.check(model)
+
+
+def test_a_fit_ends_although_no_copy_can_be_made(client, problem):
+    with dask.config.set({"mgknn.recovery-timeout": "1s"}):
+        client.run(injection.always, "copy", injection.exception, workers=addresses(client)[:1])
+        model = problem.fit(client)
+        problem.check(model)
+        assert "bar" in actions(model)
+        client.run(injection.always, "copy", injection.exception)
+        with pytest.raises(
+            mgknn.ClusterError, match=r"(?s)raised an exception during copy.*injected"
+        ):
+            problem.fit(client)

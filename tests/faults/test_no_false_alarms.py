@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import dask
 import pytest
 
-from mgknn.cluster import coordinator, lanes
+from mgknn.cluster import coordinator, lanes, remote
 from tests.faults import injection
 from tests.faults.injection import alive, pids
 from tests.faults.problem import actions, wait_until_whole
@@ -76,6 +76,22 @@ def test_a_worker_busy_with_someone_elses_task_is_routed_around(client, problem,
     assert {"evict", "return"} <= set(actions(model))
 
 
+class _Hog:
+    hog = staticmethod(_hog)
+
+
+def test_so_is_one_busy_with_an_actor(client, problem, tmp_path):
+    model, before, marker = problem.fit(client), pids(client), tmp_path / "armed"
+    actor = client.submit(_Hog, actor=True).result()
+    with client.as_current():
+        call = actor.hog(marker, 5)
+    wait_until(marker.exists)
+    problem.check(model)
+    call.result()
+    wait_until_whole(model, 3)
+    assert pids(client) == before
+
+
 def test_it_is_killed_in_the_end(client, problem, tmp_path):
     model, marker, (worker, pid) = (
         problem.fit(client),
@@ -91,11 +107,16 @@ def test_it_is_killed_in_the_end(client, problem, tmp_path):
     assert any("busy-timeout" in event["message"] for event in model.index_.status()["events"])
 
 
-def test_with_kills_off_a_frozen_worker_is_routed_around_until_it_returns(client, problem, trap):
+def test_with_kills_off_a_frozen_worker_is_routed_around_until_it_returns(
+    client, problem, trap, monkeypatch
+):
     with dask.config.set({"mgknn.kill": False}):
         model, before = problem.fit(client), pids(client)
     sprung = trap(client, "search", injection.freeze)
+    monkeypatch.setattr(remote, "BATCH", 5)
     problem.check(model)
+    # Only the batches that were in flight have waited for it.
+    assert actions(model).count("retry") <= remote.IN_FLIGHT
     wait_until(lambda: "repair" in actions(model))
     problem.check(problem.fit(client))
     os.kill(sprung.pid, signal.SIGCONT)

@@ -34,6 +34,8 @@ _DIFFERENCES = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski
 
 
 class CpuSearcher:
+    rows_on_gpu = None
+
     def __init__(self, block: Block, metric: Metric, pace: Pace) -> None:
         self.block, self._metric = block, metric
         self.answered: Counter[str] = Counter()

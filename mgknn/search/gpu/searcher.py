@@ -61,6 +61,10 @@ class GpuSearcher:
         assert self._host is not None
         return self._host
 
+    @property
+    def rows_on_gpu(self) -> Array | None:
+        return None if (kept := self._resident) is None else kept.block.rows
+
     def _try_resident(self, block: Block, pace: Pace) -> Resident | None:
         try:
             if len(block) <= resident.MAX_ROWS:
