@@ -15,7 +15,7 @@ from mgknn.cluster import clients, loading
 from mgknn.deadline import Deadline
 from mgknn.inputs import dataset, partitions, tables
 from mgknn.inputs.dataset import Description
-from mgknn.inputs.lazy import header, is_lazy, lazy_matrix
+from mgknn.inputs.lazy import header, is_lazy, lazy_matrix, warn_of_separate_shuffles
 from mgknn.inputs.matrices import as_matrix, check_has_rows
 from mgknn.inputs.targets import TargetKind
 from mgknn.inputs.tensors import in_gpu_memory
@@ -85,7 +85,7 @@ class Index(Kept):
             ``chebyshev``, ``minkowski``, ``correlation``, ``hamming``, ``canberra``,
             ``braycurtis``, ``haversine``, or one of scikit-learn's aliases for these.
         p : float
-            The power of the minkowski metric.
+            The power of ``metric="minkowski"``. No other metric reads it.
         client : distributed.Client or scheduler address, optional
             Where to run. By default, on the current client if `X` is a Dask collection and there
             is one, else in this process.
@@ -117,6 +117,7 @@ class Index(Kept):
         self = cls.__new__(cls)
         self._metric, self._device, self._timeout = metric, device, timeout
         self._lazy, self._columns = is_lazy(X), tables.column_names(header(X))
+        warn_of_separate_shuffles(X, y)
         X = lazy_matrix(X, alone=not is_lazy(y)) if self._lazy else X
         self._on_gpu = in_gpu_memory(header(X))
         # Where the width is known, spare the workers a fit that they would refuse.

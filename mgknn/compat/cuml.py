@@ -89,6 +89,8 @@ class NearestNeighbors:
     def _fitted(self) -> Any:
         if self._model is None:
             raise ValueError("This model is not fitted yet. Call fit() first.")
+        # Follow an attribute that was changed after the fit.
+        self._model.n_neighbors = self.get_neighbors(None)
         return self._model
 
     def kneighbors(
@@ -130,6 +132,11 @@ class _Supervised(NearestNeighbors):
     def fit(self, X: Any, y: Any) -> Self:  # type: ignore[override]
         """Index the rows of `X` with their labels or targets."""
         return self._fit(X, squeezed(y), weights=self.weights)
+
+    def _fitted(self) -> Any:
+        model = super()._fitted()
+        model.weights = self.weights
+        return model
 
     def predict(self, X: Any, convert_dtype: bool = True) -> Any:
         """One value a query, or one a query and output. Any numeric `X` is taken as it is."""
@@ -173,6 +180,4 @@ class KNeighborsRegressor(_Supervised):
 
 
 def _share_right(y: Any, predicted: Any, sample_weight: None) -> Any:
-    if y.shape != predicted.shape:
-        raise ValueError(f"y has shape {y.shape}, but the predictions have {predicted.shape}.")
-    return np.mean(y == predicted)
+    return classifier.matches(y, predicted).mean()

@@ -8,13 +8,16 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.inputs.lazy import header, is_lazy
+from mgknn.inputs.targets import as_targets, is_column
 
 
 def squeezed(y: Any) -> Any:
     """One column as a vector."""
+    if not is_column(y):
+        return y
     if hasattr(header(y), "iloc"):
-        return y.iloc[:, 0] if header(y).shape[1:] == (1,) else y
-    return y[:, 0] if hasattr(y, "ndim") and tuple(y.shape[1:]) == (1,) else y
+        return y.iloc[:, 0]
+    return (y if is_lazy(y) else as_targets(y))[:, 0]
 
 
 def in_kind_of(source: Any, result: Any) -> Any:

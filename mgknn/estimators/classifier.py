@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Number
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,7 +20,7 @@ from mgknn.estimators.supervised import NearestSupervised, SupervisedBase
 from mgknn.estimators.voting import Weights
 from mgknn.index import Index
 from mgknn.inputs.lazy import is_lazy
-from mgknn.inputs.targets import Labels
+from mgknn.inputs.targets import Labels, is_column
 from mgknn.progress import Progress
 from mgknn.queries import Output, own
 
@@ -28,7 +28,7 @@ from mgknn.queries import Output, own
 class _Classifier(ClassifierMixin, SupervisedBase):
     def fit(self, X: Any, y: Any) -> Self:
         """Index the rows of `X` with their labels: one a row, or one a row and output."""
-        if tuple(getattr(y, "shape", ()))[1:] == (1,):
+        if is_column(y):
             warnings.warn(
                 "A column-vector y was passed when a 1d array was expected. Please change the "
                 "shape of y to (n_samples,), for example using ravel().",
@@ -196,9 +196,30 @@ def _classes(index: Index) -> list[Array]:
     return labels.classes
 
 
-def _accuracy(y: Any, predicted: Array, sample_weight: Any) -> Any:
-    """scikit-learn's accuracy, which itself refuses bytes, and several outputs of many classes."""
-    if (predicted.ndim == 2 or predicted.dtype.kind == "S") and np.shape(y) == predicted.shape:
-        right = (np.asarray(y) == predicted).reshape(len(predicted), -1)
-        return np.average(right.all(axis=1), weights=sample_weight)
-    return accuracy_score(y, predicted, sample_weight=sample_weight)
+def matches(y: Array, predicted: Array) -> Array:
+    """Whether each query's label is right, for each output.
+
+    scikit-learn's own comparison refuses several outputs of many classes, and some types of label.
+    """
+    if not len(y):
+        raise ValueError("X has no rows, so there is nothing to score.")
+    y, predicted = y.reshape(len(y), -1), predicted.reshape(len(y), -1)
+    if y.shape != predicted.shape:
+        raise ValueError(f"y has shape {y.shape}, but the predictions have {predicted.shape}.")
+    for classes, ours in zip(Labels.survey(y, "y").classes, predicted.T, strict=True):
+        # Among labels held as objects, an outlier's may be of any sort.
+        if _sort_of(classes[0]) not in map(_sort_of, ours):
+            raise ValueError(
+                f"Mix of label input types: y has labels such as {classes[0]!r}, but the fitted "
+                f"ones are such as {ours[0]!r}."
+            )
+    return y == predicted
+
+
+def _sort_of(label: Any) -> list[bool]:
+    return [isinstance(label, sort) for sort in (str, bytes, Number | np.bool_)]
+
+
+def _accuracy(y: Array, predicted: Array, sample_weight: Any) -> Any:
+    right = matches(y, predicted).all(axis=1)
+    return accuracy_score(np.ones_like(right), right, sample_weight=sample_weight)

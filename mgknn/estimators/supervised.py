@@ -14,7 +14,7 @@ from mgknn.estimators.base import NeighborsBase
 from mgknn.estimators.searching import NearestSearch
 from mgknn.estimators.voting import Weights
 from mgknn.inputs.dataset import check_same_length
-from mgknn.inputs.lazy import delayed_partitions, is_lazy, lazy_matrix
+from mgknn.inputs.lazy import delayed_partitions, is_lazy, lazy_matrix, warn_of_separate_shuffles
 from mgknn.inputs.targets import as_targets
 from mgknn.progress import Progress
 
@@ -34,6 +34,8 @@ class SupervisedBase(MultiOutputMixin, NeighborsBase):
     def _score(self, measure: Callable[..., Any], X: Any, y: Any, weight: Any) -> float:
         """Only predictions and targets come to this process, and all from one computation."""
         if is_lazy(self._named(X)):
+            warn_of_separate_shuffles(X, y)
+            warn_of_separate_shuffles(X, weight, "sample_weight")
             X = lazy_matrix(X, alone=not is_lazy(y) and not is_lazy(weight))
         given = {"X": self._predict(X), "y": y, "sample_weight": weight}
         lazy = {n: delayed_partitions(v, n) for n, v in given.items() if is_lazy(v)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import uuid
+import warnings
 from typing import Any
 
 import dask
@@ -14,6 +15,9 @@ from dask.task_spec import Alias, Task, TaskRef
 from mgknn.inputs import tables
 from mgknn.inputs.matrices import check_has_rows, check_shape, stored_type
 from mgknn.inputs.tensors import in_gpu_memory
+
+#: The tasks of Dask's shuffles and joins that leave rows in their order of arrival.
+_UNORDERED = ("diskshuffle-", "p2pshuffle-", "hashjoinp2p-")
 
 
 def is_lazy(data: object) -> bool:
@@ -27,6 +31,28 @@ def header(data: Any) -> Any:
 
 def _is_frame(collection: Any) -> bool:
     return hasattr(type(collection), "to_dask_array")
+
+
+def _shuffles(collection: Any) -> set[str]:
+    names = {key[0] for key in collection.__dask_graph__() if isinstance(key, tuple)}
+    return {name for name in names if isinstance(name, str) and name.startswith(_UNORDERED)}
+
+
+def warn_of_separate_shuffles(X: Any, y: Any, name: str = "y") -> None:
+    """An array made from a frame has its own copy of the frame's shuffles, with its own order.
+
+    This is no error, because sorting by a unique key afterwards puts the rows back in step.
+    """
+    if not is_lazy(X) or not is_lazy(y) or (_is_frame(X) and _is_frame(y)):
+        return
+    if (theirs := _shuffles(y)) and (ours := _shuffles(X)) and not theirs <= ours:
+        warnings.warn(
+            f"X and {name} come from separate runs of a shuffle or a merge, so their rows may be "
+            "in different orders and be paired wrongly. Pass the frame's own columns, without "
+            ".values or to_dask_array(), or persist() the frame first.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def _by_rows(array: Any, name: str) -> Any:

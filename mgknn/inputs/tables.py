@@ -39,11 +39,16 @@ def column_names(data: Any) -> list[Any] | None:
 
 
 def may_hold_embedding(data: Any) -> bool:
-    """Whether this is one column whose type allows lists, or lists that were turned into text."""
+    """Whether this is one column of lists, or of lists that were turned into text.
+
+    Where there are no values to look at, as in a Dask frame's header, the type decides.
+    """
     names = column_names(data)
     if not is_table(data) or (names is not None and len(names) != 1):
         return False
     ((column, _),) = _columns(data, "")
+    if _is(column, "pandas", "Series") and column.dtype == object and len(column):
+        return columns.holds_lists(column)
     kind = str(column.type if _is_arrow(column) else column.dtype)
     return any(word in kind for word in ("object", "list", "tensor", "str"))
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from mgknn.arrays import Array, to_host
-from mgknn.inputs import tables
+from mgknn.inputs import columns, tables
 from mgknn.inputs.matrices import check_dense, check_finite
 from mgknn.inputs.tensors import from_tensor, is_tensor
 
@@ -19,7 +20,7 @@ def as_targets(y: Any, name: str = "y") -> Array:
     if tables.is_table(y):
         y = tables.labels(y, name)
     check_dense(y, name)
-    y = np.asarray(to_host(from_tensor(y)) if is_tensor(y) else y)
+    given, y = y, np.asarray(to_host(from_tensor(y)) if is_tensor(y) else y)
     y = y if y.dtype.isnative else y.astype(y.dtype.newbyteorder("="))
     if y.ndim not in (1, 2) or 0 in y.shape[1:]:
         raise ValueError(
@@ -27,8 +28,18 @@ def as_targets(y: Any, name: str = "y") -> Array:
         )
     if y.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {name} has dtype {y.dtype}.")
+    if isinstance(given, list | tuple) and y.dtype.kind in "SU":
+        # Among strings, NumPy turns NaN into the text "nan".
+        objects = _by_output(np.array(given, object))
+        columns.check_present((objects != objects).any(axis=1), name)
     check_finite(y, name)
     return y
+
+
+def is_column(y: Any) -> bool:
+    """Whether y has two dimensions and one output. It computes nothing."""
+    shape = np.shape(y[:1]) if isinstance(y, list | tuple) else getattr(y, "shape", None)
+    return isinstance(shape, tuple) and shape[1:] == (1,)
 
 
 def _by_output(y: Array) -> Array:
@@ -45,11 +56,10 @@ class Values:
 
     @staticmethod
     def survey(y: Array, name: str) -> Values:
-        if y.dtype.kind not in "biuf":
-            try:
-                check_finite(y.astype(np.float64), name)
-            except (ValueError, TypeError) as error:
-                raise ValueError(f"{name} must be numeric and finite: {error}") from None
+        for column in _by_output(y).T:
+            if columns.holds_lists(column[:1]):
+                raise ValueError(f"{name} holds lists. Give each output a column of its own.")
+        check_finite(columns.from_numpy(y, name), name)
         return Values(y.shape[1:], np.dtype(np.float32 if y.dtype == np.float32 else np.float64))
 
     @staticmethod
@@ -76,12 +86,13 @@ class Labels:
 
     @staticmethod
     def survey(y: Array, name: str) -> Labels:
-        if y.dtype.kind == "f" and (y != np.round(y)).any():
+        classes = [_unique(column, name) for column in _by_output(y).T]
+        if any(map(_has_fractions, classes)):
             raise ValueError(
                 f"Unknown label type: continuous. {name} has fractional values, but a classifier "
                 "needs discrete classes. Use KNeighborsRegressor for such targets."
             )
-        return Labels([_unique(column, name) for column in _by_output(y).T])
+        return Labels(classes)
 
     @staticmethod
     def combine(surveys: Sequence[Any]) -> Labels:
@@ -93,7 +104,17 @@ class Labels:
         return np.column_stack([np.searchsorted(c, column) for c, column in pairs]).astype(np.int32)
 
 
+def _has_fractions(classes: Array) -> bool:
+    if classes.dtype.kind == "O":
+        return any(isinstance(label, Real) and label % 1 != 0 for label in classes)
+    return classes.dtype.kind == "f" and bool((classes != np.round(classes)).any())
+
+
 def _unique(labels: Array, name: str) -> Array:
+    if columns.holds_lists(labels[:1]) and not isinstance(labels[0], tuple):
+        raise ValueError(
+            f"Unknown label type: {name} holds lists. Give each output a column of its own."
+        )
     try:
         classes = np.unique(labels)
         if not any(map(_is_missing, classes)):

@@ -81,6 +81,13 @@ def test_labels_keep_their_type(here):
         assert here.get(model.predict(frame(X)))[0].tolist() == labels.tolist()
 
 
+def test_attributes_changed_after_the_fit_are_followed():
+    model = compat.KNeighborsRegressor(device="cpu").fit(X, Y)
+    model.n_neighbors, model.weights = 2, "distance"
+    theirs = neighbors.KNeighborsRegressor(2, weights="distance").fit(X.astype(float), Y)
+    np.testing.assert_allclose(model.predict(Q), theirs.predict(Q))
+
+
 def test_k_has_no_limit(here):
     model = compat.NearestNeighbors(**here.options).fit(np.arange(3000)[:, None])
     assert model.kneighbors([[-1]], 2500)[1].tolist() == [list(range(2500))]

@@ -245,6 +245,14 @@ def test_reordered_columns(either):
         either.index(dd.from_delayed(parts, meta=FRAME[:0], verify_meta=False))
 
 
+def test_one_column_of_objects_keeps_its_name():
+    frame = FRAME.map(decimal.Decimal)
+    model = mgknn.NearestNeighbors(device="cpu").fit(frame[["a"]])
+    assert model.feature_names_in_.tolist() == ["a"]
+    with pytest.raises(ValueError, match="unseen at fit time"):
+        model.kneighbors(frame[["b"]])
+
+
 class GpuSeries(pd.Series):
     """As much of cuDF as mgknn uses. Like cuDF, it refuses to become a NumPy array."""
 
