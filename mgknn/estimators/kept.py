@@ -61,10 +61,9 @@ class KeptEstimator:
                     f"The parameter {name} cannot be saved or published: {error}. Change it with "
                     "set_params first, and change it back after loading."
                 ) from None
+        header = replace(self.index_._header(), model=Model(kind.__name__, parameters))
         names = getattr(self, "feature_names_in_", None)
-        names = None if names is None else tuple(map(str, names))
-        model = Model(kind.__name__, parameters)
-        return replace(self.index_._header(), feature_names=names, model=model)
+        return header if names is None else replace(header, feature_names=tuple(map(str, names)))
 
     def _repr_mimebundle_(self, **keywords: Any) -> dict[str, Any]:
         """scikit-learn's diagram, and below it the index."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, Self
 
 from mgknn.cluster import keeping
@@ -44,7 +45,8 @@ class Kept:
         return self
 
     def _header(self) -> Header:
-        names = tuple(name for name in self._columns or () if isinstance(name, str))
+        given = (name for name in self._columns or () if isinstance(name, str | Integral))
+        names = tuple(str(name) if isinstance(name, str) else int(name) for name in given)
         # A column of embeddings does not name their features.
         named = len(names) == self._described.width
         return Header(self._metric, self._described, self._lazy, names if named else None)

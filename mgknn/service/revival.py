@@ -24,7 +24,7 @@ def revive(header: Header, index: Index, settings: dict[str, Any]) -> Any:
     assert header.model is not None
     parameters = {name: values.decode(value) for name, value in header.model.parameters.items()}
     estimator = estimator_class(header.model.kind)(**(parameters | settings))
-    if header.feature_names is not None:
+    if header.feature_names and all(isinstance(name, str) for name in header.feature_names):
         estimator.feature_names_in_ = np.array(header.feature_names, object)
     estimator._adopt(index)
     return estimator

@@ -38,7 +38,7 @@ class Header:
     described: Description
     #: Whether it was fitted on a Dask collection.
     lazy: bool = False
-    feature_names: tuple[str, ...] | None = None
+    feature_names: tuple[str | int, ...] | None = None
     model: Model | None = None
 
     @property

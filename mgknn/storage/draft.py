@@ -95,13 +95,12 @@ def _earlier_subfolders(folder: Folder) -> set[str]:
     if folder.has(""):
         raise FileExistsError(f"{folder.url} is a file, but a saved index is a folder.")
     names = {name for name in folder.names() if name[0] != "." and name != "lost+found"}
-    ours = set(filter(manifest.SUBFOLDER.fullmatch, names))
-    if names and not ours and manifest.FORMAT.encode() not in _current(folder):
+    if names and not manifest.is_index(folder):
         raise FileExistsError(
             f"{folder.url} holds other files, such as {min(names)}. Save to a new or empty "
             "folder, or over a saved index."
         )
-    return ours
+    return set(filter(manifest.SUBFOLDER.fullmatch, names))
 
 
 def _current(folder: Folder) -> bytes:

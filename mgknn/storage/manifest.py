@@ -86,6 +86,16 @@ def _checksum(body: dict[str, Any]) -> str:
     return hashlib.sha256(canonical.encode()).hexdigest()
 
 
+def is_index(folder: Folder) -> bool:
+    """Even a damaged or unfinished one; but data folders have manifests of their own."""
+    if any(map(SUBFOLDER.fullmatch, folder.names())):
+        return True
+    try:
+        return folder.has(NAME) and json.loads(folder.read(NAME))["format"] == FORMAT
+    except (ValueError, TypeError, LookupError):
+        return False
+
+
 def read(folder: Folder) -> Contents:
     """The shards' files are checked when they are read."""
     if not folder.has(NAME):

@@ -84,6 +84,21 @@ def test_names_targets_and_the_kind_of_input_are_kept(client, data, tmp_path):
         assert_identical(Place("auto").get(*own), Place("auto", client).get(*lazy.kneighbors()))
 
 
+@pytest.mark.parametrize("names", [[*"abcdefgh"], np.arange(8) * 2], ids=["text", "numbers"])
+@pytest.mark.parametrize("make", [mgknn.Index.build, lambda X: mgknn.NearestNeighbors().fit(X)])
+def test_reordered_columns_are_still_refused(client, data, tmp_path, names, make):
+    frame = pd.DataFrame(data[0], columns=names)
+    (original := make(frame)).save(tmp_path)
+    with mgknn.load(tmp_path, client=client) as loaded:
+        loaded.publish("kept")
+        for kept in loaded, mgknn.attach("kept", client=client):
+            assert hasattr(kept, "feature_names_in_") == hasattr(original, "feature_names_in_")
+            search = getattr(kept, "search", None) or kept.kneighbors
+            assert search(frame[:1])[1][0, 0] == 0
+            with pytest.raises(ValueError, match="same order"):
+                search(frame[frame.columns[::-1]])
+
+
 def objects(*items):
     return np.fromiter(items, object)
 
@@ -141,9 +156,10 @@ def test_what_would_need_a_pickle_is_refused_before_anything_is_written(data, tm
 
 def test_other_files_are_never_overwritten(data, tmp_path):
     index, mine = mgknn.Index.build(data[0]), tmp_path / "manifest.json"
-    mine.write_text("{}")
-    with pytest.raises(FileExistsError, match=r"other files, such as manifest\.json"):
-        index.save(tmp_path)
+    for text in '{"name": "mgknn-index"}', '["mgknn-index"]', "{}":
+        mine.write_text(text)
+        with pytest.raises(FileExistsError, match=r"other files, such as manifest\.json"):
+            index.save(tmp_path)
     with pytest.raises(FileExistsError, match="is a file"):
         index.save(mine)
     assert [path.read_text() for path in files(tmp_path)] == ["{}"]
