@@ -116,12 +116,12 @@ def search(
       mgknn search products.index new.parquet -o similar.parquet
     """
     from mgknn.cli import results, searching, sources
-    from mgknn.storage.folder import absolute
+    from mgknn.storage.folder import absolute, within
 
     chosen, url = common.chosen_metric(metric, p), absolute(output)
     rows, asked = sources.rows_and_queries(data_or_index, queries, chosen, columns, id_column)
     for source in rows.url, asked.url:
-        if f"{url}/".startswith(f"{source}/"):
+        if within(url, source):
             raise ValueError(f"The result would overwrite or join the input {source}.")
     with connected(scheduler) as client:
         results.write(url, searching.batches(rows, asked, k, client, device))

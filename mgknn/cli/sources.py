@@ -16,9 +16,7 @@ EUCLIDEAN = Metric("euclidean")
 
 
 def _is_index(path: str) -> bool:
-    """Even a damaged one, so that the error is about that."""
-    folder = Folder(absolute(path))
-    return folder.has(manifest.NAME) or any(map(manifest.SUBFOLDER.fullmatch, folder.names()))
+    return manifest.is_index(Folder(absolute(path)))
 
 
 def _open(path: str) -> Table | parquet.Dataset:
@@ -77,7 +75,7 @@ def rows_and_queries(
         present = set(queries.schema.names)
         if not names or (spent and not present.issuperset(names)):
             # By name, so that their order cannot differ; unless the queries are lists.
-            known = rows.header.feature_names or ()
+            known = tuple(map(str, rows.header.feature_names or ()))
             lists = any(columns.is_list(field.type) for field in queries.schema)
             names = () if lists and not present.issuperset(known) else known
         table = queries.table(

@@ -33,13 +33,28 @@ def number_type(kind: Any) -> np.dtype[Any] | None:
     return None
 
 
+def integer_type(kind: Any) -> np.dtype[Any] | None:
+    """Warehouses export their integer keys as decimals with no fraction."""
+    if pa.types.is_decimal(kind := plain(kind)) and not kind.scale:
+        return np.dtype(np.int64)
+    return np.dtype(kind.to_pandas_dtype()) if pa.types.is_integer(kind) else None
+
+
 def field_type(schema: Any, name: str, url: str) -> Any:
     if (count := schema.names.count(name)) != 1:
         raise ValueError(
             f"{url} has {count or 'no'} column{'s' * bool(count)} named {name!r}. Its columns "
-            f"are {listing(schema.names)}."
+            f"are {listing(schema.names)}.{_where_else(schema, name, url)}"
         )
     return schema.field(name).type
+
+
+def _where_else(schema: Any, name: str, url: str) -> str:
+    """For a column that pandas would show, though the file does not hold it."""
+    labels = (schema.pandas_metadata or {}).get("index_columns", [])
+    if any(isinstance(label, dict) and label.get("name") == name for label in labels):
+        return " pandas did not store that index: write the file with to_parquet(index=True)."
+    return " A partition key is in the folders' names, which are not read." * (f"/{name}=" in url)
 
 
 def listing(names: Sequence[str]) -> str:
@@ -64,6 +79,11 @@ def row_type(schema: Any, names: Sequence[str], url: str) -> np.dtype[Any]:
     types = []
     for name in names:
         kind = field_type(schema, name, url)
+        if pa.types.is_struct(kind) and {"indices", "values"} <= {field.name for field in kind}:
+            raise ValueError(
+                f"Column {name!r} of {url} holds Spark ML vectors. Write them as lists, with "
+                "pyspark.ml.functions.vector_to_array."
+            )
         if (dtype := number_type(kind)) is None:
             raise ValueError(
                 f"Column {name!r} of {url} holds {kind}, not numbers or lists of numbers. Name "

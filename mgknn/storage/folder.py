@@ -23,6 +23,12 @@ def absolute(path: object) -> str:
     return inner if isinstance(files, LocalFileSystem) else text.rstrip("/")
 
 
+def within(url: str, other: str) -> bool:
+    """Whether one `absolute` path is the other or lies under it, as written or through links."""
+    real = [each if "://" in each else os.path.realpath(each) for each in (url, other)]
+    return any(f"{a}/".startswith(f"{b.rstrip('/')}/") for a, b in ((url, other), real))
+
+
 def locate(url: str) -> tuple[Any, str]:
     """The file system of an `absolute` path, and the path within it."""
     if "://" not in url:

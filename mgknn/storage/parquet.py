@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from mgknn.search.block import Block
 from mgknn.storage import columns, contents
 from mgknn.storage.folder import locate
 from mgknn.storage.ids import Ids
+from mgknn.storage.listing import files_in
 from mgknn.storage.table import Table, finite, reading
 
 
@@ -100,14 +100,17 @@ def _numbers(column: Any) -> Array:
 def _ids(batch: Any, name: str, url: str, at: int) -> Any:
     if pa.types.is_integer((column := _whole(batch, name, url, at)).type):
         return column.to_numpy()
+    if pa.types.is_decimal(column.type):
+        return column.cast(pa.int64()).to_numpy()
     return [str(value) for value in batch.column(name).to_pylist()]
 
 
 def _survey_ids(schemas: dict[str, Any], name: str) -> Ids:
     """Text takes a pass over the column, to find the longest."""
     kinds = {url: columns.field_type(schema, name, url) for url, schema in schemas.items()}
-    if all(pa.types.is_integer(columns.plain(kind)) for kind in kinds.values()):
-        dtype = np.result_type(*{columns.plain(k).to_pandas_dtype() for k in kinds.values()})
+    integers = [columns.integer_type(kind) for kind in kinds.values()]
+    if all(each is not None for each in integers):
+        dtype = np.result_type(*set(integers))
         if dtype.kind != "f":
             return Ids((), dtype, name)
     longest = 1
@@ -125,24 +128,6 @@ def _survey_ids(schemas: dict[str, Any], name: str) -> Ids:
                 longest = max(longest, *(len(text.encode()) for text in _ids(batch, name, url, at)))
                 at += len(batch)
     return Ids((longest,), np.dtype(np.uint8), name)
-
-
-def files_in(url: str) -> list[str]:
-    """A file, or a folder's files at any depth, in the order that has part.2 before part.10."""
-    files, root = locate(url)
-    if not files.isdir(root):
-        return [url]
-    inside = [path[len(root) :].lstrip("/") for path in files.find(root)]
-    # Such as _SUCCESS, _metadata and .crc files; some writers give their files no suffix.
-    names = [n for n in inside if not any(part[0] in "._" for part in n.split("/"))]
-    names = [name for name in names if name.lower().endswith((".parquet", ".parq", ".pq"))] or names
-    if not names:
-        raise ValueError(f"{url} has no Parquet files.")
-
-    def natural(name: str) -> list[Any]:
-        return [int(s) if i % 2 else s for i, s in enumerate(re.split("([0-9]+)", name))]
-
-    return [f"{url}/{name}" for name in sorted(names, key=lambda name: (natural(name), name))]
 
 
 class Dataset:

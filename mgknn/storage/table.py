@@ -30,6 +30,7 @@ class Table:
     ids: Ids | None = None
 
     def contents(self, metric: Metric) -> Contents:
+        metric.check_width(self.width)
         if not (n_rows := sum(part.n_rows for part in self.parts)):
             raise ValueError(f"{self.url} has no rows.")
         names = self.columns if len(self.columns) == self.width else None

@@ -1,6 +1,8 @@
 """The ``mgknn`` command, on files as users have them."""
 
+import errno
 import json
+import os
 import socket
 import tracemalloc
 import uuid
@@ -51,8 +53,9 @@ def spark_folder(path, X):
     for part, rows in enumerate([X[:0], X[:7], X[7:]]):
         lists = pa.array(list(rows), pa.large_list(pa.float32()))
         table(f"{path}/day={part}/part-0.snappy.parquet", 40, title=["x"] * len(rows), v=lists)
-    for litter in "_SUCCESS", "day=1/.part-0.snappy.parquet.crc", "README.md":
+    for litter in "_SUCCESS", "day=1/.part-0.snappy.parquet.crc", "README.md", "manifest.json":
         Path(path, litter).write_text("litter")
+    Path(path, "latest").symlink_to("day=2")
 
 
 def mixed_columns(path, X):
@@ -140,6 +143,29 @@ def test_columns_are_matched_by_name(cli, data):
         assert result["query_ids"].tolist() == [7] * 20
 
 
+def test_decimal_ids_are_integers_and_numbered_columns_match(cli):
+    frame = pd.DataFrame([[0.0, 9.0], [9.0, 0.0]])
+    mgknn.Index.build(frame).save("index")
+    table("q.parquet", key=pa.array([-7], pa.decimal128(38, 0)), **{"1": [9.0], "0": [0.0]})
+    cli("search index q.parquet -k 1 -o found.npz --id-column key")
+    with np.load("found.npz") as result:
+        assert (result["query_ids"].tolist(), result["positions"].tolist()) == ([-7], [[0]])
+
+
+def test_an_unreadable_subfolder_is_not_passed_over(cli, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("locked"):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    for folder in "open", "_locked":
+        table(f"x/{folder}/1.parquet", a=[1.0])
+    cli("build x index")
+    table("x/locked/1.parquet", a=[1.0])
+    assert "x/locked" in cli("build x index", code=2)
+
+
 def test_memory_does_not_grow_with_the_data(cli, monkeypatch):
     X = np.random.default_rng(0).normal(size=(100_000, 64)).astype(np.float32)
     np.save("x.npy", X)
@@ -181,6 +207,14 @@ def bad_files(cli, data):
     table("null.parquet", v=[[1.0], None], key=[None, 1], price=[1.5, 2.5])
     table("hole.parquet", v=[[1, 2], [3, None]])
     table("differ/1.parquet", a=[1.0])
+    for folder in "delta", "linked", "dangling", "hive/day=1":
+        table(f"{folder}/1.parquet", a=[1.0])
+    table("delta/_delta_log/0.checkpoint.parquet", add=["1.parquet"])
+    Path("linked/more").symlink_to("../hive")
+    Path("dangling/2.parquet").symlink_to("absent")
+    table("ml.parquet", v=[{"type": 1, "indices": [0], "values": [1.0]}])
+    pd.DataFrame({"a": [1.0, 2.0]}).rename_axis("key").to_parquet("range.parquet")
+    table("wide.parquet", v=[[1.0]], key=pa.array([2**70], pa.decimal128(38, 0)))
     table("differ/2.parquet", a=[1.0], b=[1.0])
     Path("cut.parquet").write_bytes(Path("two.parquet").read_bytes()[:-1])
     cli("build x.npy index")
@@ -214,6 +248,14 @@ def test_errors_are_one_line_and_change_nothing(cli, bad_files, client):
         "build null.parquet index --id-column price": "holds double, but ids must",
         "build hole.parquet index": "hole.parquet has nan in column 1",
         "build differ index": "differ in 'b'",
+        "build delta index": "in Delta format",
+        "build linked index": "more is a link to a folder",
+        "build dangling index": "2.parquet is missing",
+        "build hive index --id-column day": "A partition key",
+        "build ml.parquet index": "vector_to_array",
+        "build range.parquet index --id-column key": "index=True",
+        "build wide.parquet index --id-column key": "wide.parquet cannot be read",
+        "build x.npy index --metric haversine": "only valid in 2 dimensions",
         "build x.npy index --id-column id": "are for Parquet",
         "build x.npy index --metric nope": "metric 'nope'",
         "build x.npy index --metric cosine -p 3": "-p goes with",
@@ -229,6 +271,7 @@ def test_errors_are_one_line_and_change_nothing(cli, bad_files, client):
         "search index x.npy -o found.npz --metric cosine": "built with the euclidean metric",
         "search index x.npy -o found.csv": "must end in .parquet or .npz",
         "search hole.parquet hole.parquet -o hole.parquet": "would overwrite",
+        "search hive hive -o linked/more/day=1/1.parquet": "would overwrite",
         f"serve empty --name a {remote}": "No saved index is at",
         "status --scheduler htp://127.0.0.1:1": "is not an address",
         "status --scheduler 127.0.0.1:port": "is not an address",
