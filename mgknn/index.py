@@ -30,7 +30,7 @@ from mgknn.search.neighbors import Neighbors
 from mgknn.shards import CLOSED, Shards
 
 
-def _check_count(value: object, name: str) -> int:
+def checked_count(value: object, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} does not take {type(value)} value, enter integer value")
     if int(value) < 1:
@@ -57,7 +57,6 @@ class Index(Kept):
     # The fitted input's kind.
     _lazy: bool
     _on_gpu: bool
-    _columns: list[Any] | None = None
     _closed = False
 
     def __init__(self) -> None:
@@ -67,7 +66,7 @@ class Index(Kept):
     def build(
         cls,
         X: Any,
-        metric: str = "euclidean",
+        metric: str = "minkowski",
         *,
         p: float = 2,
         client: Any = None,
@@ -113,7 +112,7 @@ class Index(Kept):
         timeout: float | None,
     ) -> Self:
         devices.check_choice(device)
-        replicas = _check_count(replicas, "replicas")
+        replicas = checked_count(replicas, "replicas")
         self = cls.__new__(cls)
         self._metric, self._device, self._timeout = metric, device, timeout
         self._lazy, self._columns = is_lazy(X), tables.column_names(header(X))
@@ -189,7 +188,7 @@ class Index(Kept):
         return Radius.resolve(radius, self._metric.name == "inner_product", self._described)
 
     def _checked_k(self, k: object, name: str, X: Any) -> int:
-        count, n_rows = _check_count(k, name), self._described.n_rows
+        count, n_rows = checked_count(k, name), self._described.n_rows
         if count + (X is None) > n_rows:
             raise ValueError(
                 f"Expected {name} {'<' if X is None else '<='} n_samples_fit, but {name} = "

@@ -9,6 +9,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from mgknn.search import overflows
+
 #: The upper ends of the latency histogram's buckets, in seconds.
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, math.inf)
 #: Seconds between two readings of the GPU's memory on a worker that is never idle.
@@ -25,6 +27,8 @@ class Usage:
     seconds: float = 0.0
     #: Searches of one shard for one query, by the screen that sufficed.
     answered: Mapping[str, int] = field(default_factory=dict)
+    #: The same, by each screen that did not.
+    overflowed: Mapping[str, int] = field(default_factory=dict)
     #: Bytes in use on its GPU, and in all.
     gpu_memory: tuple[int, int] | None = None
 
@@ -51,4 +55,5 @@ class Meter:
             self._gpu_memory = total - free, total
 
     def usage(self, answered: Mapping[str, int]) -> Usage:
-        return replace(self._usage, answered=dict(answered), gpu_memory=self._gpu_memory)
+        usage = replace(self._usage, answered=dict(answered), overflowed=overflows.totals())
+        return replace(usage, gpu_memory=self._gpu_memory)

@@ -80,6 +80,11 @@ def _of_workers(roster: Roster) -> list[Any]:
         "Searches of a shard for a query, by the screen that did not overflow",
         labels=[*label, "screen"],
     )
+    overflows = Counter(
+        "mgknn_screen_overflows",
+        "Searches of a shard for a query that the screen passed on to a slower one",
+        labels=[*label, "screen"],
+    )
     used = Gauge("mgknn_gpu_memory_used_bytes", "In use on the worker's GPU", labels=label)
     total = Gauge("mgknn_gpu_memory_total_bytes", "On the worker's GPU", labels=label)
     ends = [*map(str, map(float, BUCKETS[:-1])), "+Inf"]
@@ -92,6 +97,8 @@ def _of_workers(roster: Roster) -> list[Any]:
         latency.add_metric(worker, buckets, usage.seconds)
         for screen, count in usage.answered.items():
             screens.add_metric([*worker, screen], count)
+        for screen, count in usage.overflowed.items():
+            overflows.add_metric([*worker, screen], count)
         for gauge, size in zip([used, total], usage.gpu_memory or (), strict=False):
             gauge.add_metric(worker, size)
-    return [queries, latency, screens, used, total]
+    return [queries, latency, screens, overflows, used, total]

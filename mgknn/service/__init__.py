@@ -13,7 +13,7 @@ from mgknn.cluster.names import check_name
 from mgknn.cluster.subscription import Subscription
 from mgknn.deadline import Deadline
 from mgknn.estimators.kept import PLACE
-from mgknn.index import Index, _check_count
+from mgknn.index import Index, checked_count
 from mgknn.local import LocalShards
 from mgknn.search import devices
 from mgknn.service import attached, revival
@@ -57,7 +57,7 @@ def load(
     """
     deadline = Deadline(timeout)
     devices.check_choice(device)
-    replicas = _check_count(replicas, "replicas")
+    replicas = checked_count(replicas, "replicas")
     contents = manifest.read(folder := Folder(absolute(path)))
     header = contents.header
     if header.model:

@@ -221,6 +221,23 @@ def test_metrics(client, data, device):
         assert 0 < used < total
 
 
+def test_overflows_are_counted(client):
+    page, rng = client.cluster.scheduler.http_server.port, np.random.default_rng(0)
+    # Two tight clusters. Float32 cannot tell apart the rows of one that is far from the centre.
+    X = rng.normal(size=(16_000, 32)) * 1e-4 + rng.choice([-1.0, 1.0], (16_000, 1))
+
+    def overflows():
+        slow = sum(w["answered"].get("float64", 0) for w in index.status()["workers"].values())
+        return np.array([scrape(page).total("mgknn_screen_overflows_total"), slow])
+
+    with mgknn.Index.build(X, client=client, device="cpu") as index:
+        index.search(X[:1])
+        before = overflows()
+        index.search(X[:8])
+        counted, answered_by_float64 = overflows() - before
+        assert counted == answered_by_float64 > 0
+
+
 @pytest.mark.parametrize("name", [name for name in mgknn.__all__ if estimator_class(name)])
 def test_every_estimator_answers_alike_when_loaded_or_attached(client, data, name, tmp_path):
     (X, Q), y, kind = data, np.arange(300) % 3, estimator_class(name)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mgknn.arrays import Array, to_host
+from mgknn.search import overflows
 from mgknn.search.block import Block
 from mgknn.search.cpu import tree
 from mgknn.search.cpu.candidates import Candidates
@@ -62,6 +63,7 @@ class CpuSearcher:
                 host, k, partial(self._keys, host, pace), keys, positions, pace
             )
             self.answered += Counter(tree=len(host) - len(left))
+            overflows.count("tree", len(left))
         for screen in self._screens:
             done = np.zeros(len(left), bool)
             for start in range(0, len(left), batch):
@@ -78,6 +80,7 @@ class CpuSearcher:
                 pace.progress(start + len(which), len(left))
             self.answered += Counter({screen.name: int(done.sum())})
             left = left[~done]
+            overflows.count(screen.name, len(left))
         return Neighbors.within(self.block, keys, positions).like(queries)
 
     def within(self, queries: Array, bounds: Array, most: int, pace: Pace) -> Hits:
@@ -98,6 +101,7 @@ class CpuSearcher:
                 pace.progress(start + len(which), len(left))
             self.answered += Counter({screen.name: int((~hard).sum())})
             left = left[hard]
+            overflows.count(screen.name, len(left))
         return unite(parts)
 
     def _blocks(self, screen: Screen, queries: Array) -> Iterator[slice]:

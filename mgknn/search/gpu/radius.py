@@ -10,6 +10,7 @@ import cupy as cp
 import numpy as np
 
 from mgknn.arrays import Array
+from mgknn.search import overflows
 from mgknn.search.frame import threshold_margin
 from mgknn.search.gpu import schedule
 from mgknn.search.gpu.launch import Queue, kernel
@@ -47,6 +48,7 @@ class RadiusSearch:
             if done := int((counts <= capacity).sum()):
                 answered[screen.name] += done
             left, capacity = left[counts > capacity], min(int(counts.max()), longest)
+            overflows.count(screen.name, len(left))
             if not len(left):
                 return unite(self._parts)
         for which in self._batches(left, longest):

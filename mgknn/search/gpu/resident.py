@@ -9,6 +9,7 @@ import cupy as cp
 import numpy as np
 
 from mgknn.arrays import Array
+from mgknn.search import overflows
 from mgknn.search.block import Block
 from mgknn.search.gpu import schedule, screens
 from mgknn.search.gpu.compiler import C_TYPES, row_defines
@@ -78,6 +79,8 @@ class Resident:
         queue.pace.step()
         if len(hard) < len(queries):
             answered[left[0].name if left else "float64"] += len(queries) - len(hard)
+        if left:
+            overflows.count(left[0].name, len(hard))
         if len(hard):
             hard = cp.asarray(hard)
             keys[hard], positions[hard] = self._answer(queries[hard], k, left[1:], queue, answered)
