@@ -172,7 +172,9 @@ def test_ordinary_data_needs_only_the_first_screen(here):
     assert "float64" not in answered
 
 
-def test_mass_ties_reach_the_float64_path(here):
+def test_mass_ties_reach_the_float64_path(here, monkeypatch):
+    # Otherwise the GPU sees that these rows are identical, and screens only a few of them.
+    monkeypatch.setattr("mgknn.search.gpu.schedule.TWINS", 10**6)
     X, Q = rows_and_queries(duplicates, 13, 30_000, 16)
     assert check(here, X, Q, 10) == {"float64": len(Q)}
 
