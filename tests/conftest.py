@@ -1,10 +1,13 @@
 import gc
-import multiprocessing.resource_tracker
+import multiprocessing
 import os
 from contextlib import ExitStack
+from multiprocessing import forkserver, resource_tracker
 
+import dask.config
 import psutil
 import pytest
+from distributed.utils import get_mp_context
 from hypothesis import HealthCheck, settings
 
 from mgknn.search import devices
@@ -23,6 +26,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+PRELOADED = ["dask.dataframe", "mgknn.compat.cuml", "mgknn.search.cpu.searcher", "tests.conftest"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail, not skip, if there is no GPU")
@@ -37,6 +42,14 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--transport {name}: {problem}")
 
 
+def pytest_sessionstart():
+    """Importing is most of what a small cluster costs, so its workers are forked from a process
+    that has done it. The scripts and deployments that tests start use Dask's default."""
+    if not devices.gpu_count() and "forkserver" in multiprocessing.get_all_start_methods():
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
+        get_mp_context().set_forkserver_preload(PRELOADED)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (not devices.gpu_count() or devices.gpu_problem()):
         (pytest.fail if item.config.getoption("--gpu") else pytest.skip)("no usable GPU")
@@ -46,8 +59,8 @@ def pytest_runtest_setup(item):
 def no_process_left_behind():
     yield
     gc.collect()
-    tracker = multiprocessing.resource_tracker._resource_tracker._pid
-    wait_until(lambda: {child.pid for child in psutil.Process().children(True)} <= {tracker}, 20)
+    helpers = {resource_tracker._resource_tracker._pid, forkserver._forkserver._forkserver_pid}
+    wait_until(lambda: {child.pid for child in psutil.Process().children(True)} <= helpers, 20)
 
 
 @pytest.fixture(scope="session")
