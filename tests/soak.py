@@ -109,6 +109,7 @@ class Soak:
         delay = max(user.first_call_after(moment) for user in self.users if user.kind == "query")
         self.delays["stall" if fault in STALLS else "crash or exception"].append(delay)
         self.tally[phase] += 1
+        print(f"{self.tally.total()}: {fault.__name__} in {phase}, {delay:.2f} s", file=sys.stderr)
         return True
 
     def usage(self):

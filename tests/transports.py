@@ -75,7 +75,7 @@ def cluster_options(name):
 
 
 def loop(name=None):
-    """UCXX corrupts memory when one process drives it from two event loops, so all share one."""
+    """Under UCX every event loop polls, so all clusters and clients share one."""
     return _shared_loop() if (name or default()) == "ucx" else None
 
 

@@ -23,7 +23,7 @@ from mgknn.cluster.meter import Meter
 from mgknn.cluster.requests import Query
 from mgknn.cluster.spool import Spool
 from mgknn.cluster.store import Store
-from mgknn.exchange import buffers
+from mgknn.exchange import buffers, handshake
 from mgknn.search.block import Block
 from mgknn.search.pace import Pace
 from mgknn.settings import Limits
@@ -36,6 +36,7 @@ NAME = "mgknn"
 async def enrol(limits: Limits, dask_worker: Any) -> None:
     """Run by the catalog on each worker. Repeating it is harmless."""
     buffers.check_allowed(dask_worker.address, dask_worker.security.require_encryption)
+    handshake.make_safe()
     folder = None
     if dask_worker.nanny:
         folder = Path(await Line(dask_worker, dask_worker.nanny, limits).run(warden.folder))

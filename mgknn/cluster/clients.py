@@ -9,7 +9,6 @@ import dask.config
 from distributed import Client, get_client
 from distributed.comm import get_address_host
 
-from mgknn.cluster import dask_api
 from mgknn.errors import ClusterError
 from mgknn.exchange import buffers
 from mgknn.settings import Limits
@@ -58,13 +57,11 @@ def connect(address: str) -> Client:
             f"{address} needs a client certificate, and Dask's settings have none. Set "
             "DASK_CONFIG to the cluster's client.yaml, or pass a Client with its security."
         )
-    loop = None
     if buffers.is_ucx(address):
         buffers.check_installed()
         buffers.check_allowed(address, bool(dask.config.get("distributed.comm.require-encryption")))
-        loop = dask_api.loop_of_ucx_clients()
     try:
-        return Client(address, loop, set_as_default=False, timeout=Limits.current().stall)
+        return Client(address, set_as_default=False, timeout=Limits.current().stall)
     except OSError as error:
         also = "it knows this client's certificate" if secure else "it does not want tls://"
         raise ClusterError(

@@ -9,11 +9,12 @@ from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial, wraps
 from typing import Any
 
-from distributed import Client, LocalCluster, Nanny
+from distributed import LocalCluster, Nanny
 from distributed.core import Status, send_recv
 from distributed.deploy.cluster import Cluster
 from distributed.protocol.serialize import Serialize, Serialized, ToPickle, deserialize
 
+from mgknn.exchange import handshake
 from mgknn.exchange.buffers import is_ucx
 
 #: What a handler returns when there is nobody left to answer.
@@ -53,7 +54,7 @@ def is_running(node: Any) -> bool:
 async def connection(node: Any, address: str, timeout: float) -> AsyncIterator[Any]:
     """A comm from `node`'s pool. After any failure it is cut, so no late message is ever read."""
     try:
-        comm = await node.rpc.connect(address, timeout=timeout)
+        comm = await _connect(node.rpc, address, timeout)
     except RuntimeError as error:  # The pool has been closed.
         raise OSError(str(error)) from error
     try:
@@ -63,6 +64,24 @@ async def connection(node: Any, address: str, timeout: float) -> AsyncIterator[A
         raise
     finally:
         node.rpc.reuse(address, comm)
+
+
+async def _connect(pool: Any, address: str, timeout: float) -> Any:
+    if not is_ucx(address):
+        return await pool.connect(address, timeout=timeout)
+
+    def keep(done: asyncio.Future[Any]) -> None:
+        if not (done.cancelled() or done.exception()):
+            pool.reuse(address, done.result())
+
+    # UCX's handshake is slow on a busy machine, so one that outlasts the caller serves the next.
+    handshake.make_safe()
+    task = asyncio.ensure_future(pool.connect(address, timeout=max(timeout, 10)))
+    try:
+        return await asyncio.wait_for(asyncio.shield(task), timeout)
+    except BaseException:
+        task.add_done_callback(keep)
+        raise
 
 
 def wrap(value: object) -> object:
@@ -129,12 +148,6 @@ def surround_users_calls(worker: Any, around: Callable[[], AbstractContextManage
 
     for op in ("run", "actor_execute"):
         worker.handlers[op] = surrounded(worker.handlers[op])
-
-
-def loop_of_ucx_clients() -> Any:
-    """UCXX corrupts memory if a process drives it from a second event loop."""
-    clients = [client for client in list(Client._instances) if client.status == "running"]
-    return next((c.loop for c in clients if is_ucx(scheduler_address(c))), None)
 
 
 def surround_retirement(

@@ -140,11 +140,19 @@ def test_ucx_is_refused_where_encryption_is_required():
         mgknn.local_cluster(1, protocol="ucx")
 
 
-def test_a_local_ucx_cluster(device, tmp_path):
+def run_with_ucx(folder, script, *arguments):
     if problem := transports.obstacle("ucx"):
         pytest.skip(problem)
-    command = [sys.executable, "-m", "tests.exchange.local_ucx", device]
-    subprocess.run(command, env=environment(tmp_path), check=True, timeout=200)
+    command = [sys.executable, "-m", f"tests.exchange.{script}", *arguments]
+    subprocess.run(command, env=environment(folder), check=True, timeout=200)
+
+
+def test_a_local_ucx_cluster(device, tmp_path):
+    run_with_ucx(tmp_path, "local_ucx", device)
+
+
+def test_a_ucx_handshake_can_be_given_up(tmp_path):
+    run_with_ucx(tmp_path, "handshakes")
 
 
 def offers(hosts, gpus, trusted=False):

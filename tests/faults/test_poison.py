@@ -52,7 +52,9 @@ def test_a_poison_query_spends_its_budget_and_harms_no_other(problem, tmp_path):
 
         others = [pool.submit(keep_asking) for _ in range(2)]
         try:
-            with pytest.raises(mgknn.WorkerCrashError, match=r"All 3 attempts.*worker tcp.*search"):
+            with pytest.raises(
+                mgknn.WorkerCrashError, match=r"All 3 attempts.*worker \w+://.*search"
+            ):
                 model.predict(np.full((1, 24), POISON))
         finally:
             over.set()

@@ -1,0 +1,42 @@
+"""Making it safe to give up on a UCX connection half way, which a deadline or a crash does.
+
+UCXX 0.52 leaves the handshake's receive posted and frees its buffer. When the peer's 16 bytes do
+arrive, they corrupt the heap.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import importlib
+import sys
+from collections import deque
+from typing import Any
+
+#: Their frames hold the buffers, while UCX gets round to cancelling the receives.
+_failures: deque[BaseException] = deque(maxlen=64)
+
+
+def make_safe() -> None:
+    """If this process uses UCX. Repeating it is harmless."""
+    if "ucxx" in sys.modules:
+        _patch()
+
+
+@functools.cache
+def _patch() -> None:
+    for name in ("application_context", "listener"):
+        module: Any = importlib.import_module(f"ucxx._lib_async.{name}")
+        module.exchange_peer_info = functools.partial(_shake, module.exchange_peer_info)
+
+
+async def _shake(original: Any, endpoint: Any, **options: Any) -> Any:
+    try:
+        return await original(endpoint=endpoint, **options)
+    except BaseException as error:
+        _failures.append(error)
+        endpoint.close_blocking(period=10**9, max_attempts=1)
+        if options["listener"]:
+            # A caller that hangs up is nothing to log a traceback for.
+            raise asyncio.CancelledError from None
+        raise
