@@ -35,7 +35,7 @@ def _make_searches_endless(folder):
 
 
 @pytest.mark.parametrize("how", ["timeout", "ctrl-c"])
-def test_stopping_a_query(client, problem, tmp_path, how):
+def test_stopping_a_query(client, problem, tmp_path, request, how):
     model, before = problem.fit(client), pids(client)
     client.run(_make_searches_endless, tmp_path)
 
@@ -47,6 +47,9 @@ def test_stopping_a_query(client, problem, tmp_path, how):
         with pytest.raises(mgknn.DeadlineError, match="timeout=1 s"):
             model.set_params(timeout=1).kneighbors(problem.Q, 7)
     else:
+        # A job that a shell starts in the background has Ctrl-C ignored.
+        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+        request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             model.kneighbors(problem.Q, 7)
