@@ -6,7 +6,8 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-
 	| awk 'NR == 1 && $$1 >= 12 { print $$1 == 12 ? "cuda12" : "cuda13" }')
 BIN := $(VENV)/bin
 READY := $(VENV)/ready-$(or $(CUDA),cpu)
-PYTEST = $(BIN)/pytest -n 2 --dist worksteal $(if $(CUDA),--gpu) $(ARGS)
+# One more than two cores can keep busy, since the fault tests mostly wait.
+PYTEST = $(BIN)/pytest -n 3 --dist worksteal $(if $(CUDA),--gpu) $(ARGS)
 DEVICE := $(if $(CUDA),gpu,cpu)
 
 .PHONY: demo test test-ucx lint soak sanitize benchmark

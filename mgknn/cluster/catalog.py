@@ -215,7 +215,7 @@ class Catalog(SchedulerPlugin):
         if fault is not None:
             self._watchdog.record("retry", f"an attempt failed: {fault.headline}", [index])
             seat = self._roster.seat_at(fault.worker)
-            if seat and fault.kind in (Kind.SILENT, Kind.STALLED):
+            if seat and fault.kind in (Kind.SILENT, Kind.STALLED, Kind.UNREACHABLE, Kind.CRASHED):
                 seat.suspected = time.monotonic()
             self._watchdog.wake()
         return self._roster.route(index, time.monotonic())

@@ -34,7 +34,7 @@ class Seat:
     report: Report = field(default_factory=Report)
     #: When the report was asked for.
     asked: float = 0.0
-    #: When a caller last found it silent or stalled.
+    #: When a caller last got no answer from it.
     suspected: float = 0.0
     #: Deaths in a row with loading or copying to do.
     strikes: int = 0

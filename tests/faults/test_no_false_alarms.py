@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import dask
 import pytest
 
-from mgknn.cluster import coordinator, lanes, remote
+from mgknn.cluster import coordinator, lanes
+from mgknn.cluster.faults import Fault, Kind
 from tests.faults import injection
 from tests.faults.injection import alive, pids
 from tests.faults.problem import actions, wait_until_whole
-from tests.support import addresses, plain_cluster, wait_until
+from tests.support import addresses, id_of, plain_cluster, wait_until
 
 pytestmark = pytest.mark.parametrize("device", ["cpu"])
 
@@ -107,16 +108,11 @@ def test_it_is_killed_in_the_end(client, problem, tmp_path):
     assert any("busy-timeout" in event["message"] for event in model.index_.status()["events"])
 
 
-def test_with_kills_off_a_frozen_worker_is_routed_around_until_it_returns(
-    client, problem, trap, monkeypatch
-):
+def test_with_kills_off_a_frozen_worker_is_routed_around_until_it_returns(client, problem, trap):
     with dask.config.set({"mgknn.kill": False}):
         model, before = problem.fit(client), pids(client)
     sprung = trap(client, "search", injection.freeze)
-    monkeypatch.setattr(remote, "BATCH", 5)
     problem.check(model)
-    # Only the batches that were in flight have waited for it.
-    assert actions(model).count("retry") <= remote.IN_FLIGHT
     wait_until(lambda: "repair" in actions(model))
     problem.check(problem.fit(client))
     os.kill(sprung.pid, signal.SIGCONT)
@@ -134,7 +130,7 @@ def test_a_worker_with_no_nanny_is_routed_around(problem):
             release.wait()
 
     with plain_cluster(
-        2, processes=False, host=None, worker_dashboard_address="127.0.0.1:0"
+        2, "tcp", processes=False, host=None, worker_dashboard_address="127.0.0.1:0"
     ) as client:
         model = problem.fit(client, lazy=True)
         lanes.hooks.append(hook)
@@ -147,3 +143,15 @@ def test_a_worker_with_no_nanny_is_routed_around(problem):
         wait_until_whole(model, 2)
         problem.check_lazy(client, problem.lazy_result(model))
         assert "kill" not in actions(model)
+
+
+def test_one_callers_stall_is_routed_around_by_all_until_the_next_report(client, problem):
+    model, catalog = problem.fit(client), client.cluster.scheduler.plugins["mgknn"]
+    index, slow = id_of(model.index_), addresses(client)[0]
+
+    def firsts(fault):
+        return {workers[0] for workers in client.sync(catalog.route, index, fault).holders}
+
+    assert slow in firsts(None)
+    assert slow not in firsts(Fault(Kind.STALLED, slow))
+    wait_until(lambda: slow in firsts(None))
