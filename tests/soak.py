@@ -216,7 +216,9 @@ def random_faults(options):
 def clean_exits(options):
     def run(seed):
         with tempfile.TemporaryDirectory() as folder:
-            return (wrong := exits.run(seed, options.device, folder)) and f"seed {seed}: {wrong}"
+            wrong = exits.run(seed, options.device, folder)
+        print(f"seed {seed}: {'failed' if wrong else 'clean'}", file=sys.stderr)
+        return wrong and f"seed {seed}: {wrong}"
 
     seeds = range(options.seed, options.seed + (options.count or 50))
     with ThreadPoolExecutor(options.jobs) as pool:

@@ -156,7 +156,7 @@ class RemoteRows:
             route, news = cached[1], None
             choices = {s: (route.takers if storing else route.holders)[s] for s in shards}
             missing = {} if storing else route.missing
-            step = retry.decide(history, choices, missing, any(route.takers), self._spec, limits)
+            step = retry.decide(history, choices, missing, len(route.takers[0]), self._spec, limits)
             if isinstance(step, Exception):
                 raise step
             if step is None:

@@ -58,7 +58,7 @@ def decide(
     history: History,
     choices: Mapping[int, tuple[str, ...]],
     missing: Mapping[int, float],
-    any_worker: bool,
+    n_workers: int,
     spec: Spec,
     limits: Limits,
 ) -> Attempt | ClusterError | None:
@@ -70,13 +70,15 @@ def decide(
             "intact. See those workers' logs for the cause, and their memory limits."
         )
     erred = {fault.worker for fault in history.errors}
-    exhausted = any(workers and erred.issuperset(workers) for workers in choices.values())
+    out_of_time = history.waited >= limits.recovery
+    tried = [workers for workers in choices.values() if workers and erred.issuperset(workers)]
+    # A copy that is down just now, or that another worker is about to get, is worth waiting for.
+    exhausted = any(out_of_time or len(w) >= min(spec.replicas, n_workers) for w in tried)
     if exhausted or len(history.errors) >= ERROR_BUDGET:
         return ClusterError(f"No other worker could take over after {history.errors[-1]}")
     stranded = [shard for shard, workers in choices.items() if not workers]
-    out_of_time = history.waited >= limits.recovery
     gone = [shard for shard in stranded if shard in missing]
-    if any_worker and gone and (out_of_time or max(missing[s] for s in gone) >= limits.recovery):
+    if n_workers and gone and (out_of_time or max(missing[s] for s in gone) >= limits.recovery):
         rows = ", ".join(f"{start} to {stop - 1}" for start, stop in map(spec.span, gone))
         advice = "Fit again, with more replicas if workers often leave."
         if spec.origin:
@@ -92,7 +94,7 @@ def decide(
             f"No healthy worker could serve {what} within mgknn.recovery-timeout "
             f"({limits.recovery:g} s).{last} Check that the workers are running and reachable."
         )
-    if stranded:
+    if stranded or tried:
         return None
     shards_of: dict[str, tuple[int, ...]] = {}
     for shard, workers in choices.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +33,11 @@ class Warden(NannyPlugin):
     async def teardown(self, nanny: Any) -> None:
         try:
             await hand_over(nanny, self.folder, Limits.current())
+            # Off the event loop, since large files are slow to go; and beside a worker that may
+            # be deleting them too. At the interpreter's exit no thread starts.
+            with suppress(RuntimeError):
+                for index in list(self.folder.glob("*/")):
+                    await asyncio.to_thread(shutil.rmtree, index, ignore_errors=True)
         finally:
             self._directory.release()
 

@@ -56,11 +56,14 @@ class Parcel:
         self.value = value
 
 
+# Neither pickler may be part of a cycle, which would hold GPU memory until the next collection.
+
+
 class _Packer(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
-        self.host: list[Any] = []
+        self.host: list[pickle.PickleBuffer] = []
         self.device: list[Any] = []
-        super().__init__(file, protocol=5, buffer_callback=lambda b: self.host.append(b.raw()))
+        super().__init__(file, protocol=5, buffer_callback=self.host.append)
 
     def persistent_id(self, array: Any) -> Any:
         if not on_gpu(array):
@@ -69,22 +72,26 @@ class _Packer(cloudpickle.Pickler):
         return len(self.device) - 1, array.shape, array.dtype.str
 
 
+class _Unpacker(pickle.Unpickler):
+    device: list[Any]
+
+    def persistent_load(self, name: Any) -> Any:
+        number, shape, dtype = name
+        flat = importlib.import_module("cupy").asarray(self.device[number])
+        return flat.view(dtype).reshape(shape)
+
+
 def _pack(parcel: Parcel) -> tuple[dict[str, int], list[Any]]:
     packer = _Packer(file := io.BytesIO())
     packer.dump(parcel.value)
-    return {"host": len(packer.host)}, [file.getvalue(), *packer.host, *packer.device]
+    host = [buffer.raw() for buffer in packer.host]
+    return {"host": len(host)}, [file.getvalue(), *host, *packer.device]
 
 
 def _unpack(header: dict[str, int], frames: list[Any]) -> Any:
-    host, device = frames[1 : 1 + header["host"]], frames[1 + header["host"] :]
-
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, name: Any) -> Any:
-            number, shape, dtype = name
-            flat = importlib.import_module("cupy").asarray(device[number])
-            return flat.view(dtype).reshape(shape)
-
-    return Unpacker(io.BytesIO(frames[0]), buffers=host).load()
+    unpacker = _Unpacker(io.BytesIO(frames[0]), buffers=frames[1 : 1 + header["host"]])
+    unpacker.device = frames[1 + header["host"] :]
+    return unpacker.load()
 
 
 cuda_serialize.register(Parcel, _pack)

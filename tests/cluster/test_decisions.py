@@ -48,7 +48,7 @@ def test_retries_end_and_count_each_shard_once(rng, n_shards, seed):
             s: tuple(rng.sample(WORKERS, rng.choice([0, 1, 2, 2, 3]))) for s in range(n_shards)
         }
         missing = {s: rng.random() / 2 for s in choices if not choices[s] and rng.random() < 0.3}
-        step = retry.decide(history, choices, missing, rng.random() < 0.9, spec(n_shards), LIMITS)
+        step = retry.decide(history, choices, missing, rng.randint(0, 4), spec(n_shards), LIMITS)
         if isinstance(step, Exception):
             assert isinstance(step, mgknn.ClusterError)
             assert isinstance(step, mgknn.WorkerCrashError) == (crashes == retry.CRASH_BUDGET)
@@ -218,3 +218,16 @@ def test_when_a_worker_is_killed(look, poisoned, silent_for, reason):
     assert given_reason is None if reason is None else reason in given_reason
     assert reason_to_kill(look, poisoned, silent_for, 5, LIMITS) is None
     assert reason_to_kill(look, poisoned, silent_for, 0, replace(LIMITS, kill=False)) is None
+
+
+def test_after_an_exception_a_copy_that_is_on_its_way_is_waited_for():
+    spec = Spec("index", Metric("euclidean"), "cpu", 2, 10, 1, Column((1,), np.dtype("f4")), {})
+    history = retry.History().after_fault(Fault(Kind.RAISED, "a", detail="cause"), 0, LIMITS)
+
+    def decide(history, holders, n_workers):
+        return retry.decide(history, {0: holders}, {}, n_workers, spec, LIMITS)
+
+    assert decide(history, ("a",), 2) is None
+    assert decide(history, ("a", "b"), 2).shards_of == {"b": (0,)}
+    assert "cause" in str(decide(history, ("a",), 1))
+    assert "cause" in str(decide(history.after_wait(LIMITS.recovery, LIMITS), ("a",), 2))
