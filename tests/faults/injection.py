@@ -100,7 +100,12 @@ class Trap:
 
     def __init__(self, client, folder, phase, fault, workers=None):
         self._marker = Path(folder, f"trap-{time.monotonic_ns()}")
-        client.run(_arm, phase, fault, self._marker, workers=workers)
+        try:
+            client.run(_arm, phase, fault, self._marker, workers=workers)
+        except OSError:
+            # On a busy worker it can go off before the reply has left.
+            if not self.sprung:
+                raise
 
     def _record(self):
         return self._marker.read_text().split() if self._marker.exists() else []
