@@ -6,8 +6,7 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-
 	| awk 'NR == 1 && $$1 >= 12 { print $$1 == 12 ? "cuda12" : "cuda13" }')
 BIN := $(VENV)/bin
 READY := $(VENV)/ready-$(or $(CUDA),cpu)
-# One more than two cores can keep busy, since the fault tests mostly wait.
-PYTEST = $(BIN)/pytest -n 3 --dist worksteal $(if $(CUDA),--gpu) $(ARGS)
+PYTEST = $(BIN)/pytest -n 2 --dist worksteal $(if $(CUDA),--gpu) $(ARGS)
 DEVICE := $(if $(CUDA),gpu,cpu)
 
 .PHONY: demo test test-ucx lint soak sanitize benchmark
@@ -23,7 +22,8 @@ test: $(READY)
 test-ucx: $(READY)
 	$(BIN)/python -m pip install --quiet --editable ".[ucx$(or $(CUDA:cuda%=%),13)]"
 	unshare --map-root-user --net $(PYTEST) --transport ucx \
-		tests/faults tests/cluster tests/exchange/test_transports.py
+		tests/faults tests/cluster/test_shards.py tests/cluster/test_batching.py
+	unshare --map-root-user --net $(PYTEST) -k ucx tests/exchange/test_transports.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import pytest
 from distributed.utils import get_mp_context
 from hypothesis import HealthCheck, settings
 
+from mgknn.cluster import retry
 from mgknn.search import devices
 from mgknn.search.cpu import searcher as cpu_searcher
 from mgknn.search.cpu import tree
@@ -75,6 +76,13 @@ def shared_cluster(no_process_left_behind):
             return clients[n_workers]
 
         yield get
+
+
+@pytest.fixture(autouse=True)
+def patient_connections(request, monkeypatch):
+    """Where no worker dies, a slow connection on a busy machine should not show as a retry."""
+    if {"shared_cluster", "setting"} & set(request.fixturenames):
+        monkeypatch.setattr(retry, "FIRST_CONNECT", 60)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

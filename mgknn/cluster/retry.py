@@ -16,6 +16,8 @@ CRASH_BUDGET = 3
 ERROR_BUDGET = 3
 #: Seconds between two looks at the route, and the least that a failed attempt is charged.
 PAUSE = 0.05
+#: Seconds allowed for connecting at first; each miss doubles it.
+FIRST_CONNECT = 0.5
 
 
 @dataclass(frozen=True)
@@ -100,5 +102,5 @@ def decide(
     for shard, workers in choices.items():
         worker = min(workers, key=lambda w: (w in erred, w in history.shunned))
         shards_of[worker] = (*shards_of.get(worker, ()), shard)
-    connect = min(limits.stall, 2.0 ** min(history.misses, 10) / 2)
+    connect = min(limits.stall, FIRST_CONNECT * 2 ** min(history.misses, 10))
     return Attempt(shards_of, alone=bool(history.crashes), connect=connect)
