@@ -12,6 +12,7 @@ import pytest
 
 from mgknn.cluster import coordinator, lanes
 from mgknn.cluster.faults import Fault, Kind
+from tests import transports
 from tests.faults import injection
 from tests.faults.injection import alive, pids
 from tests.faults.problem import actions, wait_until_whole
@@ -121,6 +122,7 @@ def test_with_kills_off_a_frozen_worker_is_routed_around_until_it_returns(client
     assert pids(client) == before
 
 
+@pytest.mark.skipif(transports.default() != "tcp", reason="its cluster uses in-process comms")
 def test_a_worker_with_no_nanny_is_routed_around(problem):
     release = threading.Event()
     armed = iter([True])
@@ -130,7 +132,7 @@ def test_a_worker_with_no_nanny_is_routed_around(problem):
             release.wait()
 
     with plain_cluster(
-        2, "tcp", processes=False, host=None, worker_dashboard_address="127.0.0.1:0"
+        2, processes=False, host=None, worker_dashboard_address="127.0.0.1:0"
     ) as client:
         model = problem.fit(client, lazy=True)
         lanes.hooks.append(hook)

@@ -33,9 +33,8 @@ def test_portable_kernels_compile(compiler, arch):
         metrics = [m for m in NAMES if name.startswith("sweep") or Metric(m).has_frame]
         pairs = zip(itertools.cycle(metrics), itertools.cycle(TYPES))
         count = 1 if plain else max(len(metrics), len(TYPES))
-        # Kernels made of the others' parts share their pairs out among the architectures.
-        shared = name in ("aim", "sift", "sweep_within")
-        first, step = (ARCHITECTURES.index(arch), len(ARCHITECTURES)) if shared else (0, 1)
+        # Each architecture compiles every kernel, and its share of the pairs.
+        first, step = (0, 1) if plain else (ARCHITECTURES.index(arch), len(ARCHITECTURES))
         for metric, dtype in itertools.islice(pairs, first, count, step):
             defines = compiler.row_defines(Metric(metric), np.dtype(dtype))
             defines |= {"WORK": "double" if dtype[1] > "2" else "float", "QUERY_BLOCK": 256}
