@@ -57,7 +57,7 @@ def _findings(found: Findings | Fault, ours: Mapping[str, str]) -> list[Finding]
     if isinstance(found, Findings):
         return [compare(found.versions, ours), *found.checks]
     if found.kind is Kind.RAISED:
-        cause = found.detail.strip().rpartition("\n")[2]
+        cause = found.gist
         return [Finding("mgknn", cause, f"Install mgknn {ours['mgknn']} there, and restart it.")]
     return [
         Finding("worker", found.kind.value, "Restart it, and check the scheduler's route to it.")

@@ -44,9 +44,13 @@ class Fault(Exception):
         return f"worker {self.worker} {self.kind.value}{phase}"
 
     @property
+    def gist(self) -> str:
+        """The last line of the detail, which in a traceback is the exception."""
+        return self.detail.strip().rpartition("\n")[2]
+
+    @property
     def cause(self) -> str:
-        """The headline and the last line of the detail."""
-        return ". ".join([self.headline, *self.detail.strip().splitlines()[-1:]])
+        return f"{self.headline}. {self.gist}" if self.gist else self.headline
 
     def __str__(self) -> str:
         return f"{self.headline}:\n{self.detail}" if self.detail else self.headline

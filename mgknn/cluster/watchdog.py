@@ -164,7 +164,7 @@ class Watchdog:
         """Unlike a bar, this leaves the seat its copies, and lets it take more from others."""
         if entry := self._roster.entries.get(index):
             entry.unreadable[seat.key] = time.monotonic() + self.limits.stall, fault
-            cause = fault.detail.strip().rpartition("\n")[2]
+            cause = fault.gist
             self.record("bar", f"worker {seat.address} cannot read the files. {cause}", [index])
 
     def _note_health(self, seat: Seat, trouble: Fault | None, poisoned: bool) -> None:
