@@ -44,7 +44,8 @@ def test_in_this_process(here):
 def test_on_a_cluster(shared_cluster, device, lazy):
     client = shared_cluster(3)
     index = mgknn.Index.build(X, client=client, device=device)
-    result = index.search(chunked(Q, (20, len(Q) - 20)), 3)
+    # Blocks of up to 64 queries would become one batch whenever they arrived together.
+    result = index.search(chunked(X[:200], (80, 120)), 3)
     events = traced(lambda: client.gather(client.compute(result)) if lazy else index.search(Q, 3))
     assert {event["name"] for event in events} == STEPS
     # Each batch is screened once in each of six shards.
