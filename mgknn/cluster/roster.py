@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,8 +36,6 @@ class Seat:
     asked: float = 0.0
     #: When a caller last got no answer from it.
     suspected: float = 0.0
-    #: Deaths in a row with loading or copying to do.
-    strikes: int = 0
 
     @property
     def up(self) -> bool:
@@ -66,6 +64,8 @@ class Entry:
     ready: bool = False
     #: Seats on which loading or copying failed: until when they are passed over, and why.
     barred: dict[str, tuple[float, Fault]] = field(default_factory=dict)
+    #: Each seat's deaths in a row with some of it to load or copy. A slow restart is a new `Seat`.
+    strikes: Counter[str] = field(default_factory=Counter)
     #: Since when each seat has failed to get any copy from the others.
     starved: dict[str, float] = field(default_factory=dict)
     missing_since: dict[int, float] = field(default_factory=dict)

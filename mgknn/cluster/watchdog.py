@@ -77,9 +77,10 @@ class Watchdog:
         if seat is None or seat.address != address:
             return
         unfinished = self._roster.orders(seat).building if seat.report.stamp else set()
-        seat.strikes += bool(unfinished)
-        if seat.strikes >= CRASH_BUDGET:
-            for index in unfinished:
+        for index in unfinished:
+            strikes = self._roster.entries[index].strikes
+            strikes[seat.key] += 1
+            if strikes[seat.key] >= CRASH_BUDGET:
                 self._bar(seat, index, Fault(Kind.CRASHED, address, "load"))
         if not seat.leaving and self._scheduler.status.name == "running":
             self.record("lost", f"worker {address} is gone; other copies take over")
@@ -148,9 +149,10 @@ class Watchdog:
                 self.record("repair", f"shard {shard} was {how} worker {seat.address}", [index])
         if report.failures or (before.held, before.serving) != (report.held, report.serving):
             self.replan()
-        if not self._roster.orders(seat).building:
-            seat.strikes = 0
-            for entry in self._roster.entries.values():
+        building = self._roster.orders(seat).building
+        for index, entry in self._roster.entries.items():
+            if index not in building:
+                entry.strikes.pop(seat.key, None)
                 entry.starved.pop(seat.key, None)
 
     def _bar(self, seat: Seat, index: str, fault: Fault) -> None:
@@ -169,8 +171,9 @@ class Watchdog:
 
     def _note_health(self, seat: Seat, trouble: Fault | None, poisoned: bool) -> None:
         # A worker that has died is announced when Dask removes it, a moment from now.
-        dead = trouble and trouble.kind in (Kind.UNREACHABLE, Kind.CRASHED) and not poisoned
-        if trouble and not seat.trouble and not dead:
+        dead = () if poisoned else (Kind.UNREACHABLE, Kind.CRASHED)
+        announced = seat.trouble and seat.trouble.kind not in dead
+        if trouble and not announced and trouble.kind not in dead:
             self.record("evict", f"{trouble.headline}; routing around it")
         if seat.trouble and not trouble:
             self.record("return", f"worker {seat.address} is responding again")

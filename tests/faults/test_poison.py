@@ -1,8 +1,12 @@
 """A query, or a shard, that crashes whichever worker takes it on."""
 
+import asyncio
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import dask.config
 import numpy as np
 import pytest
 from distributed import WorkerPlugin
@@ -11,8 +15,8 @@ import mgknn
 from mgknn.cluster import coordinator, lanes
 from mgknn.cluster.retry import CRASH_BUDGET
 from tests.faults import injection
-from tests.faults.problem import wait_until_whole
-from tests.support import plain_cluster
+from tests.faults.problem import actions, wait_until_whole
+from tests.support import plain_cluster, wait_until
 
 POISON = 12345.0
 
@@ -27,7 +31,7 @@ class PoisonedQuery(WorkerPlugin):
         original = coordinator._search_shards
 
         def search(query, *rest):
-            if query.queries[0, 0] == POISON:
+            if (query.queries == POISON).any():
                 with open(self.deaths, "a") as file:
                     file.write("x")
                 injection.segfault()
@@ -71,3 +75,20 @@ def test_a_fit_that_crashes_every_replacement_ends(problem):
         client.register_plugin(Unloadable())
         with pytest.raises(mgknn.WorkerCrashError):
             problem.fit(client)
+
+
+def test_slow_restarts_do_not_renew_a_shards_crash_budget(problem):
+    """Each takes longer than the stall timeout, after which the catalog forgets a worker."""
+    with dask.config.set({"mgknn.stall-timeout": "1s"}), plain_cluster(1) as client:
+        model, (nanny,) = problem.fit(client), injection.nannies(client)
+
+        async def instantiate(start=nanny.instantiate):
+            await asyncio.sleep(1.2)
+            return await start()
+
+        nanny.instantiate = instantiate
+        client.register_plugin(Unloadable())
+        os.kill(nanny.pid, signal.SIGKILL)
+        wait_until(lambda: "bar" in actions(model))
+        assert actions(model).count("lost") == 1 + CRASH_BUDGET
+        injection.wait_for_replacements(client)
