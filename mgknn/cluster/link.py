@@ -25,8 +25,9 @@ from mgknn.settings import Limits
 
 T = TypeVar("T")
 
-#: Seconds for which calls go through the scheduler once no worker could be reached directly.
-_RELAY_SPELL = 60.0
+#: Seconds for which calls go through the scheduler once a worker could be reached only that way.
+#: They start low, since a pause of this process looks just like a firewall.
+_FIRST_SPELL, _LONGEST_SPELL = 1.0, 60.0
 
 _of_clients: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
 
@@ -49,7 +50,7 @@ class Link:
         self._check_running()
         self.scheduler = dask_api.scheduler_address(node)
         buffers.check_allowed(self.scheduler, node.security.require_encryption)
-        self._relay_until = 0.0
+        self._relay_until, self._spell = 0.0, _FIRST_SPELL
         if isinstance(node, Client):
             _of_clients[id(self)] = self
             if trace := timeline.active:
@@ -103,7 +104,7 @@ class Link:
 
     def _to_scheduler(self, silence: float) -> Line:
         # A large graph can keep a scheduler silent for a while, so it gets longer than a worker.
-        seconds = silence or self.limits.recovery
+        seconds = silence or max(self.limits.recovery, self.limits.stall)
         return Line(self.node, self.scheduler, self.limits, connect=seconds, silence=seconds)
 
     def _scheduler_error(self, fault: Fault) -> Exception:
@@ -137,12 +138,15 @@ class Link:
         if not alone and time.monotonic() >= self._relay_until:
             try:
                 line = Line(self.node, worker, self.limits, connect=attempt.connect)
-                return await line.call(op, *arguments)
+                reply = await line.call(op, *arguments)
+                self._spell = _FIRST_SPELL
             except Fault as fault:
                 if fault.kind is not Kind.UNREACHABLE or fault.worker != worker:
                     raise
-            reply = await self._relayed(worker, attempt, False, op, arguments)
-            self._relay_until = time.monotonic() + _RELAY_SPELL
+                reply = await self._relayed(worker, attempt, False, op, arguments)
+                if (now := time.monotonic()) >= self._relay_until:
+                    self._relay_until = now + self._spell
+                    self._spell = min(4 * self._spell, _LONGEST_SPELL)
             return reply
         return await self._relayed(worker, attempt, alone, op, arguments)
 

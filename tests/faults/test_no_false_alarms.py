@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import dask
 import pytest
 
-from mgknn.cluster import coordinator, lanes
+from mgknn.cluster import coordinator, dask_api, lanes, link
 from mgknn.cluster.faults import Fault, Kind
 from tests import transports
 from tests.faults import injection
@@ -45,6 +45,7 @@ def _restore():
 @pytest.mark.parametrize(
     ("how", "seconds", "callers"), [("search", 5, 1), ("compilation", 5, 1), ("queue", 0.7, 14)]
 )
+@pytest.mark.usefixtures("patient")
 def test_long_work_is_left_alone(client, problem, how, seconds, callers):
     model, before = problem.fit(client), pids(client)
     client.run(_slow_down_searches, how, seconds)
@@ -157,3 +158,21 @@ def test_one_callers_stall_is_routed_around_by_all_until_the_next_report(client,
     assert slow in firsts(None)
     assert slow not in firsts(Fault(Kind.STALLED, slow))
     wait_until(lambda: slow in firsts(None))
+
+
+@pytest.mark.usefixtures("patient")
+def test_one_slow_connection_diverts_calls_through_the_scheduler_only_briefly(
+    client, problem, monkeypatch
+):
+    model, connect, dialled = problem.fit(client), dask_api._connect, []
+
+    async def slow_at_first(pool, address, timeout):
+        if pool is client.rpc and address != client.scheduler.address:
+            dialled.append(address)
+            if len(dialled) == 1:
+                raise OSError("Timed out")
+        return await connect(pool, address, timeout)
+
+    monkeypatch.setattr(dask_api, "_connect", slow_at_first)
+    wait_until(lambda: problem.check(model) or len(dialled) > 1, link._LONGEST_SPELL / 2)
+    assert actions(model) == []
