@@ -119,4 +119,11 @@ def _sweep(folder: Folder, subfolders: set[str]) -> None:
                 folder.remove(f"{name}/{_MARKER}")
                 folder.remove(f"{name}/{manifest.NAME}")
                 if name.encode() not in _current(folder):
-                    folder.remove(name)
+                    _remove_subfolder(folder, name)
+
+
+def _remove_subfolder(folder: Folder, name: str) -> None:
+    """A writer that saw the marker may add files meanwhile, but only those of one more block."""
+    for _ in range(5):
+        with suppress(OSError):
+            return folder.remove(name)
