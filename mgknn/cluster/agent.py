@@ -71,11 +71,14 @@ class Agent(WorkerPlugin):
         dask_api.surround_users_calls(worker, partial(self.ledger.counting_others, +1))
 
     async def teardown(self, worker: Any) -> None:
-        if not worker.nanny:
+        if worker.nanny:
+            dask_api.keep_ucx_listeners(worker)
+        else:
             await warden.hand_over(worker, self.folder, self._limits)
         await self._coordinator.close()
         self._store.close()
         self._lanes.close()
+        await dask_api.end_heartbeats(worker)
 
     def transition(self, *_: Any, **__: Any) -> None:
         self.ledger.count_tasks(dask_api.running_tasks(self._worker))

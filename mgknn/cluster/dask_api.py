@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import pickle
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager
@@ -82,6 +83,33 @@ async def _connect(pool: Any, address: str, timeout: float) -> Any:
     except BaseException:
         task.add_done_callback(keep)
         raise
+
+
+def keep_ucx_listeners(worker: Any) -> None:
+    """For a closing worker, whose process is about to end: never free them.
+
+    UCX and UCXX both use a listener that is being freed if someone dials it just then.
+    """
+
+    def stop(listener: Any, server: Any) -> None:
+        type(listener).stop(listener)
+        listener.ucxx_server = server  # It asks for the port before it hangs up on a caller.
+
+    for listener in worker.listeners:
+        if server := getattr(listener, "ucxx_server", None):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(server))
+            listener.stop = partial(stop, listener, server)
+
+
+async def end_heartbeats(worker: Any) -> None:
+    """A closing worker logs a traceback if it cuts one short, so wait briefly for the last."""
+    if worker.status == Status.closing:
+        worker.periodic_callbacks["heartbeat"].stop()
+        pool, scheduler = worker.rpc, scheduler_address(worker)
+        for _ in range(50):
+            await asyncio.sleep(0.01)
+            if not (pool.occupied.get(scheduler) or pool._connecting.get(scheduler)):
+                return
 
 
 def wrap(value: object) -> object:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import glob
 import shutil
 import time
 from contextlib import suppress
@@ -44,7 +45,8 @@ class Warden(NannyPlugin):
 
 async def hand_over(node: Any, folder: Path, limits: Limits) -> None:
     """Before a seat closes, wait until the catalog has moved any last copies off it."""
-    if any(folder.glob("*/*")):
+    # Unlike Path.glob, this passes over an index that is being deleted.
+    if glob.glob("*/*", root_dir=folder):
         with suppress(Fault):
             line = Line(node, dask_api.scheduler_address(node), limits, connect=0.5)
             await line.call("leave", node.address)

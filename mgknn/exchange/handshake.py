@@ -2,6 +2,9 @@
 
 UCXX 0.52 leaves the handshake's receive posted and frees its buffer. When the peer's 16 bytes do
 arrive, they corrupt the heap.
+
+Under Python 3.11 it also loses a cancellation that comes just as one of its steps ends. Dask then
+dials on, and if it closes meanwhile it raises half way through, which leaves its files behind.
 """
 
 from __future__ import annotations
@@ -31,12 +34,16 @@ def _patch() -> None:
 
 
 async def _shake(original: Any, endpoint: Any, **options: Any) -> Any:
+    task: Any = asyncio.current_task()
     try:
-        return await original(endpoint=endpoint, **options)
+        peer = await original(endpoint=endpoint, **options)
+        if task.cancelling():
+            raise asyncio.CancelledError
+        return peer
     except BaseException as error:
         _failures.append(error)
         endpoint.close_blocking(period=10**9, max_attempts=1)
-        if options["listener"]:
-            # A caller that hangs up is nothing to log a traceback for.
+        # For a listener, a caller that hangs up is nothing to log a traceback for.
+        if options["listener"] or task.cancelling():
             raise asyncio.CancelledError from None
         raise

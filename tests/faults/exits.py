@@ -100,7 +100,7 @@ def run(seed, device, folder):
     if process.returncode or "Traceback" in output:
         return f"exit code {process.returncode}:\n{output}"
     files = [path for path in folder.rglob("*") if path.is_file() and path.name not in DASKS_OWN]
-    return f"it left {files}" if files else None
+    return f"it left {files}:\n{output}" if files else None
 
 
 def _group(leader):
