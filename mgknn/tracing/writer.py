@@ -20,6 +20,7 @@ MOST_ROWS = 1024
 
 #: The heading under which a lane shows each span.
 _HEADINGS = {"queue": "queue", "screen": "search", "verify": "search"}
+_ORDER = ("queue", "search", "exchange")
 
 
 class Writer:
@@ -32,7 +33,7 @@ class Writer:
         self._lanes: dict[str, int] = {}
         #: For each lane and heading, each row's number and when its last span ends.
         self._rows: dict[tuple[int, str], dict[int, int]] = {}
-        self._n_rows = self._spans = self._dropped = 0
+        self._spans = self._dropped = 0
         self._failure: OSError | None = None
         self._separator = '{"displayTimeUnit":"ms","traceEvents":[\n'
         self._lane("this process")
@@ -58,9 +59,8 @@ class Writer:
         if tid is None:
             if len(rows) >= MOST_ROWS:
                 return None
-            self._n_rows += 1
-            # Apart from the lanes' numbers, which Perfetto takes for their main threads'.
-            tid = 2**20 + self._n_rows
+            # Perfetto sorts rows by number, and takes a lane's own for its main thread's.
+            tid = pid * 100_000 + _ORDER.index(heading) * 10_000 + len(rows)
             self._write(ph="M", name="thread_name", pid=pid, tid=tid, args={"name": heading})
         rows[tid] = stop
         return tid
