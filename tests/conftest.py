@@ -16,7 +16,7 @@ from mgknn.search.cpu import searcher as cpu_searcher
 from mgknn.search.cpu import tree
 from mgknn.search.gpu import schedule
 from tests import transports
-from tests.support import Place, plain_cluster, wait_until
+from tests.support import PATIENCE, Place, patient_workers, plain_cluster, wait_until
 
 settings.register_profile(
     "seeded",
@@ -72,17 +72,22 @@ def shared_cluster(no_process_left_behind):
 
         def get(n_workers):
             if n_workers not in clients:
-                clients[n_workers] = stack.enter_context(plain_cluster(n_workers))
+                clients[n_workers] = patient_workers(stack.enter_context(plain_cluster(n_workers)))
             return clients[n_workers]
 
         yield get
 
 
-@pytest.fixture(autouse=True)
-def patient_connections(request, monkeypatch):
+@pytest.fixture
+def patient(monkeypatch):
     """Where no worker dies, a slow connection on a busy machine should not show as a retry."""
+    monkeypatch.setattr(retry, "FIRST_CONNECT", PATIENCE)
+
+
+@pytest.fixture(autouse=True)
+def patient_on_harmless_clusters(request):
     if {"shared_cluster", "setting"} & set(request.fixturenames):
-        monkeypatch.setattr(retry, "FIRST_CONNECT", 60)
+        request.getfixturevalue("patient")
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -12,7 +12,11 @@ from distributed import Client, LocalCluster
 
 import mgknn
 from mgknn.arrays import to_host
+from mgknn.cluster import retry
 from tests import transports
+
+#: Seconds for a first connection, in tests that count attempts. The stall timeout still caps it.
+PATIENCE = 60
 
 
 @contextmanager
@@ -70,6 +74,16 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < end, "the condition never came true"
         time.sleep(0.02)
     return result
+
+
+def _be_patient():
+    retry.FIRST_CONNECT = PATIENCE
+
+
+def patient_workers(client):
+    """Does for lazy results and fits what the fixture ``patient`` does for this process."""
+    client.run(_be_patient)
+    return client
 
 
 def addresses(client):

@@ -93,7 +93,7 @@ def test_the_workers_memory_and_files_are_freed(client, device, how):
             entries = client.cluster.scheduler.plugins["mgknn"]._roster.entries
             with pytest.raises(ValueError, match="NaN"):
                 model.fit(chunked(X * np.nan, (1000,)))
-            wait_until(lambda: [i for i in [*entries] if entries[i].owner == owner.id] == [index])
+            wait_until(lambda: [i for i, e in [*entries.items()] if e.owner == owner.id] == [index])
             return
         wait_until(lambda: index not in indexes_on_workers(client))
 

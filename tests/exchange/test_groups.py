@@ -18,7 +18,7 @@ from tests.exchange.timelines import nccl_ranks, traced
 from tests.faults import injection as faults
 from tests.faults.injection import Trap, alive, pids
 from tests.faults.problem import Problem, actions, wait_until_whole
-from tests.support import addresses, another_client, plain_cluster, wait_until
+from tests.support import addresses, another_client, patient_workers, plain_cluster, wait_until
 
 PHASES = ["join", "broadcast", "exchange", "leave"]
 FAULTS = [faults.segfault, faults.freeze, faults.exception, faults.allocation_fails]
@@ -110,6 +110,7 @@ def _cue(**cues):
         ("all_to_all", "fail"),
     ],
 )
+@pytest.mark.usefixtures("patient")
 def test_the_binding_misbehaves(client, problem, operation, cue):
     model = problem.fit(client)
     old, before = generation(client, problem, model), pids(client)
@@ -132,9 +133,10 @@ def test_a_process_whose_abort_sticks_is_replaced(client, problem):
     assert "kill" in actions(model)
 
 
+@pytest.mark.usefixtures("patient")
 def test_threads_clients_and_indexes_share_one_schedule(client, problem, device, monkeypatch):
     monkeypatch.setattr(remote, "BATCH", 25)
-    shared = problem.fit(client)
+    shared = problem.fit(patient_workers(client))
     old = generation(client, problem, shared)
 
     def work(seed):

@@ -22,7 +22,7 @@ from tests.exchange.timelines import exchanges, nccl_ranks, traced
 from tests.faults.deployment import environment
 from tests.faults.injection import alive, nannies, pids
 from tests.oracle import assert_exact, assert_identical
-from tests.support import Place, chunked, id_of, plain_cluster, wait_until
+from tests.support import Place, chunked, id_of, patient_workers, plain_cluster, wait_until
 
 X, Q = rows_and_queries(half_identical, 0, 2000, 24, 97)
 ON_GPU = [pytest.param((n, "gpu"), marks=pytest.mark.gpu) for n in ("tcp", "tls", "ucx", "nccl")]
@@ -37,7 +37,7 @@ def setting(request):
     if device == "gpu" and not devices.gpu_count():
         pytest.skip("no usable GPU")
     with plain_cluster(3, transport=name) as client:
-        yield name, Place(device, client)
+        yield name, Place(device, patient_workers(client))
 
 
 def test_the_same_bits(setting, monkeypatch):
@@ -106,6 +106,7 @@ def _hide_nccl():
     sys.modules["nccl.core"] = None
 
 
+@pytest.mark.usefixtures("patient")
 def test_a_missing_nccl_names_its_extra(monkeypatch):
     with plain_cluster(2, transport="tcp") as client:
         client.run(_hide_nccl)

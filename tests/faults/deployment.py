@@ -1,5 +1,6 @@
 """``dask scheduler`` and ``dask worker`` as a user starts them."""
 
+import glob
 import json
 import os
 import signal
@@ -58,7 +59,8 @@ class Deployment(ExitStack):
         return wait_until(read)
 
     def shard_files(self):
-        return list(self.folder.glob("*/mgknn-*/*/*"))
+        # Unlike Path.glob, it passes over a folder that is deleted under it.
+        return glob.glob("*/mgknn-*/*/*", root_dir=self.folder)
 
 
 def _kill_group(process):

@@ -11,9 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from distributed import Worker
 
 from mgknn.cluster import lanes
 from tests.support import wait_until
+
+
+def _worker():
+    (worker,) = Worker._instances
+    return worker
 
 
 def segfault():
@@ -34,6 +40,9 @@ def stuck():
 
 
 def stuck_with_gil():
+    """Once no task is running, since from outside that task would be as likely a culprit."""
+    while _worker().plugins["mgknn"].ledger.foreign_code_runs:
+        time.sleep(0.001)
     while True:
         ctypes.PyDLL(None).sleep(3600)
 
@@ -49,10 +58,7 @@ def exception():
 
 def out_of_memory():
     """Outgrow a worker's memory limit, so that its nanny ends it."""
-    from distributed import Worker
-
-    (worker,) = Worker._instances
-    _ballast = b"x" * worker.memory_manager.memory_limit
+    _ballast = b"x" * _worker().memory_manager.memory_limit
     stuck()
 
 

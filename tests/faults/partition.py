@@ -37,6 +37,9 @@ def main(far, folder):
         with Client(deployment.address) as client:
             client.wait_for_workers(3, timeout=120)
             (remote,) = (address for address in client.nthreads() if FAR in address)
+            # A fit goes on without a worker that takes a stall timeout to import mgknn.
+            wait_until_whole(problem.fit(client), 3)
+            problem.close()
             model = problem.fit(client)
             assert all(remote in shard["copies"] for shard in model.index_.status()["shards"])
 

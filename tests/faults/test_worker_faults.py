@@ -36,7 +36,7 @@ def survives(client, problem, trap, phase, fault):
 def test_a_crash_in_a_query(client, problem, trap, caplog, phase, fault):
     with caplog.at_level(logging.INFO, "mgknn"):
         model = survives(client, problem, trap, phase, fault)
-    events = model.index_.status()["events"]
+        events = model.index_.status()["events"]
     assert {"lost", "retry"} <= {event["action"] for event in events}
     for event in events:
         assert f"mgknn: {event['message']}" in caplog.messages
@@ -79,6 +79,7 @@ def _streamed_shards(dask_worker):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("patient")
 def test_workers_short_of_gpu_memory(client):
     problem, before = Problem("gpu", n_rows=400_000), pids(client)
     client.run(_limit_gpu_memory, 12 * 2**20)
@@ -133,6 +134,7 @@ def test_a_fault_while_idle(client, problem, sent):
     wait_until_whole(model, 3)
 
 
+@pytest.mark.usefixtures("patient")
 def test_an_exception_is_retried_elsewhere(client, problem, trap):
     model, before = problem.fit(client), pids(client)
     sprung = trap(client, "search", faults.exception)

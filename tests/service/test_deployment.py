@@ -1,5 +1,6 @@
 """``deploy/cluster.sh`` for real, on the loopback interface; and the container files as text."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -29,11 +30,15 @@ SCRIPT = ROOT / "deploy" / "cluster.sh"
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
+    """Below those that the system hands out, so that no other test's cluster takes them first."""
+
+    def is_free(port):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+
+    return list(
+        itertools.islice(filter(is_free, range(20_000 + os.getpid() % 999 * 10, 2**15)), count)
+    )
 
 
 def script(*arguments, cwd):
@@ -114,11 +119,18 @@ def visit(service, names, *options):
 
 
 def test_two_clients_query_the_served_index(service, cli):
+    index = mgknn.attach("the products", client=service.client)
+
+    def queries():
+        index.status()  # It waits for the workers' latest counts.
+        return scrape(service.page).total("mgknn_queries_total")
+
+    before = queries()
     visit(service, ["first", "second"])
+    assert queries() - before == 40
     assert "the products" in cli(f"status --scheduler {service.address}")
-    workers = mgknn.attach("the products", client=service.client).status()["workers"].values()
+    workers = index.status()["workers"].values()
     assert {worker["device"] == "CPU" for worker in workers} == {service.device == "cpu"}
-    assert scrape(service.page).total("mgknn_queries_total") == 40
 
 
 def test_a_client_that_reaches_only_the_scheduler(service):

@@ -63,6 +63,7 @@ def test_rows_whose_every_copy_is_gone_are_reloaded(tmp_path, device, cli):
         problem.check(model)
         events = wait_until_whole(model, 2)["events"]
         assert sum("reloaded from its files" in event["message"] for event in events) == 2
+        wait_until(lambda: all(len(s["copies"]) == 1 for s in model.index_.status()["shards"]))
 
         away = shutil.move(folder, tmp_path / "away")
         with dask.config.set({"mgknn.recovery-timeout": "2s"}):

@@ -9,6 +9,7 @@ import pytest
 from tests.faults.deployment import ROOT, environment
 
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+traitlets = pytest.importorskip("traitlets.config")
 
 
 @pytest.mark.parametrize("name", ["1-quick-start", "2-service", "3-segfault"])
@@ -17,7 +18,9 @@ def test_it_runs(name, tmp_path):
     # For the kernel's interpreter, and the mgknn command.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     env = {**environment(tmp_path), "PATH": path, "IPYTHONDIR": str(tmp_path)}
-    nbclient.NotebookClient(notebook, timeout=120).execute(cwd=tmp_path, env=env)
+    # A kernel's TCP ports are chosen seconds before they are bound, and others could take them.
+    config = traitlets.Config(KernelManager={"transport": "ipc", "ip": str(tmp_path / "kernel")})
+    nbclient.NotebookClient(notebook, timeout=120, config=config).execute(cwd=tmp_path, env=env)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
     assert any("Shards served" in output.get("data", {}).get("text/html", "") for output in outputs)
