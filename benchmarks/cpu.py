@@ -1,46 +1,84 @@
 """Time search on the CPU beside faiss and scikit-learn, with the same threads.
 
-python benchmarks/cpu.py
+    python benchmarks/cpu.py
+
+Each contender has its own process, because importing faiss can leave scikit-learn one thread. They
+take turns, so that the machine's pace drifts alike for all.
 """
 
+import functools
+import importlib.util
+import math
+import multiprocessing
 import time
-from contextlib import suppress
-from functools import partial
+import timeit
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
-from sklearn.neighbors import NearestNeighbors
 
-import mgknn
-
-QUERIES, K, RUNS = 2000, 10, 5
+QUERIES, K, RUNS = 2000, 10, 9
 SHAPES = [(200_000, 128), (50_000, 768), (1_000_000, 3)]
 
 
-def contenders(X):
-    yield "mgknn", partial(mgknn.Index.build(X, device="cpu").search, k=K)
-    yield "scikit-learn", NearestNeighbors(n_neighbors=K).fit(X).kneighbors
-    with suppress(ImportError):
-        import faiss
+def ours(X, Q):
+    import mgknn
 
-        index = faiss.IndexFlatL2(X.shape[1])
-        index.add(X)
-        yield "faiss-cpu", partial(index.search, k=K)
+    return functools.partial(mgknn.Index.build(X, device="cpu").search, Q, K)
+
+
+def scikit_learn(X, Q):
+    from sklearn.neighbors import NearestNeighbors
+
+    return functools.partial(NearestNeighbors(n_neighbors=K).fit(X).kneighbors, Q)
+
+
+def faiss(X, Q):
+    from faiss import IndexFlatL2
+
+    index = IndexFlatL2(X.shape[1])
+    index.add(X)
+    return functools.partial(index.search, Q, K)
+
+
+def product(X, Q):
+    """The arithmetic that no exhaustive float32 search can go below."""
+    out = np.empty((len(Q), 1000), np.float32)
+    return lambda: [np.matmul(Q, rows.T, out=out) for rows in np.split(X, len(X) // 1000)]
+
+
+CONTENDERS = {"mgknn": ours, "scikit-learn": scikit_learn, "the product alone": product}
+if importlib.util.find_spec("faiss"):
+    CONTENDERS["faiss-cpu"] = faiss
+
+
+@functools.lru_cache(1)
+def prepared(name, n_rows, width):
+    rng = np.random.default_rng(0)
+    X, Q = (rng.standard_normal((n, width), np.float32) for n in (n_rows, QUERIES))
+    return CONTENDERS[name](X, Q)
+
+
+def seconds(*case):
+    search = prepared(*case)
+    time.sleep(0.2)  # The last contender's threads spin for a while.
+    return timeit.timeit(search, number=1)
 
 
 def main():
-    print("| Rows x width | Contender | ms, best of 5 | Times mgknn's |\n|---|---|--:|--:|")
-    for n_rows, width in SHAPES:
-        rng, ours = np.random.default_rng(0), None
-        X, Q = (rng.standard_normal((n, width), np.float32) for n in (n_rows, QUERIES))
-        for name, search in contenders(X):
-            seconds = []
-            for _ in range(RUNS):
-                began = time.perf_counter()
-                search(Q)
-                seconds.append(time.perf_counter() - began)
-            ours = ours or min(seconds)
-            cells = f"{min(seconds) * 1e3:.0f} | {min(seconds) / ours:.2f}"
-            print(f"| {n_rows:,} x {width} | {name} | {cells} |", flush=True)
+    print(f"| Rows x width | Contender | ms, best of {RUNS} | mgknn's time over it |")
+    print("|---|---|--:|--:|")
+    fresh = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    with ExitStack() as stack:
+        processes = {name: stack.enter_context(fresh()) for name in CONTENDERS}
+        for n_rows, width in SHAPES:
+            best = dict.fromkeys(CONTENDERS, math.inf)
+            for name in [*CONTENDERS] * RUNS:
+                taken = processes[name].submit(seconds, name, n_rows, width).result()
+                best[name] = min(best[name], taken)
+            for name, taken in best.items():
+                cells = f"{taken * 1e3:.0f} | {best['mgknn'] / taken:.2f}"
+                print(f"| {n_rows:,} x {width} | {name} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
