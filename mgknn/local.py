@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
+from functools import partial
 from typing import Any
 
 import dask
@@ -14,7 +15,8 @@ from mgknn.arrays import Array, to_host
 from mgknn.deadline import Deadline
 from mgknn.search import devices
 from mgknn.search.block import Block
-from mgknn.search.goals import F, Goal
+from mgknn.search.cpu.threads import share_out
+from mgknn.search.goals import F, Goal, Nearest
 from mgknn.search.metrics import Metric
 from mgknn.search.searcher import Searcher, open_searcher
 from mgknn.shards import CLOSED
@@ -71,7 +73,12 @@ class LocalShards:
         return self
 
     def search(self, queries: Array, goal: Goal[F], deadline: Deadline) -> F:
-        return goal.search(self.open(deadline), queries, deadline)
+        searcher = self.open(deadline)
+        # Each thread of a radius search could fill the memory that is meant for all.
+        if self._device.kind == "gpu" or not isinstance(goal, Nearest):
+            return goal.search(searcher, queries, deadline)
+        parts = share_out(partial(goal.search, searcher), to_host(queries), deadline)
+        return goal.join(parts).like(queries)
 
     def read(self, start: int, stop: int, deadline: Deadline) -> Block:
         return self.open(deadline).block[start:stop]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,7 +27,7 @@ from mgknn.search.pace import Pace
 
 #: Queries and rows in one block of scores.
 BATCH = 512
-BLOCK = 2048
+BLOCK = 1024
 #: Survivors a query may have beyond 2k before it goes to a finer screen, or is verified early.
 SPARE = 1024
 #: Values in one piece of float64 work, which then stays in the cache.
@@ -40,6 +41,7 @@ class CpuSearcher:
     def __init__(self, block: Block, metric: Metric, pace: Pace) -> None:
         self.block, self._metric = block, metric
         self.answered: Counter[str] = Counter()
+        self._counting = threading.Lock()
         rows = block.rows
         # Visited in random order, rows sorted along a trend tighten the threshold like any others.
         self._order = np.random.default_rng(0).permutation(len(rows))
@@ -62,8 +64,7 @@ class CpuSearcher:
             left = self._tree.search(
                 host, k, partial(self._keys, host, pace), keys, positions, pace
             )
-            self.answered += Counter(tree=len(host) - len(left))
-            overflows.count("tree", len(left))
+            self._count("tree", len(host) - len(left), len(left))
         for screen in self._screens:
             done = np.zeros(len(left), bool)
             for start in range(0, len(left), batch):
@@ -78,9 +79,8 @@ class CpuSearcher:
                 positions[which[answered]] = best_rows.reshape(-1, k)
                 done[start : start + batch] = answered
                 pace.progress(start + len(which), len(left))
-            self.answered += Counter({screen.name: int(done.sum())})
             left = left[~done]
-            overflows.count(screen.name, len(left))
+            self._count(screen.name, int(done.sum()), len(left))
         return Neighbors.within(self.block, keys, positions).like(queries)
 
     def within(self, queries: Array, bounds: Array, most: int, pace: Pace) -> Hits:
@@ -99,10 +99,15 @@ class CpuSearcher:
                 most -= len(keys)
                 parts.append(Hits.within(self.block, counts, keys, rows).spread(which, len(host)))
                 pace.progress(start + len(which), len(left))
-            self.answered += Counter({screen.name: int((~hard).sum())})
             left = left[hard]
-            overflows.count(screen.name, len(left))
+            self._count(screen.name, int((~hard).sum()), len(left))
         return unite(parts)
+
+    def _count(self, path: str, answered: int, passed_on: int) -> None:
+        overflows.count(path, passed_on)
+        if answered:
+            with self._counting:
+                self.answered[path] += answered
 
     def _blocks(self, screen: Screen, queries: Array) -> Iterator[slice]:
         # Few queries take longer blocks, as long as the block's rows stay a modest size.

@@ -1,0 +1,91 @@
+"""Sharing a search's queries among the CPU's threads.
+
+BLAS's own threads would share only the products, and sit idle while each block is sifted.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from mgknn.arrays import Array
+from mgknn.search.pace import Pace
+
+T = TypeVar("T")
+
+#: The fewest queries that are worth a thread, and the most that it takes at a time.
+LEAST_SHARE, MOST_SHARE = 64, 512
+#: Beyond this many, they would only queue for the GIL.
+_MOST_THREADS = 32
+#: BLAS's threads are the whole process's, so one search borrows them at a time.
+_borrowing = threading.Lock()
+
+
+@functools.cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _blas_threads() -> int:
+    return min((library["num_threads"] for library in _blas().info()), default=1)
+
+
+@contextmanager
+def _borrowed(most: int) -> Iterator[int]:
+    """How many threads to run in place of BLAS's. It keeps them if it has more than `most`."""
+    with ExitStack() as stack:
+        threads = 1
+        if _borrowing.acquire(blocking=False):
+            stack.callback(_borrowing.release)
+            if 1 < (allowed := min(_blas_threads(), _MOST_THREADS)) <= most:
+                stack.enter_context(_blas().limit(limits=1))
+                # That does nothing while another thread has a limit in force.
+                threads = allowed if _blas_threads() == 1 else 1
+        yield threads
+
+
+class _Helper(Pace):
+    """Only the caller's thread takes the caller's steps."""
+
+    def __init__(self, caller: Pace) -> None:
+        self._caller, self.stopped = caller, False
+
+    def step(self) -> None:
+        if self.stopped:
+            raise CancelledError
+
+    def span(self, name: str, *, gpu: bool = False) -> AbstractContextManager[None]:
+        return self._caller.span(name)
+
+
+def share_out(search: Callable[[Array, Pace], T], queries: Array, pace: Pace) -> list[T]:
+    """Results for successive queries, from as many threads as BLAS has been allowed."""
+    # A pool takes no work once the main thread has ended.
+    if len(queries) < 2 * LEAST_SHARE or not threading.main_thread().is_alive():
+        return [search(queries, pace)]
+    with _borrowed(len(queries) // LEAST_SHARE) as threads:
+        if threads == 1:
+            return [search(queries, pace)]
+        shares = np.array_split(queries, threads * -(-len(queries) // (threads * MOST_SHARE)))
+        # Some builds of BLAS keep a limit for each thread.
+        pool = ThreadPoolExecutor(threads, "mgknn", lambda: _blas().limit(limits=1))
+        helper = _Helper(pace)
+        try:
+            results: list[T] = []
+            for future in [pool.submit(search, share, helper) for share in shares]:
+                while not wait([future], timeout=0.02).done:
+                    pace.step()
+                results.append(future.result())
+                pace.progress(len(results), len(shares))
+                pace.step()
+            return results
+        finally:
+            helper.stopped = True
+            pool.shutdown(cancel_futures=True)
