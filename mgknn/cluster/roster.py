@@ -30,12 +30,16 @@ class Seat:
     #: When it stopped being usable; None while it is.
     down_since: float | None = None
     trouble: Fault | None = None
+    #: The worker whose eviction has been announced, until it returns.
+    evicted: str | None = None
     leaving: bool = False
     report: Report = field(default_factory=Report)
     #: When the report was asked for.
     asked: float = 0.0
     #: When a caller last got no answer from it.
     suspected: float = 0.0
+    #: The indexes that it has been told to load or copy some of, and has yet to report done.
+    building: set[str] = field(default_factory=set)
 
     @property
     def up(self) -> bool:

@@ -76,7 +76,7 @@ class Watchdog:
         seat = self._roster.seat_at(address)
         if seat is None or seat.address != address:
             return
-        unfinished = self._roster.orders(seat).building if seat.report.stamp else set()
+        unfinished, seat.building = seat.building & self._roster.entries.keys(), set()
         for index in unfinished:
             strikes = self._roster.entries[index].strikes
             strikes[seat.key] += 1
@@ -121,6 +121,8 @@ class Watchdog:
             if not seat.report.stamp:
                 await Line(self._scheduler, address, limits).run(agent.enrol, limits)
             orders, line = self._roster.orders(seat), Line(self._scheduler, address, limits)
+            if seat.report.stamp:
+                seat.building |= orders.building
             report: Report = await line.call("sync", orders, seat.report.stamp, limits)
             self._reported(seat, report, asked)
             trouble = report.trouble
@@ -149,11 +151,11 @@ class Watchdog:
                 self.record("repair", f"shard {shard} was {how} worker {seat.address}", [index])
         if report.failures or (before.held, before.serving) != (report.held, report.serving):
             self.replan()
-        building = self._roster.orders(seat).building
-        for index, entry in self._roster.entries.items():
-            if index not in building:
-                entry.strikes.pop(seat.key, None)
-                entry.starved.pop(seat.key, None)
+        if seat.up:  # Until then it is given no files to read.
+            seat.building = self._roster.orders(seat).building
+            for index in self._roster.entries.keys() - seat.building:
+                self._roster.entries[index].strikes.pop(seat.key, None)
+                self._roster.entries[index].starved.pop(seat.key, None)
 
     def _bar(self, seat: Seat, index: str, fault: Fault) -> None:
         if entry := self._roster.entries.get(index):
@@ -171,13 +173,13 @@ class Watchdog:
 
     def _note_health(self, seat: Seat, trouble: Fault | None, poisoned: bool) -> None:
         # A worker that has died is announced when Dask removes it, a moment from now.
-        dead = () if poisoned else (Kind.UNREACHABLE, Kind.CRASHED)
-        announced = seat.trouble and seat.trouble.kind not in dead
-        if trouble and not announced and trouble.kind not in dead:
+        dead = trouble and trouble.kind in (Kind.UNREACHABLE, Kind.CRASHED) and not poisoned
+        if trouble and not dead and seat.evicted != seat.address:
+            seat.evicted = seat.address
             self.record("evict", f"{trouble.headline}; routing around it")
         if seat.trouble and not trouble:
             self.record("return", f"worker {seat.address} is responding again")
-        seat.trouble = trouble
+        seat.trouble, seat.evicted = trouble, seat.evicted if trouble else None
         if seat.up == bool(trouble):
             seat.down_since = time.monotonic() if trouble else None
             self.replan()

@@ -12,7 +12,7 @@ import pytest
 from distributed import WorkerPlugin
 
 import mgknn
-from mgknn.cluster import coordinator, lanes
+from mgknn.cluster import coordinator, store
 from mgknn.cluster.retry import CRASH_BUDGET
 from tests.faults import injection
 from tests.faults.problem import actions, wait_until_whole
@@ -41,8 +41,11 @@ class PoisonedQuery(WorkerPlugin):
 
 
 class Unloadable(WorkerPlugin):
+    def __init__(self, phase="load"):
+        self.phase = phase
+
     def setup(self, worker):
-        lanes.hooks.append(lambda phase: phase == "load" and injection.segfault())
+        injection.always(self.phase, injection.segfault)
 
 
 def test_a_poison_query_spends_its_budget_and_harms_no_other(problem, tmp_path):
@@ -75,6 +78,14 @@ def test_a_fit_that_crashes_every_replacement_ends(problem):
         client.register_plugin(Unloadable())
         with pytest.raises(mgknn.WorkerCrashError):
             problem.fit(client)
+
+
+def test_so_does_a_load_from_files(problem, tmp_path):
+    problem.fit(None).save(tmp_path)
+    with plain_cluster(1) as client:
+        client.register_plugin(Unloadable(store.RESTORE))
+        with pytest.raises(mgknn.WorkerCrashError):
+            mgknn.load(tmp_path, client=client, device=problem.device)
 
 
 def test_slow_restarts_do_not_renew_a_shards_crash_budget(problem):
