@@ -26,8 +26,8 @@ from mgknn.settings import Limits
 T = TypeVar("T")
 
 #: Seconds for which calls go through the scheduler once a worker could be reached only that way.
-#: They start low, since a pause of this process looks just like a firewall.
-_FIRST_SPELL, _LONGEST_SPELL = 1.0, 60.0
+#: The first spell is short, since a pause of this process looks just like a firewall.
+_SHORT_SPELL, _LONG_SPELL = 1.0, 60.0
 
 _of_clients: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
 
@@ -50,7 +50,9 @@ class Link:
         self._check_running()
         self.scheduler = dask_api.scheduler_address(node)
         buffers.check_allowed(self.scheduler, node.security.require_encryption)
-        self._relay_until, self._spell = 0.0, _FIRST_SPELL
+        self._relay_until = 0.0
+        #: The workers that were last reached only through the scheduler.
+        self._hidden: set[str] = set()
         if isinstance(node, Client):
             _of_clients[id(self)] = self
             if trace := timeline.active:
@@ -139,14 +141,14 @@ class Link:
             try:
                 line = Line(self.node, worker, self.limits, connect=attempt.connect)
                 reply = await line.call(op, *arguments)
-                self._spell = _FIRST_SPELL
+                self._hidden.discard(worker)
             except Fault as fault:
                 if fault.kind is not Kind.UNREACHABLE or fault.worker != worker:
                     raise
                 reply = await self._relayed(worker, attempt, False, op, arguments)
                 if (now := time.monotonic()) >= self._relay_until:
-                    self._relay_until = now + self._spell
-                    self._spell = min(4 * self._spell, _LONGEST_SPELL)
+                    self._relay_until = now + (_LONG_SPELL if self._hidden else _SHORT_SPELL)
+                    self._hidden.add(worker)
             return reply
         return await self._relayed(worker, attempt, alone, op, arguments)
 

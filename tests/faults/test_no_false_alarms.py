@@ -174,5 +174,5 @@ def test_one_slow_connection_diverts_calls_through_the_scheduler_only_briefly(
         return await connect(pool, address, timeout)
 
     monkeypatch.setattr(dask_api, "_connect", slow_at_first)
-    wait_until(lambda: problem.check(model) or len(dialled) > 1, link._LONGEST_SPELL / 2)
+    wait_until(lambda: problem.check(model) or len(dialled) > 1, link._LONG_SPELL / 2)
     assert actions(model) == []
