@@ -35,15 +35,16 @@ def _patch() -> None:
 
 async def _shake(original: Any, endpoint: Any, **options: Any) -> Any:
     task: Any = asyncio.current_task()
+    earlier = task.cancelling()
     try:
         peer = await original(endpoint=endpoint, **options)
-        if task.cancelling():
+        if task.cancelling() > earlier:
             raise asyncio.CancelledError
         return peer
     except BaseException as error:
         _failures.append(error)
         endpoint.close_blocking(period=10**9, max_attempts=1)
         # For a listener, a caller that hangs up is nothing to log a traceback for.
-        if options["listener"] or task.cancelling():
+        if options["listener"] or task.cancelling() > earlier:
             raise asyncio.CancelledError from None
         raise
