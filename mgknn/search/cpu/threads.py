@@ -41,14 +41,15 @@ def _blas_threads() -> int:
 def _borrowed(most: int) -> Iterator[int]:
     """How many threads to run in place of BLAS's. It keeps them if it has more than `most`."""
     with ExitStack() as stack:
-        threads = 1
         if _borrowing.acquire(blocking=False):
             stack.callback(_borrowing.release)
-            if 1 < (allowed := min(_blas_threads(), _MOST_THREADS)) <= most:
+            if 1 < (threads := _blas_threads()) <= most:
                 stack.enter_context(_blas().limit(limits=1))
                 # That does nothing while another thread has a limit in force.
-                threads = allowed if _blas_threads() == 1 else 1
-        yield threads
+                if _blas_threads() == 1:
+                    yield threads
+                    return
+    yield 1
 
 
 class _Helper(Pace):
@@ -70,7 +71,7 @@ def share_out(search: Callable[[Array, Pace], T], queries: Array, pace: Pace) ->
     # A pool takes no work once the main thread has ended.
     if len(queries) < 2 * LEAST_SHARE or not threading.main_thread().is_alive():
         return [search(queries, pace)]
-    with _borrowed(len(queries) // LEAST_SHARE) as threads:
+    with _borrowed(min(len(queries) // LEAST_SHARE, _MOST_THREADS)) as threads:
         if threads == 1:
             return [search(queries, pace)]
         shares = np.array_split(queries, threads * -(-len(queries) // (threads * MOST_SHARE)))
