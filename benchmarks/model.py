@@ -23,20 +23,22 @@ def search_ms(rows):
     return (a + (d - a) * (rows - ROWS_A) / (ROWS_D - ROWS_A)) * BATCH / SEARCHED * slowing
 
 
-def moving_ms(transport):
-    """The broadcast and the exchange, for k = 10."""
-    _, (_, broadcast), (_, exchange), *_ = table("transports.md", "Measured")[transport]
-    return number(broadcast) + number(exchange)
+def overheads_ms(transport):
+    """For k = 10: the broadcast with the exchange, and what the search leaves of the rest."""
+    whole, *moving = (number(c) for _, c in table("transports.md", "Measured")[transport][:3])
+    return sum(moving), whole - sum(moving) - search_ms(ROWS_A)
 
 
 def main():
-    print("| GPUs | Rows | Search, ms | Moving over TCP, ms | Queries a second ", end="")
-    print("| Over NCCL, ms | Queries a second |\n|--:|--:|--:|--:|--:|--:|--:|")
+    print("| GPUs | Rows | Search, ms | With TCP, ms | Queries a second ", end="")
+    print("| With NCCL, ms | Queries a second |\n|--:|--:|--:|--:|--:|--:|--:|")
     for gpus, rows in CLUSTERS:
         search = search_ms(rows / gpus)
         cells = [gpus, f"{rows:,} · 2²⁰", f"{search:.0f}"]
-        for moving in moving_ms("TCP") / PEERS * (gpus - 1), moving_ms("NCCL"):
-            cells += f"{moving:.0f}", f"{round(BATCH / (search + moving)) * 1000:,}"
+        for transport, growth in ("TCP", (gpus - 1) / PEERS), ("NCCL", 1):
+            moving, rest = overheads_ms(transport)
+            whole = search + moving * growth + rest
+            cells += f"{whole:,.0f}", f"{round(BATCH / whole) * 1000:,}"
         print("|", " | ".join(map(str, cells)), "|")
 
 
