@@ -28,6 +28,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 PRELOADED = ["dask.dataframe", "mgknn.compat.cuml", "mgknn.search.cpu.searcher", "tests.conftest"]
+#: Dask's own diagnostics keep a quarter of a core busy for each idle cluster of three workers.
+QUIET = {
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.admin.tick.interval": "1s",
+    "distributed.worker.profile.enabled": False,
+}
 
 
 def pytest_addoption(parser):
@@ -45,7 +51,8 @@ def pytest_configure(config):
 
 def pytest_sessionstart():
     """Importing is most of what a small cluster costs, so its workers are forked from a process
-    that has done it. The scripts and deployments that tests start use Dask's default."""
+    that has done it. The scripts and deployments that tests start use Dask's defaults."""
+    dask.config.set(QUIET)
     if not devices.gpu_count() and "forkserver" in multiprocessing.get_all_start_methods():
         dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
         get_mp_context().set_forkserver_preload(PRELOADED)
@@ -72,7 +79,9 @@ def shared_cluster(no_process_left_behind):
 
         def get(n_workers):
             if n_workers not in clients:
-                clients[n_workers] = patient_workers(stack.enter_context(plain_cluster(n_workers)))
+                with dask.config.set({"distributed.worker.memory.monitor-interval": "10s"}):
+                    client = stack.enter_context(plain_cluster(n_workers))
+                clients[n_workers] = patient_workers(client)
             return clients[n_workers]
 
         yield get
