@@ -38,6 +38,15 @@ SIGNALS[injection.freeze] = signal.SIGSTOP
 STALLS = [*injection.STALLS, injection.endless_kernel]
 #: A call that takes this many seconds is taken to hang.
 HANG = 120
+#: Dask's histories are bounded, but take many minutes to fill, and would hide a leak meanwhile.
+NO_HISTORIES = {
+    "distributed.admin.log-length": 10,
+    "distributed.admin.low-level-log-length": 0,
+    "distributed.admin.system-monitor.log-length": 10,
+    "distributed.diagnostics.computations.max-history": 1,
+    "distributed.scheduler.dashboard.tasks.task-stream-length": 10,
+    "distributed.worker.profile.enabled": False,
+}
 
 
 class User(threading.Thread):
@@ -190,7 +199,7 @@ def matrix(options):
 def random_faults(options):
     rng, choices = random.Random(options.seed), combinations(options.device)
     count = options.count or (50 if options.device == "gpu" else 300)
-    with soaking(options.device, 5, {"mgknn.stall-timeout": options.stall}) as soak:
+    with soaking(options.device, 5, {"mgknn.stall-timeout": options.stall, **NO_HISTORIES}) as soak:
         usages = []
         for target in count // 3, count:
             while soak.tally.total() < target:
@@ -202,8 +211,10 @@ def random_faults(options):
             print(
                 f"{name}: {early:.0f} after a third of the faults, {usages[1][name]:.0f} at the end"
             )
-            # Connection pools, and the index that is being refitted, come and go.
-            if usages[1][name] > 1.2 * early + (1 if "disk" in name else 20):
+            # Connection pools, and the index that is being refitted, come and go. And Dask's
+            # scheduler keeps a summary of every graph for good.
+            spare = 20 if "descriptors" in name else 1 if "disk" in name else 0
+            if usages[1][name] > 1.15 * early + spare:
                 problems.append(f"{name} grew")
         for user in soak.users:
             user.stopping.set()
