@@ -66,6 +66,23 @@ def test_a_cache_that_cannot_be_made_is_no_obstacle(compiler, tmp_path, monkeypa
     assert compiler.cubin_path("merge", "sm_80", {}).read_bytes().startswith(b"\x7fELF")
 
 
+def test_a_damaged_kernel_is_compiled_again(compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    path = compiler.cubin_path("merge", "sm_80", {})
+    whole = path.read_bytes()
+    path.write_bytes(whole[:100])
+    assert compiler.cubin_path("merge", "sm_80", {}).read_bytes() == whole
+
+
+def test_a_cache_that_cannot_be_written_to_is_no_obstacle(compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    path = compiler.cubin_path("merge", "sm_80", {})
+    path.unlink()
+    path.mkdir()
+    assert compiler.cubin_path("merge", "sm_80", {}).read_bytes().startswith(b"\x7fELF")
+    assert list(path.parent.iterdir()) == [path]
+
+
 @pytest.mark.parametrize("n_rows", [1, 128, 129, 5000, 2**20 + 1])
 @pytest.mark.parametrize("k", [1, 1000])
 def test_the_stages_visit_every_tile_once(n_rows, k):

@@ -11,7 +11,9 @@ import hashlib
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -85,13 +87,31 @@ def _options(arch: str, defines: Mapping[str, object]) -> list[str]:
 def cubin_path(name: str, arch: str, defines: Mapping[str, object]) -> Path:
     """A file with the kernel's machine code, compiled now unless it is cached."""
     recipe = (sorted(_sources().items()), _options(arch, defines), nvrtc.nvrtcVersion()[1:])
-    path = _cache() / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:24]}.cubin"
-    if not path.exists() or not path.stat().st_size:
-        cubin = compile_kernel(name, arch, defines)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(cubin)
-        os.replace(file.name, path)
-    return path
+    stem = f"{name}-{_digest(repr(recipe).encode())}"
+    # A file's name ends in the digest of its contents, so a damaged one is never loaded.
+    for path in _cache().glob(f"{stem}-*.cubin"):
+        with suppress(OSError):
+            if path.stem.endswith(_digest(path.read_bytes())):
+                return path
+    cubin = compile_kernel(name, arch, defines)
+    file_name = f"{stem}-{_digest(cubin)}.cubin"
+    try:
+        return _write(_cache() / file_name, cubin)
+    except OSError:
+        return _write(_temporary_cache() / file_name, cubin)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+def _write(path: Path, data: bytes) -> Path:
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(data)
+        return draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _cache() -> Path:
