@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,6 +25,19 @@ def to_host(array: Array) -> Array:
     return array.get() if on_gpu(array) else array
 
 
+def beside(array: Array) -> AbstractContextManager[Any]:
+    """Makes the GPU that holds `array` the current one, which is where CuPy computes."""
+    return array.device if on_gpu(array) else nullcontext()
+
+
+def to_gpu(array: Array) -> Array:
+    """To the current GPU. From another it goes by the host, which puts their streams in order."""
+    cupy = sys.modules["cupy"]
+    elsewhere = on_gpu(array) and array.device.id != cupy.cuda.runtime.getDevice()
+    return cupy.asarray(array.get() if elsewhere else array)
+
+
 def like(array: Array, model: Array) -> Array:
     """`array`, moved to where `model` is."""
-    return namespace(model).asarray(array) if on_gpu(model) else to_host(array)
+    with beside(model):
+        return to_gpu(array) if on_gpu(model) else to_host(array)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import threading
 import warnings
-import weakref
 from functools import partial
 from typing import Any
 
 import dask
 from dask.callbacks import Callback
 
-from mgknn.arrays import Array, to_host
+from mgknn.arrays import Array, beside, to_host
 from mgknn.deadline import Deadline
 from mgknn.search import devices
 from mgknn.search.block import Block
@@ -42,30 +41,31 @@ class LocalShards:
 
     def __init__(self, block: Block | None, metric: Metric, choice: str) -> None:
         self._waiting, self._metric, self._choice = block, metric, choice
-        self._opened: list[Searcher] = []
+        self._searcher: Searcher | None = None
         self._lock = threading.Lock()
-        self.close = weakref.finalize(self, _free, self._opened)
-        self.close.atexit = False
-        if block is None:
-            self.close()
 
     def open(self, deadline: Deadline, *, copy: bool = False) -> Searcher:
         with self._lock:
-            if self._waiting is not None and self.close.alive:
-                self._device = devices.select(self._choice)
-                if self._device.warning:
-                    warnings.warn(self._device.warning, RuntimeWarning, stacklevel=2)
-                block, metric = self._waiting, self._metric
-                self._opened.append(open_searcher(block, metric, self._device, deadline, copy=copy))
-            self._waiting = None
-        for searcher in self._opened:
-            return searcher
-        raise ValueError(CLOSED)
+            if (block := self._waiting) is not None:
+                with beside(block.rows):
+                    device = self._device = devices.select(self._choice)
+                    if device.warning:
+                        warnings.warn(device.warning, RuntimeWarning, stacklevel=2)
+                    self._searcher = open_searcher(block, self._metric, device, deadline, copy=copy)
+                self._waiting = None
+            if self._searcher is None:
+                raise ValueError(CLOSED)
+            return self._searcher
+
+    def close(self) -> None:
+        """Not from a finalizer, which could run while CuPy holds the lock of its memory pool."""
+        with self._lock:
+            self._waiting = self._searcher = None
+        devices.release_memory()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        block = self._waiting if self.close.alive else None
-        for searcher in self._opened:
-            block = searcher.block.map(to_host)
+        with self._lock:
+            block = self._searcher.block.map(to_host) if self._searcher else self._waiting
         return LocalShards, (block, self._metric, self._choice)
 
     @property
@@ -95,8 +95,3 @@ class LocalShards:
             "workers": {here: worker},
             "events": [],
         }
-
-
-def _free(opened: list[Searcher]) -> None:
-    opened.clear()
-    devices.release_memory()

@@ -46,7 +46,7 @@ def local_cluster(
         raise ValueError(f"protocol must be 'tcp' or 'ucx', not {protocol!r}.")
     if ucx := protocol.startswith("ucx"):
         _consent_to_ucx()
-    chosen = devices.select(device)
+    chosen = devices.select_for_workers(device)
     if chosen.warning:
         warnings.warn(chosen.warning, RuntimeWarning, stacklevel=2)
     gpus = _visible_gpus() if chosen.kind == "gpu" else []

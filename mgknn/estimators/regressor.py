@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from mgknn.arrays import namespace
+from mgknn.arrays import to_host
 from mgknn.estimators import radius_voting, voting
 from mgknn.estimators.searching import RadiusSearch
 from mgknn.estimators.supervised import NearestSupervised, SupervisedBase
@@ -104,7 +104,7 @@ class RadiusNeighborsRegressor(_Regressor, RadiusSearch):
         output = self._output()
         finish = partial(radius_voting.means, self.weights, output.dtype)
         means = self._ask(X, self._radius(), finish, [output])[0]
-        if not is_lazy(means) and namespace(means).isnan(means).any():
+        if not is_lazy(means) and np.isnan(to_host(means)).any():
             warnings.warn(
                 "One or more samples have no neighbors within specified radius; predicting NaN.",
                 stacklevel=3,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mgknn.arrays import Array, namespace, to_host
+from mgknn.arrays import Array, beside, namespace, to_host
 from mgknn.inputs import columns, tables
 from mgknn.inputs.tensors import from_tensor, is_tensor
 
@@ -116,8 +116,9 @@ def as_matrix(data: Any, name: str = "X") -> Array:
         # An empty column of embeddings, of no known width.
         array = array.reshape(0, 1)
     check_shape(array.shape, name)
-    if array.dtype != dtype or not array.flags.c_contiguous:
-        with np.errstate(over="ignore"):
-            array = namespace(array).ascontiguousarray(array, dtype)
-    check_finite(array, name, data)
+    with beside(array):
+        if array.dtype != dtype or not array.flags.c_contiguous:
+            with np.errstate(over="ignore"):
+                array = namespace(array).ascontiguousarray(array, dtype)
+        check_finite(array, name, data)
     return array

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mgknn.arrays import Array, like, namespace
+from mgknn.arrays import Array, beside, like, namespace
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class Output:
         """In the kind of `model`, except that only numbers can be on the GPU."""
         if not parts:
             parts = [np.empty((0, *self.shape), self.dtype)]
-        array = parts[0] if len(parts) == 1 else namespace(parts[0]).concatenate(parts)
+        with beside(parts[0]):
+            array = parts[0] if len(parts) == 1 else namespace(parts[0]).concatenate(parts)
         return like(array, model) if array.dtype.kind in "biuf" else array
 
 

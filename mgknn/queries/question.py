@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mgknn.arrays import Array, like, namespace, to_host
+from mgknn.arrays import Array, beside, namespace, on_gpu, to_host
 from mgknn.progress import Progress
 from mgknn.queries.outputs import Output
 from mgknn.queries.radius import Radius
@@ -67,17 +67,21 @@ class Question:
         if not len(queries):
             return self.assemble([], queries)
         self.check_width(queries.shape[1], name)
-        return self.assemble(self._parts(rows, queries, progress, name, 0, False), queries)
+        with beside(queries):
+            return self.assemble(self._parts(rows, queries, progress, name, 0, False), queries)
 
     def own_parts(
         self, rows: Rows, start: int, stop: int, leave_out: bool, model: Array, progress: Progress
     ) -> Parts:
-        """With some of the index's own rows as the queries, moved to where `model` is."""
+        """With some of the index's own rows as the queries. None are moved to a GPU, where they
+        may not fit."""
         if start == stop:
             return []
-        queries = like(rows.read(start, stop, progress).rows, model)
+        queries = rows.read(start, stop, progress).rows
+        queries = queries if on_gpu(model) else to_host(queries)
         reach = self.reach[start:stop] if isinstance(self.reach, Radius) else self.reach
-        return replace(self, reach=reach)._parts(rows, queries, progress, "X", start, leave_out)
+        with beside(queries):
+            return replace(self, reach=reach)._parts(rows, queries, progress, "X", start, leave_out)
 
     def _parts(
         self, rows: Rows, queries: Array, progress: Progress, name: str, first: int, leave_out: bool

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
+import subprocess
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +16,11 @@ from mgknn.arrays import Array
 
 CHOICES = ("auto", "gpu", "cpu")
 # CUDA's error codes. After a sticky one, every call in the process fails.
-_NO_MEMORY = 2
+NO_MEMORY = 2
 _STICKY = (214, 700, 702, 710, 714, 715, 716, 717, 718, 719)
 _INSTALL = "Install mgknn with its cuda12 or cuda13 extra, to match the driver."
+#: The GPUs that this process has searched on, by number.
+_names: dict[int, str] = {}
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,21 @@ def check_choice(choice: object) -> None:
 
 def select(choice: str) -> Device:
     """The device for ``device=choice`` in this process. ``"cpu"`` never touches CUDA."""
+    return _instead_of_gpu(choice, gpu_problem) or Device("gpu", _gpu_name())
+
+
+def select_for_workers(choice: str) -> Device:
+    """As `select`, but this process takes no CUDA context, which could shut a worker out."""
+    return _instead_of_gpu(choice, _gpu_problem_elsewhere) or Device("gpu", "GPU")
+
+
+def _instead_of_gpu(choice: str, find_problem: Callable[[], str | None]) -> Device | None:
     check_choice(choice)
     if choice == "cpu":
         return Device("cpu")
-    problem = gpu_problem() if gpu_count() else None
+    problem = find_problem() if gpu_count() else None
     if gpu_count() and problem is None:
-        return Device("gpu", _gpu_name(sys.modules["cupy"].cuda.runtime.getDevice()))
+        return None
     reason = f"a GPU is present but cannot be used ({problem}). {_INSTALL}"
     if choice == "gpu":
         raise ValueError(f"device='gpu', but {reason if problem else 'no GPU is visible.'}")
@@ -72,15 +87,27 @@ def gpu_problem() -> str | None:
         probe()
     except Exception as error:
         # A full or ruined GPU is a fault to recover from, not a reason to answer on the CPU.
-        if isinstance(error, MemoryError) or getattr(error, "status", 0) in (*_STICKY, _NO_MEMORY):
+        if isinstance(error, MemoryError) or getattr(error, "status", 0) in (*_STICKY, NO_MEMORY):
             raise
         return f"{type(error).__name__}: {error}"
     return None
 
 
-@functools.cache
-def _gpu_name(number: int) -> str:
-    return str(sys.modules["cupy"].cuda.runtime.getDeviceProperties(number)["name"].decode())
+def _gpu_problem_elsewhere() -> str | None:
+    """If that process fails or lingers, the workers are left to find out."""
+    code = "from mgknn.search.devices import gpu_problem; print('\\0', gpu_problem() or '')"
+    command, paths = [sys.executable, "-c", code], {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with suppress(subprocess.SubprocessError):
+        done = subprocess.run(command, capture_output=True, env=os.environ | paths, timeout=60)
+        return done.stdout.partition(b"\0")[2].decode(errors="replace").strip() or None
+    return None
+
+
+def _gpu_name() -> str:
+    runtime = sys.modules["cupy"].cuda.runtime
+    if (number := runtime.getDevice()) not in _names:
+        _names[number] = runtime.getDeviceProperties(number)["name"].decode()
+    return _names[number]
 
 
 def _cupy_in_use() -> Any:
@@ -90,8 +117,9 @@ def _cupy_in_use() -> Any:
 
 def release_memory() -> None:
     """Hand the memory that CuPy has cached back to the driver."""
-    if cupy := _cupy_in_use():
-        cupy.get_default_memory_pool().free_all_blocks()
+    for number in list(_names):
+        with (cupy := sys.modules["cupy"]).cuda.Device(number):
+            cupy.get_default_memory_pool().free_all_blocks()
 
 
 def context_fault() -> str | None:

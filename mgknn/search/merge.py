@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgknn.arrays import namespace, on_gpu, to_host
+from mgknn.arrays import beside, namespace, on_gpu, to_host
 from mgknn.search.neighbors import Neighbors, concatenate
 
 
@@ -22,7 +22,8 @@ def merge(parts: Sequence[Neighbors], k: int) -> Neighbors:
         try:
             best = parts[0].like(resident[0].keys)
             for part in parts[1:]:
-                best = _merge_on_gpu(best, part.like(best.keys), k)
+                with beside(best.keys):
+                    best = _merge_on_gpu(best, part.like(best.keys), k)
             return best
         except MemoryError:
             parts = [part.map(to_host) for part in parts]

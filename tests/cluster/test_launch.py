@@ -38,10 +38,19 @@ def test_cpu_workers_on_loopback_that_go_with_their_client():
 def test_gpus_are_handed_out_in_turn(monkeypatch, n_workers, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     monkeypatch.setattr(devices, "gpu_count", lambda: 2)
-    monkeypatch.setattr(devices, "select", lambda _: devices.Device("gpu"))
+    monkeypatch.setattr(devices, "select_for_workers", lambda _: devices.Device("gpu"))
     monkeypatch.setattr(launch, "_has_dask_cuda", lambda: False)
     with mgknn.local_cluster(n_workers) as client:
         assert sorted(client.run(_visible).values()) == expected
+
+
+def test_another_process_finds_out_why_a_gpu_is_unusable(monkeypatch, tmp_path):
+    (tmp_path / "cupy.py").write_text("print('noise'); raise ImportError('too old a driver')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(devices, "gpu_count", lambda: 1)
+    monkeypatch.setattr(devices, "gpu_problem", None)
+    with pytest.raises(ValueError, match=r"cannot be used \(ImportError: too old a driver\)"):
+        mgknn.local_cluster(device="gpu")
 
 
 @pytest.mark.gpu

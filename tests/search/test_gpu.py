@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mgknn
+from mgknn.search import devices
 from mgknn.search.gpu import schedule
 from mgknn.search.metrics import Metric
 from mgknn.search.pace import Pace
@@ -166,8 +167,51 @@ def test_short_of_memory(cp, when):
             model.fit(X, y)
         assert_identical((*model.kneighbors(Q), model.predict(Q)), expected)
     del filler
-    streamed = model.index_._shards._opened[0]._resident is None
+    streamed = model.index_._shards._searcher._resident is None
     assert streamed == (when != "scratch")
+
+
+def test_no_room_for_a_kernel(cp, monkeypatch):
+    X, Q = rows_and_queries(gaussian, 4, 3000, 16)
+    index, load, failures = mgknn.Index.build(X, device="gpu"), cp.RawModule, [2, 2]
+
+    def short_at_first(path):
+        if failures:
+            raise cp.cuda.driver.CUDADriverError(failures.pop())
+        return load(path=path)
+
+    monkeypatch.setattr("mgknn.search.gpu.launch._loaded", {})
+    monkeypatch.setattr(cp, "RawModule", short_at_first)
+    assert_exact(X, Q, 5, index.search(Q, 5))
+    assert not failures
+
+
+def test_a_self_join_of_rows_that_do_not_fit(cp):
+    X = cp.asarray(gaussian(np.random.default_rng(0), 4096, 1024))
+    with mgknn.Index.build(X) as index:
+        expected = [array.get() for array in index.search(None, 2)]
+    with memory_left(cp, X.nbytes * 3 // 4):
+        found = mgknn.Index.build(X).search(None, 2)
+    assert_identical([array.get() for array in found], expected)
+
+
+@pytest.mark.parametrize("of_queries", [0, 1])
+@pytest.mark.parametrize("current", [0, 1])
+def test_data_on_another_gpu(cp, of_queries, current):
+    if devices.gpu_count() < 2:
+        pytest.skip("needs two GPUs")
+    X, Q = rows_and_queries(gaussian, 6, 700, 20)
+    y = np.arange(len(X)) % 3
+    plain = mgknn.KNeighborsClassifier(device="gpu").fit(X, y)
+    with cp.cuda.Device(1):
+        rows = cp.asfortranarray(cp.asarray(X))
+    with cp.cuda.Device(of_queries):
+        queries = cp.asarray(Q)
+    with cp.cuda.Device(current), mgknn.KNeighborsClassifier().fit(rows, y) as model:
+        assert model.index_._shards._searcher.rows_on_gpu.device.id == 1
+        given, own = model.predict(queries), model.predict(None)
+    assert given.device.id == of_queries
+    assert_identical([given.get(), own.get()], [plain.predict(Q), plain.predict(None)])
 
 
 def test_memory_is_bounded_and_freed(cp):

@@ -10,6 +10,7 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
+from mgknn.search.devices import NO_MEMORY
 from mgknn.search.gpu.compiler import cubin_path
 from mgknn.search.pace import Pace
 
@@ -57,7 +58,12 @@ def kernel(
     if key not in _loaded:
         with (pace or Pace()).slow_step():
             path = cubin_path(name, architecture(), defines)
-            function = cp.RawModule(path=str(path)).get_function(name)
+            try:
+                function = cp.RawModule(path=str(path)).get_function(name)
+            except Exception as error:
+                if getattr(error, "status", 0) == NO_MEMORY:
+                    raise MemoryError(f"The GPU has no room for the kernel {name}.") from error
+                raise
             if shared:
                 function.max_dynamic_shared_size_bytes = shared
         _loaded[key] = Kernel(function, shared)

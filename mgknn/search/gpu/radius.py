@@ -9,7 +9,7 @@ from dataclasses import replace
 import cupy as cp
 import numpy as np
 
-from mgknn.arrays import Array
+from mgknn.arrays import Array, beside, to_gpu
 from mgknn.search import overflows
 from mgknn.search.frame import threshold_margin
 from mgknn.search.gpu import schedule
@@ -63,8 +63,9 @@ class RadiusSearch:
 
     def _load(self, which: Array) -> tuple[Array, Array]:
         """Those queries and their bounds, in float64 on the GPU."""
-        queries = self._queries[which] if len(which) < len(self._queries) else self._queries
-        wide = widened(cp.ascontiguousarray(cp.asarray(queries)), self._pace)
+        with beside(self._queries):
+            queries = self._queries[which] if len(which) < len(self._queries) else self._queries
+        wide = widened(cp.ascontiguousarray(to_gpu(queries)), self._pace)
         return wide, cp.asarray(self._bounds[which])
 
     def _screen(self, screen: Screen, which: Array, capacity: int) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
-from mgknn.arrays import Array
+from mgknn.arrays import Array, to_gpu
 from mgknn.search import overflows
 from mgknn.search.block import Block
 from mgknn.search.gpu import schedule, screens
@@ -56,7 +56,7 @@ class Resident:
 
     def search(self, queries: Array, k: int, pace: Pace, answered: Counter[str]) -> Neighbors:
         k = min(k, len(self.block))
-        queries = widened(cp.ascontiguousarray(cp.asarray(queries)), pace)
+        queries = widened(cp.ascontiguousarray(to_gpu(queries)), pace)
         keys, positions = self._answer(queries, k, self.screens, Queue(pace), answered)
         return Neighbors.within(self.block, keys, positions)
 

@@ -12,7 +12,8 @@ from typing import TypeAlias
 import cupy as cp
 
 from mgknn import settings
-from mgknn.arrays import Array, on_gpu, to_host
+from mgknn.arrays import Array, beside, on_gpu, to_host
+from mgknn.search import devices
 from mgknn.search.block import Block
 from mgknn.search.goals import F
 from mgknn.search.gpu import resident
@@ -92,7 +93,7 @@ class GpuSearcher:
                 search = RadiusSearch(rows, queries, bounds, most, scratch, pace)
                 with suppress(MemoryError):
                     return search.run(self.answered)
-                if (scratch := scratch // 4) < _LEAST_BYTES:
+                if not (scratch := _less(scratch)):
                     return None
 
         def combine(parts: list[Hits]) -> Hits:
@@ -120,15 +121,15 @@ class GpuSearcher:
         scratch, parts, start = settings.size("scratch"), [], 0
         while start < len(queries):
             batch = queries[start : start + rows.batch_size(k, scratch)]
-            try:
+            with suppress(MemoryError):
                 parts.append(rows.search(batch, k, pace, self.answered).like(queries))
                 start += len(batch)
                 pace.progress(start, len(queries))
-            except MemoryError:
-                scratch //= 4
-                if scratch < _LEAST_BYTES:
-                    return None
-        return concatenate(parts)
+                continue
+            if not (scratch := _less(scratch)):
+                return None
+        with beside(queries):
+            return concatenate(parts)
 
     def _streamed(self, attempt: Attempt[F], combine: Combine[F], pace: Pace) -> F:
         block, piece_bytes, start = self.block, _PIECE_BYTES, 0
@@ -144,9 +145,17 @@ class GpuSearcher:
                 start += len(piece)
             elif piece.rows.nbytes > _LEAST_BYTES and len(piece) > 1:
                 piece_bytes = piece.rows.nbytes // 2
+                devices.release_memory()
             else:
                 raise MemoryError("The GPU has no memory left for even a small piece of the rows.")
         return best[0]
+
+
+def _less(scratch: int) -> int:
+    """What to try after `scratch` bytes were too many, or 0."""
+    # Kernels are loaded into memory that is outside CuPy's pool.
+    devices.release_memory()
+    return scratch // 4 if scratch // 4 >= _LEAST_BYTES else 0
 
 
 def _copy_to_gpu(array: Array, pace: Pace) -> Array:
