@@ -164,6 +164,11 @@ class Catalog(SchedulerPlugin):
         entry.origin, entry.unreadable = origin, {}
         self._watchdog.replan()
 
+    def is_stranded(self, index: str) -> bool:
+        """Whether a shard has no copy within reach, and its files could not be read either."""
+        unreadable = bool(self._entry(index).unreadable)
+        return unreadable and self._roster.status(index)["state"] == "unavailable"
+
     async def examine(self, limits: Limits) -> dict[str, checkup.Findings | Fault]:
         """For ``mgknn doctor``: what each worker finds, or why it does not say."""
 

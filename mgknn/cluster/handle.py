@@ -82,6 +82,11 @@ class RemoteShards:
                     )
             return list(task.result())
         finally:
+            if not task.done():
+                # That ends the gather quietly. Cancelled, it would log a traceback for each task.
+                for future in futures:
+                    future.release()
+                await asyncio.wait([task], timeout=limits.tick)
             calls.abandon(task)
 
     def status(self) -> dict[str, Any]:

@@ -115,7 +115,7 @@ class Link:
         if isinstance(self.node, Worker) and fault.kind is not Kind.RAISED:
             # It may be this worker that is cut off, so Dask should run the task elsewhere.
             return cast(Exception, Reschedule())
-        advice = fault.detail or "Check that it is running; after a restart, fit again."
+        advice = fault.detail or "Check that it runs. A restart brings back only served indexes."
         return ClusterError(f"The scheduler at {self.scheduler} {fault.kind.value}. {advice}")
 
     async def install(self) -> None:
