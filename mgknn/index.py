@@ -14,7 +14,7 @@ from mgknn.arrays import Array
 from mgknn.cluster import clients, loading
 from mgknn.deadline import Deadline
 from mgknn.inputs import dataset, partitions, tables
-from mgknn.inputs.dataset import Description
+from mgknn.inputs.dataset import TARGET, Description
 from mgknn.inputs.lazy import header, is_lazy, lazy_matrix, warn_of_separate_shuffles
 from mgknn.inputs.matrices import as_matrix, check_has_rows
 from mgknn.inputs.targets import TargetKind
@@ -28,6 +28,7 @@ from mgknn.search.hits import Hits
 from mgknn.search.metrics import Metric
 from mgknn.search.neighbors import Neighbors
 from mgknn.shards import CLOSED, Shards
+from mgknn.storage.ids import Ids
 
 
 def checked_count(value: object, name: str) -> int:
@@ -140,7 +141,7 @@ class Index(Kept):
             shards.open(deadline, copy=True)
         return self
 
-    def search(self, X: Any, k: int = 10) -> tuple[Any, Any]:
+    def search(self, X: Any, k: int = 10, *, return_ids: bool = False) -> tuple[Any, ...]:
         """Find each query's `k` nearest rows, ordered by (distance, position).
 
         Parameters
@@ -148,17 +149,22 @@ class Index(Kept):
         X : array, frame or Dask collection of shape (n_queries, width), or None
             With None, each indexed row is a query and is left out of its own neighbours.
         k : int
+        return_ids : bool
+            For an index from ``mgknn build --id-column``.
 
         Returns
         -------
         distances : float64 array of shape (n_queries, k)
             For ``inner_product``, the products, largest first.
         positions : int64 array of shape (n_queries, k)
-            Both are of the kind of `X`. Dask arrays are lazy, and partitioned like `X`.
+        ids : array of integers or strings, of shape (n_queries, k), if `return_ids`
+            All are of the kind of `X`, though strings stay on the host. Dask arrays are lazy, and
+            partitioned like `X`.
         """
-        return self._neighbors(X, self._checked_k(k, "k", X), self._timeout, "Index")
+        ids = self._ids() if return_ids else None
+        return self._neighbors(X, self._checked_k(k, "k", X), self._timeout, "Index", ids)
 
-    def radius_search(self, X: Any, radius: Any) -> tuple[Any, Any]:
+    def radius_search(self, X: Any, radius: Any, *, return_ids: bool = False) -> tuple[Any, ...]:
         """Find the rows within `radius` of each query, ordered by (distance, position).
 
         A result beyond the setting ``mgknn.result-size``, or the free memory, is a ValueError.
@@ -169,12 +175,14 @@ class Index(Kept):
             With None, each indexed row is a query and is left out of its own neighbours.
         radius : float, or one float a query
             Rows at exactly this distance count. For ``inner_product``, the least product.
+        return_ids : bool
+            As for `search`.
 
         Returns
         -------
-        distances, positions : object arrays of shape (n_queries,)
-            Each entry is a float64 or an int64 array, on the GPU if `X` is. For a Dask `X` they are
-            lazy, and partitioned like it.
+        distances, positions, and perhaps ids : object arrays of shape (n_queries,)
+            Each entry is an array, on the GPU if `X` is. For a Dask `X` they are lazy, and
+            partitioned like it.
 
         Examples
         --------
@@ -182,7 +190,16 @@ class Index(Kept):
         >>> mgknn.Index.build([[0], [1], [5]]).radius_search([[0.75], [3]], 1)[1]
         array([array([1, 0]), array([], dtype=int64)], dtype=object)
         """
-        return self._within(X, self._checked_radius(radius), self._timeout, "Index")
+        ids = self._ids() if return_ids else None
+        return self._within(X, self._checked_radius(radius), self._timeout, "Index", ids)
+
+    def _ids(self) -> Ids:
+        if not isinstance(ids := self._described.targets, Ids):
+            raise ValueError(
+                "return_ids is set, but this index has no ids. Make one that has with "
+                "mgknn build --id-column."
+            )
+        return ids
 
     def _checked_radius(self, radius: object) -> Radius:
         return Radius.resolve(radius, self._metric.name == "inner_product", self._described)
@@ -196,16 +213,18 @@ class Index(Kept):
             )
         return count
 
-    def _neighbors(self, X: Any, k: int, timeout: float | None, asker: str) -> tuple[Any, Any]:
-        finish = partial(_distances_and_positions, self._metric.name == "inner_product")
-        outputs = [Output((k,), np.float64), Output((k,), np.int64)]
-        distances, positions = self._ask(X, k, finish, outputs, timeout, asker)
-        return distances, positions
+    def _neighbors(
+        self, X: Any, k: int, timeout: float | None, asker: str, ids: Ids | None = None
+    ) -> tuple[Any, ...]:
+        finish = partial(result_columns, self._metric.name == "inner_product", ids)
+        types = np.float64, np.int64, *([ids.decoded_type] if ids else [])
+        return tuple(self._ask(X, k, finish, [Output((k,), t) for t in types], timeout, asker))
 
-    def _within(self, X: Any, radius: Radius, timeout: float | None, asker: str) -> tuple[Any, Any]:
-        finish = partial(_ragged, self._metric.name == "inner_product")
-        distances, positions = self._ask(X, radius, finish, [Ragged(), Ragged()], timeout, asker)
-        return distances, positions
+    def _within(
+        self, X: Any, radius: Radius, timeout: float | None, asker: str, ids: Ids | None = None
+    ) -> tuple[Any, ...]:
+        finish = partial(_ragged, self._metric.name == "inner_product", ids)
+        return tuple(self._ask(X, radius, finish, [Ragged()] * (3 if ids else 2), timeout, asker))
 
     def _ask(
         self,
@@ -287,9 +306,11 @@ class Index(Kept):
         return f"<mgknn.Index: {shape}, {self._metric.name}{', closed' if self._closed else ''}>"
 
 
-def _distances_and_positions(negated: bool, found: Neighbors) -> tuple[Array, Array]:
-    return -found.keys if negated else found.keys, found.positions
+def result_columns(negated: bool, ids: Ids | None, found: Neighbors | Hits) -> list[Array]:
+    """Distances, positions and perhaps ids."""
+    named = [ids.decode(found.payload[TARGET])] if ids else []
+    return [-found.keys if negated else found.keys, found.positions, *named]
 
 
-def _ragged(negated: bool, hits: Hits) -> list[tuple[Array, Array]]:
-    return [(-hits.keys if negated else hits.keys, hits.counts), (hits.positions, hits.counts)]
+def _ragged(negated: bool, ids: Ids | None, hits: Hits) -> list[tuple[Array, Array]]:
+    return [(column, hits.counts) for column in result_columns(negated, ids, hits)]

@@ -15,6 +15,7 @@ from mgknn.cli.results import Batch
 from mgknn.cli.sources import ids_of
 from mgknn.cluster import keeping
 from mgknn.deadline import Deadline
+from mgknn.index import result_columns
 from mgknn.inputs.dataset import TARGET
 from mgknn.search import devices
 from mgknn.search.goals import Nearest
@@ -46,10 +47,8 @@ def batches(
                     "Scale the data down."
                 )
             products = rows.header.metric.name == "inner_product"
-            batch = {"distances": -found.keys if products else found.keys}
-            batch["positions"] = found.positions
-            if ids := ids_of(rows.header):
-                batch["ids"] = ids.decode(found.payload[TARGET])
+            columns = result_columns(products, ids_of(rows.header), found)
+            batch = dict(zip(("distances", "positions", "ids"), columns, strict=False))
             if ids := ids_of(queries.header):
                 batch["query_ids"] = ids.decode(block.payload[TARGET])
             yield batch

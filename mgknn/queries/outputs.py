@@ -21,12 +21,12 @@ class Output:
     holds_hits: ClassVar[bool] = False
 
     def assemble(self, parts: Sequence[Any], model: Array) -> Any:
-        """In the kind of `model`, except that only numbers can be on the GPU."""
+        """In the kind of `model`."""
         if not parts:
             parts = [np.empty((0, *self.shape), self.dtype)]
         with beside(parts[0]):
             array = parts[0] if len(parts) == 1 else namespace(parts[0]).concatenate(parts)
-        return like(array, model) if array.dtype.kind in "biuf" else array
+        return _numbers_like(array, model)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Ragged(Output):
     def assemble(self, parts: Sequence[Any], model: Array) -> Any:
         result, query = np.empty(sum(len(counts) for _, counts in parts), object), 0
         for values, counts in parts:
-            values, start = like(values, model), 0
+            values, start = _numbers_like(values, model), 0
             for stop in counts.cumsum().tolist():
                 result[query] = values[start:stop]
                 query, start = query + 1, stop
@@ -63,3 +63,8 @@ class Graph(Output):
         values, columns, counts = map(np.concatenate, zip(nothing, *parts, strict=True))
         graph = csr_array((values, columns, counts.cumsum()), (len(counts) - 1, *self.shape))
         return graph if self.as_array else csr_matrix(graph)
+
+
+def _numbers_like(array: Array, model: Array) -> Array:
+    """Only numbers can be on the GPU."""
+    return like(array, model) if array.dtype.kind in "biuf" else array

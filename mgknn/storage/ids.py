@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from mgknn.arrays import Array
+from mgknn.arrays import Array, to_host
 from mgknn.inputs.targets import Values
 
 #: Fills up a text's row. UTF-8 has no such byte.
@@ -20,6 +21,10 @@ class Ids(Values):
     #: The column that they came from.
     name: str
 
+    @property
+    def decoded_type(self) -> np.dtype[Any]:
+        return np.dtype(object) if self.shape else self.dtype
+
     def encode(self, y: Array) -> Array:
         if not self.shape:
             return super().encode(y)
@@ -30,6 +35,6 @@ class Ids(Values):
         """Integers, or an array of strings, for a column with any leading axes."""
         if not self.shape:
             return column
-        rows = column.reshape(-1, *self.shape)
+        rows = to_host(column).reshape(-1, *self.shape)
         texts = [row.tobytes().rstrip(_PADDING).decode() for row in rows]
         return np.array(texts, object).reshape(column.shape[:-1])
