@@ -71,15 +71,21 @@ certificates() (
   echo "Made scheduler.yaml, worker.yaml and client.yaml in $tls. Keep them secret."
 )
 
-# Dask reads this folder first, so ~/.config/dask, DASK_CONFIG and DASK_* variables outrank it.
+# Dask reads the first folder first, so ~/.config/dask, DASK_CONFIG and DASK_* variables outrank it.
+# The role's certificates come last, since one of those may hold a client's from an earlier set.
 settings_for() {
-  local folder=$scratch/$1
-  mkdir "$folder"
+  local folder=$scratch/$1 last=$scratch/$1-last own=${DASK_CONFIG:-} file
+  mkdir "$folder" "$last"
+  [[ -z $own || $own == /* ]] || own=$PWD/$own
+  [ ! -f "$own" ] || ln -s "$own" "$last/1.yaml"
+  for file in ${own:+"$own"/*}; do
+    [ ! -f "$file" ] || ln -s "$file" "$last/1-${file##*/}"
+  done
   ln -s "$here/dask.yaml" "$folder/1.yaml"
   [ -z "$fabric" ] || ln -s "$here/trusted-fabric.yaml" "$folder/2.yaml"
   if [ "$protocol" = tls ]; then
     [ -r "$tls/$1.yaml" ] || fail "cannot read $tls/$1.yaml; run 'cluster.sh certificates' first"
-    ln -s "$tls/$1.yaml" "$folder/3.yaml"
+    ln -s "$tls/$1.yaml" "$last/2.yaml"
   else
     echo 'distributed: {comm: {require-encryption: false}}' >"$folder/3.yaml"
   fi
@@ -91,7 +97,8 @@ keep_running() {
   shift
   trap 'kill "$child" 2>/dev/null || true; wait; exit' TERM
   while true; do
-    DASK_ROOT_CONFIG=$scratch/$role "$PYTHON" -m dask "$@" --protocol "$protocol" --no-dashboard &
+    DASK_ROOT_CONFIG=$scratch/$role DASK_CONFIG=$scratch/$role-last \
+      "$PYTHON" -m dask "$@" --protocol "$protocol" --no-dashboard &
     child=$!
     wait "$child" && status=0 || status=$?
     # An error at the very start, such as a port in use, would only repeat.
@@ -146,6 +153,15 @@ stop() {
   rm -rf "$scratch"
 }
 
+serve() {
+  local name=${1%%=*} earlier
+  for earlier in ${served[@]+"${served[@]%%=*}"}; do
+    [ "${earlier//-/_}" != "${name//-/_}" ] ||
+      fail "--serve got '$earlier' and '$name', which are one name in Dask's settings"
+  done
+  served+=("$1")
+}
+
 command=${1:---help}
 shift || true
 tls=tls served=() address='' host='' port=8786 metrics=127.0.0.1:8787 cpu='' fabric=''
@@ -164,7 +180,7 @@ while [ $# -gt 0 ]; do
   [ $# -ge 2 ] || fail "$1 needs a value; see --help"
   case $1 in
     --tls) tls=$2 ;;
-    --serve) [[ $2 == ?*=?* ]] || fail "--serve takes NAME=PATH, not '$2'"; served+=("$2") ;;
+    --serve) [[ $2 == ?*=?* ]] || fail "--serve takes NAME=PATH, not '$2'"; serve "$2" ;;
     --host) host=$2 ;;
     --port) [[ $2 =~ ^[1-9][0-9]*$ ]] || fail "--port takes a number, not '$2'"; port=$2 ;;
     --metrics) [[ $2 == ?*:?* ]] || fail "--metrics takes HOST:PORT, not '$2'"; metrics=$2 ;;

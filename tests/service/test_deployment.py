@@ -73,6 +73,9 @@ def service(request, tmp_path_factory):
     command += ["--metrics", f"127.0.0.1:{page}", *["--cpu", "2"] * (request.param == "cpu")]
     (scratch := folder / "scratch").mkdir()
     env = {**environment(folder), "PYTHON": sys.executable, "TMPDIR": str(scratch)}
+    # The shell still names the certificates of an earlier set.
+    assert script("certificates", "--tls", "old", cwd=folder).returncode == 0
+    env["DASK_CONFIG"] = "old/client.yaml"
     # Its output is shown if a test fails.
     process = subprocess.Popen(command, cwd=folder, env=env, start_new_session=True)
     certificate = yaml.safe_load((folder / "tls" / "client.yaml").read_text())
@@ -196,6 +199,7 @@ def test_the_script_refuses_what_is_wrong(tmp_path):
         "scheduler": "run 'cluster.sh certificates' first",
         "workers tcp://127.0.0.1:1": "must begin with tls://",
         "all --serve index": "NAME=PATH",
+        "scheduler --serve a-b=x --serve a_b=y": "which are one name",
         "all --cpu": "needs a value",
     }.items():
         done = script(*line.split(), cwd=tmp_path)
