@@ -44,7 +44,8 @@ def dask_teardown(scheduler: Any) -> None:
 
 async def _keep_serving(scheduler: Any, plugin: Catalog, name: str, path: str) -> None:
     """Until someone unpublishes the name, or publishes something else under it."""
-    names, ours, contents, n_shards, cut_for = plugin.names, None, None, 0, 0
+    names, ours, n_shards, cut_for = plugin.names, None, 0, 0
+    served: Contents | None = None
 
     def wanted() -> bool:
         return names.index_of(name) == ours if ours else name in names.awaited
@@ -53,16 +54,22 @@ async def _keep_serving(scheduler: Any, plugin: Catalog, name: str, path: str) -
         limits, index, n_workers = Limits.current(), uuid.uuid4().hex, len(scheduler.workers)
         pause = 4 * limits.tick
         try:
+            check_name(name)
+            # What is being served stays as it is, whatever has been saved to the path since, for as
+            # long as its rows can be had.
+            contents = served
+            if not (ours and contents) or plugin.is_stranded(ours):
+                contents = await asyncio.to_thread(manifest.read, Folder(absolute(path)))
             # Workers join one by one, and the first of them cannot tell how many will follow.
-            if not ours or outgrown(n_shards, cut_for, n_workers):
-                check_name(name)
-                # What is being served stays as it is, whatever has been saved to the path since.
-                if not (ours and contents):
-                    contents = await asyncio.to_thread(manifest.read, Folder(absolute(path)))
+            if (
+                not served
+                or contents.parts != served.parts
+                or outgrown(n_shards, cut_for, n_workers)
+            ):
                 cut_for = n_workers
                 n_shards = await _load(plugin, index, contents, limits)
                 if wanted():
-                    await names.publish(name, ours := index, contents.header)
+                    await names.publish(name, ours := index, (served := contents).header)
                     logger.info("mgknn: serving %s as %r", contents.url, name)
         except Exception as error:
             if names.awaited.get(name) != (problem := f"The last attempt failed: {error}"):

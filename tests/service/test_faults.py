@@ -100,3 +100,12 @@ def test_the_scheduler_serves_an_index_that_comes_late_on_workers_that_come_late
         wait_until_whole(model, 3)
         assert model.kneighbors(problem.Q)[1].tolist() == problem.neighbors[1].tolist()
         cli(status)
+
+        # A new edition is saved there but not served, and then every copy of the old one goes.
+        (newer := Problem("cpu", seed=1)).fit(None).save(folder)
+        problem.check(model)
+        client.cluster.scale(0)
+        wait_until(lambda: not client.nthreads())
+        client.cluster.scale(1)
+        wait_until(lambda: model.index_.status()["state"] == "ok")
+        newer.check(model)
