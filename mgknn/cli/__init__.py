@@ -108,7 +108,8 @@ def search(
 
     The inputs are as for build, and neither need fit in memory. A Parquet result has one row a
     neighbour: query, query_id, rank, position, id, distance. An .npz has one row a query in
-    distances, positions, ids and query_ids. Ids appear where the inputs have them.
+    distances, positions, ids and query_ids. Ids appear where the inputs have them. Queries,
+    ranks and positions count from 0. For inner_product, a distance is the product.
 
     \b
     Examples:
@@ -116,16 +117,14 @@ def search(
       mgknn search products.index new.parquet -o similar.parquet
     """
     from mgknn.cli import results, searching, sources
-    from mgknn.storage.folder import absolute, within
+    from mgknn.storage.folder import absolute
 
     chosen, url = common.chosen_metric(metric, p), absolute(output)
-    rows, asked = sources.rows_and_queries(data_or_index, queries, chosen, columns, id_column)
-    for source in rows.url, asked.url:
-        if within(url, source):
-            raise ValueError(f"The result would overwrite or join the input {source}.")
+    rows, table = sources.rows_and_queries(data_or_index, queries, chosen, columns, id_column)
+    sources.check_apart(url, rows, asked := table.contents(rows.header.metric))
     with connected(scheduler) as client:
         results.write(url, searching.batches(rows, asked, k, client, device))
-    click.echo(f"Wrote {k} neighbours for each of {asked.header.described.n_rows} queries to {url}")
+    click.echo(f"Wrote {k} neighbours for each of {sources.summary(table)} to {url}")
 
 
 @main.command()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import signal
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -35,7 +36,7 @@ class Failure(click.ClickException):
 class Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _cleaning_up_when_terminated():
                 warnings.showwarning = lambda text, *_: click.echo(f"Warning: {text}", err=True)
                 return super().invoke(ctx)
         except click.UsageError as error:
@@ -47,6 +48,15 @@ class Group(click.Group):
             raise Failure(error, BAD_INPUT) from error
         except KeyboardInterrupt:
             raise Failure("Interrupted.", INTERRUPTED) from None
+
+
+@contextmanager
+def _cleaning_up_when_terminated() -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(ValueError):  # Only the main thread has signals.
+            usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, usual)
+        yield
 
 
 def scheduler_option(meaning: str) -> Decorator:

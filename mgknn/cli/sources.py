@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 
 from mgknn.search.metrics import Metric
-from mgknn.storage import arrayfiles, columns, manifest, parquet
+from mgknn.storage import arrayfiles, columns, listing, manifest, parquet
 from mgknn.storage.contents import Contents, Header
-from mgknn.storage.folder import Folder, absolute, locate
+from mgknn.storage.folder import Folder, absolute, locate, within
 from mgknn.storage.ids import Ids
 from mgknn.storage.table import Table
 
@@ -31,7 +31,7 @@ def _open(path: str) -> Table | parquet.Dataset:
         return arrayfiles.open_vectors(url, arrayfiles.VECTORS[suffix])
     if _is_index(path):
         raise ValueError(f"{url} is a saved index, where a data file was expected.")
-    if not files.isdir(inner) and files.cat_file(inner, 0, 4) != b"PAR1":
+    if not files.isdir(inner) and not listing.is_parquet(url):
         raise ValueError(f"{url} is none of .npy, Parquet, .fvecs and .bvecs.")
     return parquet.Dataset(url)
 
@@ -47,6 +47,8 @@ def data(path: str, names: Sequence[str], id_column: str | None) -> Table:
 def summary(table: Table) -> str:
     """Names the columns, so that a stray one among them is noticed."""
     made = f" from {columns.listing(table.columns)}" * bool(table.columns)
+    if table.ids and table.ids.shape:
+        made += f", with {table.ids.shape[0]} bytes for each id,"
     return f"{sum(part.n_rows for part in table.parts)} rows of {table.width} {table.dtype}{made}"
 
 
@@ -56,7 +58,7 @@ def ids_of(header: Header) -> Ids | None:
 
 def rows_and_queries(
     rows_path: str, path: str, metric: Metric | None, names: Sequence[str], id_column: str | None
-) -> tuple[Contents, Contents]:
+) -> tuple[Contents, Table]:
     """The options are for the rows if those are in Parquet, and then for the queries where they
     fit. Otherwise they are for the queries."""
     source = None if _is_index(rows_path) else _open(rows_path)
@@ -73,9 +75,9 @@ def rows_and_queries(
         table = data(path, () if spent else names, id_column)
     else:
         present = set(queries.schema.names)
-        if not names or (spent and not present.issuperset(names)):
+        known = tuple(map(str, rows.header.feature_names or ()))
+        if not names or set(names) == set(known) or (spent and not present.issuperset(names)):
             # By name, so that their order cannot differ; unless the queries are lists.
-            known = tuple(map(str, rows.header.feature_names or ()))
             lists = any(columns.is_list(field.type) for field in queries.schema)
             names = () if lists and not present.issuperset(known) else known
         table = queries.table(
@@ -87,7 +89,15 @@ def rows_and_queries(
             f"The queries in {table.url} have {table.width} values each{made}, but the rows of "
             f"{rows.url} have {rows.header.described.width}."
         )
-    return rows, table.contents(rows.header.metric)
+    return rows, table
+
+
+def check_apart(url: str, *inputs: Contents) -> None:
+    """A folder's files can be links to anywhere."""
+    for each in inputs:
+        for source in {each.url, *(getattr(part, "url", each.url) for part in each.parts)}:
+            if within(url, source):
+                raise ValueError(f"The result would overwrite or join the input {source}.")
 
 
 def _saved(path: str, metric: Metric | None) -> Contents:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -103,8 +104,14 @@ def _earlier_subfolders(folder: Folder) -> set[str]:
     return set(filter(manifest.SUBFOLDER.fullmatch, names))
 
 
-def _current(folder: Folder) -> bytes:
-    return folder.read(manifest.NAME) if folder.has(manifest.NAME) else b""
+def _is_needed(folder: Folder, subfolder: str, unfinished: bool) -> bool:
+    """A damaged manifest could yet be mended, and may mean any finished subfolder."""
+    try:
+        return folder.has(manifest.NAME) and subfolder in str(
+            json.loads(folder.read(manifest.NAME))
+        )
+    except ValueError:
+        return not unfinished
 
 
 def _sweep(folder: Folder, subfolders: set[str]) -> None:
@@ -116,9 +123,10 @@ def _sweep(folder: Folder, subfolders: set[str]) -> None:
     for name in subfolders:
         with suppress(OSError):
             if not folder.leads_outside(name):
+                unfinished = folder.has(f"{name}/{_MARKER}")
                 folder.remove(f"{name}/{_MARKER}")
                 folder.remove(f"{name}/{manifest.NAME}")
-                if name.encode() not in _current(folder):
+                if not _is_needed(folder, name, unfinished):
                     _remove_subfolder(folder, name)
 
 

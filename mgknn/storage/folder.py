@@ -18,7 +18,9 @@ def absolute(path: object) -> str:
     if not (text := os.fsdecode(path)):
         raise ValueError("path must not be empty.")
     if "://" not in text:
-        return os.path.abspath(os.path.expanduser(text))
+        # After a link, .. means the parent of its target.
+        head, up, tail = os.path.expanduser(text).rpartition("/../")
+        return os.path.abspath(f"{os.path.realpath(head + up)}/{tail}" if up else tail)
     files, inner = locate(text)
     return inner if isinstance(files, LocalFileSystem) else text.rstrip("/")
 

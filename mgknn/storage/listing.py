@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from mgknn.storage.folder import locate, within
+from mgknn.storage.folder import Folder, locate, within
 
-#: Formats whose folders keep the files of deleted and replaced rows, by a file that marks each.
+#: Formats whose folders keep the files of deleted and replaced rows: the subfolder that marks each,
+#: and how the name of a file in it ends.
 _VERSIONED = {
-    "Delta": r"_delta_log/",
-    "Hudi": r"\.hoodie/",
-    "Iceberg": r"metadata/[^/]*\.metadata\.json$",
+    "Delta": ("_delta_log", ""),
+    "Hudi": (".hoodie", ""),
+    "Iceberg": ("metadata", ".metadata.json"),
 }
+_NAMED = re.compile(r"\.(parquet|parq|pq)(\.(gz|gzip|snappy|zstd?|br|brotli|lz4))?$", re.IGNORECASE)
 
 
 def files_in(url: str) -> list[str]:
@@ -24,18 +27,43 @@ def files_in(url: str) -> list[str]:
         return [url]
     found = files.find(root) if "://" in url else _walk(root, root)
     inside = [path[len(root) :].lstrip("/") for path in found]
-    for kind, marker in _VERSIONED.items():
-        if any(re.match(marker, name) for name in inside):
-            raise ValueError(
-                f"{url} is a table in {kind} format, whose files may hold deleted rows too. "
-                "Export it as plain Parquet first."
-            )
-    names = [name for name in inside if not _is_hidden(name)]
+    _check_unversioned(url, [*inside, *_markers_above(url)])
+    visible = {name for name in inside if not _is_hidden(name)}
     # Some writers give their files no suffix.
-    names = [name for name in names if name.lower().endswith((".parquet", ".parq", ".pq"))] or names
+    names = set(filter(_NAMED.search, visible)) or visible
     if not names:
         raise ValueError(f"{url} has no Parquet files.")
+    for name in sorted(visible - names):
+        if is_parquet(f"{url}/{name}"):
+            raise ValueError(
+                f"{url}/{name} is a Parquet file too, but is not named as the others are. End its "
+                "name in .parquet to include it, or begin it with _ to leave it out."
+            )
     return [f"{url}/{name}" for name in sorted(names, key=lambda name: (_natural(name), name))]
+
+
+def is_parquet(url: str) -> bool:
+    files, path = locate(url)
+    return bool(files.isfile(path) and files.cat_file(path, 0, 4) == b"PAR1")
+
+
+def _check_unversioned(url: str, names: list[str]) -> None:
+    for kind, (folder, ending) in _VERSIONED.items():
+        for name in names:
+            above, marked, _ = f"/{name}".partition(f"/{folder}/")
+            if marked and name.endswith(ending) and not _is_hidden(above):
+                raise ValueError(
+                    f"{url} holds files of a table in {kind} format, which may have deleted rows "
+                    "too. Export it as plain Parquet first."
+                )
+
+
+def _markers_above(url: str) -> Iterator[str]:
+    """The files that would mark a table, if `url` is one of its partitions."""
+    while re.search("/(data|[^/]+=[^/]*)$", url) and (url := url.rpartition("/")[0]).strip("/"):
+        for folder, _ in _VERSIONED.values():
+            with suppress(OSError):
+                yield from (f"{folder}/{name}" for name in Folder(url).names(folder))
 
 
 def _walk(folder: str, root: str) -> Iterator[str]:
@@ -53,7 +81,6 @@ def _walk(folder: str, root: str) -> Iterator[str]:
         elif not entry.is_dir():
             yield entry.path
         elif not (hidden or _is_hidden(entry.name) or within(os.path.realpath(entry), root)):
-            # Following it would number the rows otherwise than dask.dataframe does.
             raise ValueError(
                 f"{entry.path} is a link to a folder, whose rows would be left out. Link its "
                 "files one by one, or remove it."

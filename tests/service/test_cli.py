@@ -21,6 +21,7 @@ from mgknn.cluster import checkup
 from mgknn.search import devices
 from mgknn.storage import contents
 from tests.oracle import assert_exact, assert_identical
+from tests.support import chunked
 
 NAMES = [*"abcdefgh"]
 
@@ -122,6 +123,13 @@ def test_the_users_ids_are_reported(cli, client, data, device, small_files, ids,
     with np.load("found.npz") as result:
         assert result["ids"].tolist() == given[positions].tolist()
         assert result["query_ids"].tolist() == given[:20].tolist()
+    with mgknn.load("index", client=client if remote else None, device=device) as index:
+        assert index.search(Q, 3, return_ids=True)[2].tolist() == given[positions].tolist()
+        lazy = index.search(chunked(Q, [0, 20]), 3, return_ids=True)[2]
+        computed = lazy.compute(scheduler=client if remote else "sync")
+        assert (computed.dtype, computed.tolist()) == (lazy.dtype, given[positions].tolist())
+        _, within, named = index.radius_search(Q, 8, return_ids=True)
+        assert [each.tolist() for each in named] == [given[each].tolist() for each in within]
     assert pq.read_table("out/found.parquet").to_pydict() == {
         "query": np.arange(20).repeat(3).tolist(),
         "query_id": given[:20].repeat(3).tolist(),
@@ -141,6 +149,28 @@ def test_columns_are_matched_by_name(cli, data):
     assert_exact(X[:, [2, 0]], Q[:, [2, 0]], 10, found_in("found.npz"), "minkowski", 3)
     with np.load("found.npz") as result:
         assert result["query_ids"].tolist() == [7] * 20
+    assert "from 'c', 'a'" in cli("search index q.parquet -o again.npz --column a --column c")
+    assert_identical(found_in("again.npz"), found_in("found.npz"))
+    with pytest.raises(ValueError, match="has no ids"):
+        mgknn.load("index").search(Q[:, :2], return_ids=True)
+
+
+def test_compressed_names_unnoted_row_labels_and_a_link_in_the_path(cli):
+    for name in "1.parquet", "2.parquet.gzip":
+        table(f"deep/x/{name}", a=[1.0], __index_level_0__=[5])
+    Path("deep/er").mkdir()
+    Path("link").symlink_to("deep/er")
+    assert "2 rows of 1 float64 from 'a' to" in cli("build link/../x index")
+
+
+@pytest.mark.parametrize("spoil", [lambda text: text.decode().encode("utf-16"), lambda t: t[:50]])
+def test_a_failed_save_keeps_the_rows_whatever_became_of_the_manifest(cli, spoil):
+    np.save("nan.npy", [[np.nan]])
+    mgknn.Index.build([[1.0]]).save("index")
+    (manifest := Path("index/manifest.json")).write_bytes(spoil(manifest.read_bytes()))
+    before = set(Path("index").rglob("*"))
+    cli("build nan.npy index", code=2)
+    assert set(Path("index").rglob("*")) == before
 
 
 def test_decimal_ids_are_integers_and_numbered_columns_match(cli):
@@ -210,6 +240,11 @@ def bad_files(cli, data):
     for folder in "delta", "linked", "dangling", "hive/day=1":
         table(f"{folder}/1.parquet", a=[1.0])
     table("delta/_delta_log/0.checkpoint.parquet", add=["1.parquet"])
+    for name in "lake/t/day=1/1.parquet", "lake/t/_delta_log/0.json", "odd/1.parquet", "odd/2.bak":
+        table(name, a=[1.0])
+    Path("links").mkdir()
+    Path("links/1.parquet").symlink_to("../hive/day=1/1.parquet")
+    Path("header.npy").write_bytes(Path("x.npy").read_bytes().replace(b"}", b" ", 1))
     Path("linked/more").symlink_to("../hive")
     Path("dangling/2.parquet").symlink_to("absent")
     table("ml.parquet", v=[{"type": 1, "indices": [0], "values": [1.0]}])
@@ -249,6 +284,11 @@ def test_errors_are_one_line_and_change_nothing(cli, bad_files, client):
         "build hole.parquet index": "hole.parquet has nan in column 1",
         "build differ index": "differ in 'b'",
         "build delta index": "in Delta format",
+        "build lake index": "in Delta format",
+        "build lake/t/day=1 index": "in Delta format",
+        "build odd index": "2.bak is a Parquet file too",
+        "build header.npy index": "header.npy cannot be read",
+        "search links links -o hive/day=1/1.parquet": "would overwrite",
         "build linked index": "more is a link to a folder",
         "build dangling index": "2.parquet is missing",
         "build hive index --id-column day": "A partition key",
