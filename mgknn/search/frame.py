@@ -66,7 +66,8 @@ def choose_centre(rows: Array, metric: Metric) -> Array:
     Any centre is correct; a good one is tight. Except for cosine, each of its values occurs in
     the rows, so it is exact in their type.
     """
-    sample = to_host(rows[:: -(-len(rows) // _SAMPLE)]).astype(np.float64)
+    size = _SAMPLE if rows.shape[1] <= MAX_WIDTH else 1
+    sample = to_host(rows[:: -(-len(rows) // size)]).astype(np.float64)
     if metric.name == "cosine":
         sample = unit_vectors(sample)
     middle = len(sample) // 2
@@ -120,13 +121,15 @@ class Frame:
                 least = (norm**2 * (1 - margin) - (distance * self.scale * (1 + margin)) ** 2) / 2
         return np.where(np.isnan(least), -np.inf, least)
 
-    def score_slack(self) -> tuple[float, float, float]:
+    def score_slack(self, single: bool = True) -> tuple[float, float, float]:
         """The error in a score that does not depend on the row, as a polynomial in ``|z|``.
 
-        It covers underflow in the screen, and rounding in the frame and in the verify step.
+        It covers underflow in the screen, which works in `single` or double precision, and
+        rounding in the frame and in the verify step.
         """
         delta = verify_error(len(self.centre))
-        constant, linear, square = 2.0**-70, 2.0**-110, 0.0
+        constant, linear = (2.0**-70, 2.0**-110) if single else (2.0**-300, 2.0**-300)
+        square = 0.0
         if self.metric.name == "cosine":
             constant += 32 * delta * self.scale**2
         elif self.metric.name == "inner_product":

@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mgknn.search.cpu.distance import pair_keys
 from tests import oracle
 from tests.datasets import HARD, duplicates, far_blobs, gaussian, rows_and_queries
 from tests.oracle import METRICS, P, assert_exact, assert_identical
+from tests.support import Place
 
 every_metric = pytest.mark.parametrize("metric", METRICS)
 
@@ -170,6 +172,18 @@ def test_ordinary_data_needs_only_the_first_screen(here):
     answered = check(here, X + 1000, Q + 1000, 10)
     assert list(answered.values()) == [len(Q)]
     assert "float64" not in answered
+
+
+def test_a_no_data_value_leaves_the_cpu_few_rows_to_verify(monkeypatch):
+    def counting(queries, *rest):
+        verified.append(len(queries))
+        return pair_keys(queries, *rest)
+
+    X, Q = rows_and_queries(gaussian, 12, 5000, 32)
+    X[7, 3], verified = np.finfo(np.float32).max, []
+    monkeypatch.setattr("mgknn.search.cpu.searcher.pair_keys", counting)
+    check(Place("cpu"), X, Q, 10)
+    assert sum(verified) < 20 * len(Q)
 
 
 def test_mass_ties_reach_the_float64_path(here, monkeypatch):

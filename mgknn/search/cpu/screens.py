@@ -76,8 +76,9 @@ class ProductScreen:
     def probe(self, queries: Array) -> Probe:
         z = self._frame.queries(queries)
         norm = norms(z)
+        terms = self._frame.score_slack(single=self._dtype is np.float32)
         with np.errstate(all="ignore"):
-            slack: Array = np.polynomial.polynomial.polyval(norm, self._frame.score_slack())
+            slack: Array = np.polynomial.polynomial.polyval(norm, terms)
         extended = np.column_stack([z, self._gamma * norm, np.ones(len(z))])
         # An infinite slack makes every lower bound -inf, so that nothing is excluded.
         wild = ~((norm <= MAX_QUERY_NORM) & (slack <= MAX_SLACK))
