@@ -155,6 +155,13 @@ class KNeighborsClassifier(_Supervised):
 
     _estimator = classifier.KNeighborsClassifier
 
+    @property
+    def classes_(self) -> Any:
+        """The labels that the columns of `predict_proba` stand for."""
+        if self._model is None:
+            raise AttributeError("This model is not fitted yet, so it has no classes_.")
+        return self._model.classes_
+
     def predict_proba(self, X: Any, convert_dtype: bool = True) -> Any:
         """Each class's float32 share of the vote. Many outputs give a tuple.
 

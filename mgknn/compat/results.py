@@ -23,13 +23,15 @@ def squeezed(y: Any) -> Any:
 def in_kind_of(source: Any, result: Any) -> Any:
     """`result` as a frame or a series of the library of `source`, if that is one.
 
-    Like cuML's, its columns are numbered, and so are the rows of each partition.
+    Like cuML's, its columns are numbered, and so are the rows of each lazy partition.
     """
     if not hasattr(source, "iloc"):
         return result
     frame = type(source if source.ndim == 2 else source.to_frame())
     if not is_lazy(result):
-        return _table(result, frame)
+        table = _table(result, frame)
+        table.index = source.index if len(source) == len(table) else table.index
+        return table
     import dask
     import dask.dataframe as dd
 

@@ -184,4 +184,4 @@ class NeighborsBase(KeptEstimator, BaseEstimator):
 
 def _header(X: Any) -> Any:
     """What carries the feature names of X. An embedding's column does not name its features."""
-    return None if tables.may_hold_embedding(meta := header(X)) else meta
+    return None if tables.may_hold_embedding(meta := header(X)) else tables.without_row_labels(meta)

@@ -74,7 +74,7 @@ def from_numpy(values: Array, name: str) -> Array:
 
 def from_pandas(series: Any, name: str) -> Array:
     if hasattr(series.dtype, "pyarrow_dtype"):
-        return from_arrow(series.array.__arrow_array__(), name)
+        return from_arrow(getattr(series, "array", series).__arrow_array__(), name)
     check_present(np.asarray(series.isna()), name)
     return from_numpy(np.asarray(series), name)
 

@@ -39,17 +39,19 @@ def _shuffles(collection: Any) -> set[str]:
 
 
 def warn_of_separate_shuffles(X: Any, y: Any, name: str = "y") -> None:
-    """An array made from a frame has its own copy of the frame's shuffles, with its own order.
+    """An array made from a frame has its own copy of the frame's shuffles, with its own order,
+    and so has whatever was computed from it earlier.
 
     This is no error, because sorting by a unique key afterwards puts the rows back in step.
     """
-    if not is_lazy(X) or not is_lazy(y) or (_is_frame(X) and _is_frame(y)):
+    if y is None or (_is_frame(X) and _is_frame(y)):
         return
-    if (theirs := _shuffles(y)) and (ours := _shuffles(X)) and not theirs <= ours:
+    ours, theirs = (_shuffles(each) if is_lazy(each) else set() for each in (X, y))
+    if not theirs <= ours or (ours and not theirs):
         warnings.warn(
             f"X and {name} come from separate runs of a shuffle or a merge, so their rows may be "
             "in different orders and be paired wrongly. Pass the frame's own columns, without "
-            ".values or to_dask_array(), or persist() the frame first.",
+            ".values, to_dask_array() or compute(), or persist() the frame first.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -105,7 +107,7 @@ def _matrix_of(parts: list[Any], chunks: Any, names: list[Any] | None, on_gpu: b
 
     name = f"mgknn-rows-{uuid.uuid4().hex}"
     layer: dict[Any, Any] = {
-        (name, i, 0): Task((name, i, 0), _checked_columns, TaskRef(part.key), i, names)
+        (name, i, 0): Task((name, i, 0), checked_columns, TaskRef(part.key), i, names)
         for i, part in enumerate(parts)
     }
     # Every part carries the whole graph. A frame's may hold an alias that does not know its own
@@ -117,11 +119,13 @@ def _matrix_of(parts: list[Any], chunks: Any, names: list[Any] | None, on_gpu: b
     return da.Array(graph, name, chunks, meta=meta)
 
 
-def _checked_columns(partition: Any, number: int, expected: list[Any] | None) -> Any:
+def checked_columns(
+    partition: Any, number: int, expected: list[Any] | None, name: str = "X"
+) -> Any:
     """A task. Dask does not hold partitions to their frame's columns."""
     names = tables.column_names(partition)
     if len(partition) and names != expected:
         raise ValueError(
-            f"Partition {number} of X has the columns {names}, but the frame has {expected}."
+            f"Partition {number} of {name} has the columns {names}, but the frame has {expected}."
         )
     return partition

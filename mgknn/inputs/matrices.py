@@ -84,11 +84,13 @@ def _as_array(data: Any, name: str) -> Array:
     if tables.is_table(data):
         return tables.numbers(data, name)
     check_dense(data, name)
+    if tables.is_pandas_array(data):
+        return columns.from_pandas(data, name)
     if isinstance(data, np.ndarray):
         if data.dtype.kind != "O":
             return np.asarray(data)
-        if data.ndim == 1:
-            return columns.from_numpy(data, name)
+        if data.ndim == 1 or (data.shape[1:] == (1,) and columns.holds_lists(data[:1, 0])):
+            return columns.from_numpy(data.ravel(), name)
     elif is_tensor(data):
         return from_tensor(data)
     if hasattr(data, "fit") or hasattr(data, "query_radius"):

@@ -13,8 +13,9 @@ import dask
 import numpy as np
 
 from mgknn.arrays import Array, to_host
+from mgknn.inputs import tables
 from mgknn.inputs.dataset import TARGET, Description, check_same_length
-from mgknn.inputs.lazy import delayed_partitions
+from mgknn.inputs.lazy import checked_columns, delayed_partitions, header
 from mgknn.inputs.lazy import is_lazy as is_lazy
 from mgknn.inputs.matrices import as_matrix, check_has_rows, stored_type
 from mgknn.inputs.targets import TargetKind, Targets, as_targets
@@ -50,14 +51,14 @@ def _checksum(values: Array) -> int:
     return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
-def _check_partition(values: Any, number: int, kind: TargetKind | None) -> Partition:
+def _check_partition(values: Any, number: int, kind: TargetKind | None, names: Any) -> Partition:
     """A task: check one partition of X, or of y if its `kind` is given."""
     targets = None
     if kind is None:
         values = to_host(as_matrix(values, f"X (partition {number})"))
     else:
         name = f"y (partition {number})"
-        values = as_targets(values, name)
+        values = as_targets(checked_columns(values, number, names, "y") if names else values, name)
         targets = kind.survey(values, name)
     return Partition(values, Survey(values.shape, values.dtype, _checksum(values), targets))
 
@@ -71,7 +72,8 @@ def checked(X: Any, y: Any, kind: TargetKind | None) -> tuple[list[Any], list[An
     def each(collection: Any, kind: TargetKind | None) -> list[Any]:
         check = dask.delayed(_check_partition, name="mgknn-check", pure=False)
         blocks = delayed_partitions(collection, "y" if kind else "X")
-        return [check(block, number, kind) for number, block in enumerate(blocks)]
+        names = tables.column_names(header(collection))
+        return [check(block, number, kind, names) for number, block in enumerate(blocks)]
 
     if kind is None:
         return each(X, None), []

@@ -1,8 +1,9 @@
-"""Frames and series of pandas, Arrow and cuDF. None is imported unless it is in use."""
+"""Frames and series of pandas, Arrow, polars and cuDF. None is imported unless it is in use."""
 
 from __future__ import annotations
 
 import importlib
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,16 +25,42 @@ def _is_arrow(data: object) -> bool:
     return _is(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray")
 
 
+def _is_polars(data: object) -> bool:
+    return _is(data, "polars", "DataFrame", "Series")
+
+
+def is_pandas_array(data: object) -> bool:
+    """What a series has for its ``array``."""
+    return _is(data, "pandas.api.extensions", "ExtensionArray")
+
+
 def is_table(data: object) -> bool:
     """A frame, or one column of one."""
-    return is_cudf(data) or _is(data, "pandas", "DataFrame", "Series") or _is_arrow(data)
+    others = is_cudf(data) or _is_arrow(data) or _is_polars(data)
+    return others or _is(data, "pandas", "DataFrame", "Series")
+
+
+def row_labels(schema: Any) -> set[str]:
+    """The columns of an Arrow schema that hold the index of a pandas or Dask frame."""
+    noted = (schema.pandas_metadata or {}).get("index_columns", [])
+    # Another library may have dropped that note.
+    unnamed = re.compile("__index_level_[0-9]+__|__null_dask_index__")
+    return {name for name in schema.names if name in noted or unnamed.fullmatch(name)}
+
+
+def without_row_labels(data: Any) -> Any:
+    if _is(data, "pyarrow", "Table", "RecordBatch") and (labels := row_labels(data.schema)):
+        return data.drop_columns(list(labels))
+    if _is(data, "polars", "DataFrame"):
+        return data.drop(row_labels(data.head(0).to_arrow().schema))
+    return data
 
 
 def column_names(data: Any) -> list[Any] | None:
     """None for anything but a frame."""
     if isinstance(data, np.ndarray):
         return None
-    if _is_arrow(data):
+    if _is_arrow(data := without_row_labels(data)):
         return getattr(data, "column_names", None)
     return list(data.columns) if hasattr(type(data), "columns") else None
 
@@ -46,7 +73,7 @@ def may_hold_embedding(data: Any) -> bool:
     names = column_names(data)
     if not is_table(data) or (names is not None and len(names) != 1):
         return False
-    ((column, _),) = _columns(data, "")
+    ((column, _),) = _columns(data.head(0) if _is_polars(data) else data, "")
     if _is(column, "pandas", "Series") and column.dtype == object and len(column):
         return columns.holds_lists(column)
     kind = str(column.type if _is_arrow(column) else column.dtype)
@@ -68,10 +95,23 @@ def check_order(expected: Sequence[Any] | None, given: Sequence[Any] | None, nam
         )
 
 
+def check_names(expected: Sequence[Any], given: Sequence[Any] | None, width: int) -> None:
+    """Refuse other columns too, if both sides name each feature by text."""
+    check_order(expected, given, "X")
+    named = given is not None and len(expected) == len(given) == width
+    if given and named and all(isinstance(name, str) for name in (*expected, *given)):
+        for odd in sorted(set(given) - set(expected))[:1]:
+            raise ValueError(
+                f"X has the column {odd!r}, which the indexed rows had not. Rename the columns, "
+                "or pass an array to match them by position."
+            )
+
+
 def _columns(data: Any, name: str) -> list[tuple[Any, str]]:
     """Each column, and what an error calls it."""
+    label = getattr(data, "name", None)
+    data = without_row_labels(data.to_arrow() if _is_polars(data) else data)
     if (names := column_names(data)) is None:
-        label = getattr(data, "name", None)
         return [(data, name if label is None else f"{name}, column {label!r},")]
     each = data.columns if _is_arrow(data) else [data.iloc[:, j] for j in range(len(names))]
     return [(c, f"{name}, column {label!r},") for c, label in zip(each, names, strict=True)]
@@ -92,7 +132,7 @@ def _side_by_side(data: Any, name: str, convert: Callable[[Any, str], Array]) ->
 
 def numbers(data: Any, name: str) -> Array:
     """A table's values: on the GPU if it is there."""
-    if _is_arrow(data):
+    if _is_arrow(data) or _is_polars(data):
         return _side_by_side(data, name, columns.from_arrow)
     if is_cudf(data):
         return _from_cudf(data, name)

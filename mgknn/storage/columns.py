@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mgknn.inputs.matrices import stored_type
-
-_UNNAMED_LABELS = re.compile("__index_level_[0-9]+__|__null_dask_index__")
+from mgknn.inputs.tables import row_labels
 
 
 def plain(kind: Any) -> Any:
@@ -67,11 +65,8 @@ def listing(names: Sequence[str]) -> str:
 
 def choose(schema: Any, id_column: str | None, url: str) -> tuple[str, ...]:
     """The one list of numbers if there is such a column, else every column."""
-    # pandas and Dask write their row labels as columns.
-    labels = (schema.pandas_metadata or {}).get("index_columns", [])
-    fields = [field for field in schema if field.name not in (id_column, *labels)]
-    # Another library may have rewritten the file, and dropped the note of which those are.
-    fields = [field for field in fields if not _UNNAMED_LABELS.fullmatch(field.name)]
+    others = {id_column, *row_labels(schema)}
+    fields = [field for field in schema if field.name not in others]
     lists = [f.name for f in fields if is_list(f.type) and number_type(f.type) is not None]
     if len(lists) > 1:
         raise ValueError(f"{url} has lists in {listing(lists)}. Choose one with --column.")

@@ -53,6 +53,15 @@ def test_the_default_client_is_used_whatever_the_input(shared_cluster):
     assert loaded.kneighbors(X[7:8], 1, return_distance=False) == 7
 
 
+def test_a_frame_in_memory_keeps_its_index():
+    table = pd.DataFrame(X).sample(frac=1, random_state=0)
+    model = compat.KNeighborsClassifier(n_neighbors=1, device="cpu")
+    assert not hasattr(model, "classes_")
+    predicted = model.fit(table, table.index % 3).predict(table)
+    assert predicted.sort_index().tolist() == [row % 3 for row in range(len(X))]
+    assert model.classes_.tolist() == [0, 1, 2]
+
+
 def test_kneighbors(either):
     model = compat.NearestNeighbors(n_neighbors=4, metric="manhattan", **either.options)
     theirs = neighbors.NearestNeighbors(n_neighbors=4, metric="manhattan").fit(X)

@@ -9,6 +9,7 @@ import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -50,6 +51,12 @@ IN_MEMORY = {
     "categorical": FRAME.astype("category"),
     "decimals": FRAME.map(decimal.Decimal),
     "table": pa.table(dict(FRAME.items())),
+    "table with row labels": pa.Table.from_pandas(FRAME),
+    "polars": pl.from_arrow(pa.Table.from_pandas(FRAME)),
+    "polars lists": pl.DataFrame({"e": X.tolist()}),
+    "polars arrays": pl.Series(X),
+    "values of a column of lists": pd.DataFrame({"e": X.tolist()}).to_numpy(),
+    "values of Arrow-backed lists": pd.array(FIXED, pd.ArrowDtype(FIXED.type)),
     "batch": pa.record_batch(dict(FRAME.items())),
     "encoded table": pa.table({n: pa.array(c).dictionary_encode() for n, c in FRAME.items()}),
     "series of arrays": pd.Series(list(X)),
@@ -99,6 +106,7 @@ WORDS = np.array(list("xyz"), object)[y]
         (pd.DataFrame({"a": y, "b": -y}, dtype="Int64"), np.column_stack([y, -y])),
         (y.astype(">i8"), y),
         (y.tolist(), y),
+        (pl.Series(WORDS.tolist(), dtype=pl.Categorical), WORDS),
     ],
 )
 def test_labels(given, clean):
@@ -242,7 +250,11 @@ def test_reordered_columns(either):
                 search(queries)
     parts = [dask.delayed(FRAME), dask.delayed(swapped)]
     with pytest.raises(ValueError, match=r"Partition 1 of X has the columns \['a', 'c', 'b'\]"):
-        either.index(dd.from_delayed(parts, meta=FRAME[:0], verify_meta=False))
+        either.index(mixed := dd.from_delayed(parts, meta=FRAME[:0], verify_meta=False))
+    with pytest.raises(ValueError, match="Partition 1 of y has the columns"):
+        mgknn.KNeighborsRegressor(**either.options).fit(chunked([*X, *X], (120,)), mixed)
+    with pytest.raises(ValueError, match="X has the column 'z'"):
+        model.index_.search(FRAME.rename(columns={"a": "z"}))
 
 
 def test_one_column_of_objects_keeps_its_name():

@@ -86,8 +86,13 @@ def test_arrays_from_separate_runs_of_a_merge_are_warned_of(method, shared_clust
     model = mgknn.KNeighborsRegressor(1, device="cpu", client=client)
     # As an error, the warning spares the computation.
     for call in model.fit, model.fit(X[:, :1], X[:, 0]).score:
-        with pytest.raises(RuntimeWarning, match="separate runs of a shuffle or a merge"):
-            call(merged[["x"]].values, merged.y.values)
+        for pair in (
+            (merged[["x"]].values, merged.y.values),
+            (merged[["x"]].values, X[:, 0]),
+            (X[:, :1], merged.y),
+        ):
+            with pytest.raises(RuntimeWarning, match="separate runs of a shuffle or a merge"):
+                call(*pair)
     both = merged[["x", "y"]].values
     for *safe, queries in [
         (merged[["x"]], merged.y, pd.DataFrame({"x": X[:, 0]})),
