@@ -11,7 +11,8 @@ from typing import Any, Self
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.cluster import clients, loading
+from mgknn.cluster import clients, dask_api, loading
+from mgknn.cluster.handle import BorrowedShards, RemoteShards
 from mgknn.deadline import Deadline
 from mgknn.inputs import dataset, partitions, tables
 from mgknn.inputs.dataset import TARGET, Description
@@ -135,7 +136,7 @@ class Index(Kept):
                     X, y, kind, partial(compute_here, deadline=deadline)
                 )
             else:
-                y = compute_here([y], deadline)[0] if is_lazy(y) else y
+                y = _compute_beside([y], deadline)[0] if is_lazy(y) else y
                 self._described, block = dataset.in_memory(X, y, kind)
             self._shards = shards = LocalShards(block, metric, device)
             shards.open(deadline, copy=True)
@@ -241,7 +242,7 @@ class Index(Kept):
         if X is None or X is ITSELF:
             return self._ask_own(question, leave_out=X is None)
         if self._columns is not None:
-            tables.check_order(self._columns, tables.column_names(header(X)), "X")
+            tables.check_names(self._columns, tables.column_names(header(X)), self._described.width)
         if is_lazy(X):
             X = lazy_matrix(X)
             if not np.isnan(X.shape[1]):
@@ -269,6 +270,11 @@ class Index(Kept):
                 parts = own.self_join(question, shards, described, leave_out, progress)
         return question.assemble(parts, model)
 
+    def _compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
+        """Collections that come from the user."""
+        local = isinstance(shards := self._open(), LocalShards)
+        return (_compute_beside if local else shards.compute)(collections, deadline)
+
     def _open(self) -> Shards:
         if self._closed:
             raise ValueError(CLOSED)
@@ -293,9 +299,12 @@ class Index(Kept):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the rows, and loads with no cluster."""
+        """A pickle holds the rows, and loads with no cluster; unless Dask makes it on its event
+        loop, which could not fetch them meanwhile."""
         shards = self._shards
-        if not isinstance(shards, LocalShards):
+        if isinstance(shards, RemoteShards | BorrowedShards) and dask_api.on_dasks_loop():
+            shards = shards.borrowed()
+        elif not isinstance(shards, LocalShards):
             rows, deadline = self._described.n_rows, Deadline(self._timeout)
             block = None if self._closed else shards.rows.read(0, rows, deadline)
             shards = LocalShards(block, self._metric, self._device)
@@ -304,6 +313,13 @@ class Index(Kept):
     def __repr__(self) -> str:
         shape = f"{self._described.n_rows} x {self._described.width}"
         return f"<mgknn.Index: {shape}, {self._metric.name}{', closed' if self._closed else ''}>"
+
+
+def _compute_beside(collections: list[Any], deadline: Deadline) -> list[Any]:
+    """For an index in this process. Persisted and shuffled collections need the current client."""
+    if (client := clients.resolve(None, use_current=True)) is None:
+        return compute_here(collections, deadline)
+    return loading.compute(client, collections, deadline)
 
 
 def result_columns(negated: bool, ids: Ids | None, found: Neighbors | Hits) -> list[Array]:

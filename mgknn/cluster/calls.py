@@ -22,6 +22,7 @@ from mgknn.settings import Limits
 
 T = TypeVar("T")
 _BEAT = "beat"
+_NOT_RUNNING = "mgknn is not running there: it has restarted, or the index is on another cluster."
 
 
 class Line:
@@ -48,7 +49,8 @@ class Line:
             while (reply := await comm.read()) == _BEAT:
                 self._quiet, self._accepted = 0.0, True
             if not isinstance(reply, dict) or "outcome" not in reply:
-                raise OSError(f"mgknn is not running there; the reply was {reply!r}")
+                absent = Fault(Kind.UNREACHABLE, self._address, detail=_NOT_RUNNING)
+                raise OSError(reply) if self._accepted else absent
             return dask_api.unwrap(reply["outcome"])
 
         outcome = await self.use(exchange)

@@ -26,6 +26,10 @@ NAME = "mgknn"
 RELEASE = "mgknn-release"
 #: The owner of the indexes that the scheduler loads for itself.
 SCHEDULER = ""
+PAUSED = (
+    "It is so near its memory limit that Dask has paused it, and runs no task there, such as a "
+    "lazy result's. Raise the limit, add workers, or close an index."
+)
 
 
 def lease_key(index: str) -> str:
@@ -60,6 +64,8 @@ class Catalog(SchedulerPlugin):
         dask_api.add_stream_handler(scheduler, RELEASE, self.release)
         dask_api.surround_retirement(scheduler, self.leave, self._stay)
         dask_api.spare_restarting_workers(scheduler)
+        entries = self._roster.entries.values()
+        dask_api.keep_workers(scheduler, lambda: max((e.n_workers for e in entries), default=0))
         for address in scheduler.workers:
             self._watchdog.joined(address)
         self._housekeeping = asyncio.create_task(self._keep_house())
@@ -110,7 +116,8 @@ class Catalog(SchedulerPlugin):
 
     def _entry(self, index: str) -> Entry:
         if index not in self._roster.entries:
-            raise Fault(Kind.REFUSED, detail=f"{CLOSED} (Or the client that fitted it has gone.)")
+            also = "Or the client that fitted it has gone, or it is on another cluster."
+            raise Fault(Kind.REFUSED, detail=f"{CLOSED} ({also})")
         return self._roster.entries[index]
 
     async def _until(self, condition: Callable[[], object], seconds: float = float("inf")) -> None:
@@ -134,7 +141,7 @@ class Catalog(SchedulerPlugin):
             raise Fault(Kind.REFUSED, detail=f"On the scheduler: {error}") from None
         if owner != SCHEDULER and owner not in self._scheduler.clients:
             raise Fault(Kind.REFUSED, detail="The client is no longer connected to the scheduler.")
-        self._roster.entries[index] = Entry(owner, limits.kill)
+        entry = self._roster.entries[index] = Entry(owner, limits.kill)
         seats = self._roster.seats.values()
         for seat in seats:
             if seat.trouble and seat.trouble.kind is Kind.RAISED:
@@ -145,7 +152,8 @@ class Catalog(SchedulerPlugin):
         )
         if not any(seat.up for seat in seats):
             return Readiness(fault=self._common_exception() or Fault(Kind.UNREACHABLE))
-        return max(1, sum(not (seat.trouble or seat.leaving) for seat in seats))
+        entry.n_workers = max(1, sum(not (seat.trouble or seat.leaving) for seat in seats))
+        return entry.n_workers
 
     def _common_exception(self) -> Fault | None:
         """What was raised, if no worker could start the plugin (mgknn is not installed, say)."""
@@ -183,10 +191,14 @@ class Catalog(SchedulerPlugin):
         found = await calls.together([checkup.versions_only(), *map(one, workers)])
         return dict(zip(["scheduler", *workers], found, strict=True))
 
-    async def outage(self) -> tuple[bool, Fault | None]:
-        """Whether any worker is up, and the trouble of one that is not."""
-        seats = self._roster.seats.values()
-        return any(s.up for s in seats), next((s.trouble for s in seats if s.trouble), None)
+    async def outage(self) -> tuple[bool, list[str], Fault | None]:
+        """Whether any worker can run tasks; the paused ones; the trouble of one that is not up."""
+        seats, paused = self._roster.seats.values(), self._paused()
+        any_able = any(seat.up and seat.address not in paused for seat in seats)
+        return any_able, paused, next((seat.trouble for seat in seats if seat.trouble), None)
+
+    def _paused(self) -> list[str]:
+        return [w for w in self._scheduler.workers if dask_api.is_paused(self._scheduler, w)]
 
     async def ready(self, index: str, limits: Limits) -> Readiness:
         """Wait until the workers that are up have made their copies and loaded their shards."""
@@ -210,7 +222,8 @@ class Catalog(SchedulerPlugin):
                 return Readiness(fault=Fault(Kind.UNREACHABLE))
             if not (missing or any(s.up and index in roster.orders(s).building for s in seats)):
                 entry.ready = True
-                notes = ((seat.address, seat.report.warnings.get(index)) for seat in seats)
+                notes = [(seat.address, seat.report.warnings.get(index)) for seat in seats]
+                notes += [(address, PAUSED) for address in self._paused()]
                 return Readiness(warnings=tuple(f"Worker {w}: {note}" for w, note in notes if note))
             await asyncio.sleep(POLL / 2)
 
@@ -239,7 +252,11 @@ class Catalog(SchedulerPlugin):
     async def status(self, index: str) -> dict[str, Any]:
         await self._fresh_reports(1)
         self._entry(index)
-        return self._roster.status(index)
+        status = self._roster.status(index)
+        for address in self._paused():
+            if (worker := status["workers"].get(address)) and worker["state"] == "up":
+                worker["state"] = "paused"
+        return status
 
     async def drop(self, index: str) -> None:
         """Returns once the workers that are up have freed it, unless it has been published."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import Any
 
@@ -14,7 +15,8 @@ from mgknn.exchange import buffers
 from mgknn.settings import Limits
 
 # One connection an address, kept open: an index lives no longer than the client that fitted it.
-_by_address: dict[str, Client] = {}
+# It is of no use to a forked process.
+_by_address: dict[tuple[str, int], Client] = {}
 _lock = threading.Lock()
 
 
@@ -39,10 +41,11 @@ def resolve(client: Any, *, use_current: bool = False) -> Client | None:
 
 
 def _connected(address: str) -> Client:
+    key = address, os.getpid()
     with _lock:
-        if address not in _by_address or _by_address[address].status != "running":
-            _by_address[address] = connect(address)
-        return _by_address[address]
+        if key not in _by_address or _by_address[key].status != "running":
+            _by_address[key] = connect(address)
+        return _by_address[key]
 
 
 def connect(address: str) -> Client:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import asyncio
 import ctypes
 import pickle
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any
 
-from distributed import LocalCluster, Nanny
+from distributed import Client, LocalCluster, Nanny, Scheduler, Worker, rejoin, secede
 from distributed.core import Status, send_recv
 from distributed.deploy.cluster import Cluster
 from distributed.protocol.serialize import Serialize, Serialized, ToPickle, deserialize
+from distributed.utils import thread_state
 
 from mgknn.exchange import handshake
 from mgknn.exchange.buffers import is_ucx
@@ -40,6 +41,51 @@ def event_loop(node: Any) -> asyncio.AbstractEventLoop:
     """Of a client, scheduler, worker or nanny."""
     loop: asyncio.AbstractEventLoop = node.loop.asyncio_loop
     return loop
+
+
+def on_loop_of(node: Any) -> bool:
+    with suppress(RuntimeError, AttributeError):  # No loop is running, or it has none yet.
+        return asyncio.get_running_loop() is event_loop(node)
+    return False
+
+
+def on_dasks_loop() -> bool:
+    """Whether this is the thread of a scheduler, a worker or a synchronous client."""
+    clients = [client for client in list(Client._instances) if not client._asynchronous]
+    return any(map(on_loop_of, [*clients, *Scheduler._instances, *Worker._instances]))
+
+
+@contextmanager
+def leaving_room_for_tasks() -> Iterator[None]:
+    """Within a task, give its thread's place to the tasks that it is about to wait for."""
+    seceded = False
+    if getattr(thread_state, "key", None):
+        with suppress(KeyError, AttributeError):  # It has seceded already, or is in another pool.
+            secede()
+            seceded = True
+    try:
+        yield
+    finally:
+        if seceded:
+            rejoin()
+
+
+def is_paused(scheduler: Any, address: str) -> bool:
+    """Whether a worker has so little memory left that Dask lets it start no task, and it has
+    none running that could free some."""
+    worker = scheduler.workers[address]
+    return bool(worker.status == Status.paused and set(worker.executing) <= worker.long_running)
+
+
+def keep_workers(scheduler: Any, least: Callable[[], int]) -> None:
+    """Have an adaptive cluster aim at no fewer workers than that; Dask counts only tasks."""
+    original = scheduler.adaptive_target
+
+    @wraps(original)
+    def target(*arguments: Any, **keywords: Any) -> int:
+        return max(int(original(*arguments, **keywords)), least())
+
+    scheduler.adaptive_target = scheduler.handlers["adaptive_target"] = target
 
 
 def scheduler_address(node: Any) -> str:

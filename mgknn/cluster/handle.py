@@ -8,11 +8,12 @@ import uuid
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from distributed import Client, KilledWorker
+from distributed import Client, KilledWorker, get_worker
 
-from mgknn.cluster import calls, catalog, dask_api
+from mgknn.cluster import calls, catalog, clients, dask_api
 from mgknn.cluster.link import Link
 from mgknn.cluster.messages import Spec
 from mgknn.cluster.remote import RemoteRows
@@ -46,18 +47,17 @@ class RemoteShards:
 
     def release_with_rows(self, hold: str | None = None) -> None:
         """Not with this handle, since lazy results in this process refer to the rows too."""
-        weakref.finalize(self.rows, _release, self.client, self.id, _GRACE, hold).atexit = False
+        weakref.finalize(self.rows, _release, self.link, self.id, _GRACE, hold).atexit = False
 
     def ask(self, op: str, *arguments: object, deadline: Deadline) -> Any:
         return self.link.run(self.link.ask(op, *arguments), deadline)
 
     def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
-        return self.gather(self.client.compute(collections, optimize_graph=False), deadline)
-
-    def gather(self, futures: list[Any], deadline: Deadline) -> list[Any]:
         """Wait for Dask tasks, for as long as the cluster is fit to run them."""
+        futures = self.client.compute(collections, optimize_graph=False)
         try:
-            return self.link.run(self._gather(futures, deadline), deadline)
+            with dask_api.leaving_room_for_tasks():
+                return self.link.run(self._gather(futures, deadline), deadline)
         except KilledWorker as error:
             raise WorkerCrashError(str(error)) from error
 
@@ -68,13 +68,14 @@ class RemoteShards:
         try:
             while not (await asyncio.wait([task], timeout=2 * limits.tick))[0]:
                 pace.progress(sum(future.done() for future in futures), len(futures))
-                any_up, trouble = await self.link.ask("outage")
+                any_able, paused, trouble = await self.link.ask("outage")
                 now = time.monotonic()
                 # A silent worker may be loading the user's data, so it is given the long timeout.
-                staffed = now if any_up or trouble else staffed
+                staffed = now if any_able or trouble else staffed
                 healthy = healthy if trouble else now
                 if now - staffed > limits.recovery:
-                    raise ClusterError(no_workers(limits))
+                    cause = f"Worker {paused[0]}: {catalog.PAUSED}" if paused else None
+                    raise ClusterError(cause or no_workers(limits))
                 if now - healthy > limits.busy + limits.recovery:
                     raise ClusterError(
                         f"Dask tasks are held up, because {trouble.headline} and has not been "
@@ -95,13 +96,50 @@ class RemoteShards:
     def close(self) -> None:
         """If the scheduler is out of reach, the index goes when the client does."""
         self.rows.forget_route()
-        with suppress(ClusterError):
+        try:
             drop = self.link.ask("drop", self.id, silence=self.link.limits.stall)
             self.link.run(drop, Deadline(None))
+        except ClusterError:
+            self.abandon()
+
+    def borrowed(self) -> BorrowedShards:
+        return BorrowedShards(self.rows, self.spec, self.link.scheduler)
 
     def abandon(self, hold: str | None = None) -> None:
         """Have a failed fit's shards freed, or give up a hold, without waiting."""
-        _release(self.client, self.id, 0.0, hold)
+        _release(self.link, self.id, 0.0, hold)
+
+
+@dataclass(frozen=True)
+class BorrowedShards:
+    """Pickles as a reference to the rows, and does not keep them alive."""
+
+    rows: RemoteRows
+    spec: Spec
+    scheduler: str
+
+    def _handle(self, deadline: Deadline) -> RemoteShards:
+        try:
+            get_worker()
+        except ValueError:
+            client = clients.resolve(self.scheduler)
+        else:
+            client = clients.resolve(None, use_current=True)
+        assert client is not None
+        (shards := RemoteShards(client, deadline)).refer_to(self.spec)
+        return shards
+
+    def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
+        return self._handle(deadline).compute(collections, deadline)
+
+    def status(self) -> dict[str, Any]:
+        return self._handle(Deadline(None)).status()
+
+    def close(self) -> None:
+        """Only the owner frees the rows."""
+
+    def borrowed(self) -> BorrowedShards:
+        return self
 
 
 def ask_catalog(client: Client, op: str, *arguments: object) -> Any:
@@ -116,6 +154,7 @@ def no_workers(limits: Limits) -> str:
     )
 
 
-def _release(client: Client, index: str, grace: float, hold: str | None = None) -> None:
+def _release(link: Link, index: str, grace: float, hold: str | None = None) -> None:
     with suppress(Exception):  # The client can close at any moment, and that frees the index too.
-        dask_api.send_on_stream(client, catalog.RELEASE, index=index, grace=grace, hold=hold)
+        if link.open:
+            dask_api.send_on_stream(link.node, catalog.RELEASE, index=index, grace=grace, hold=hold)

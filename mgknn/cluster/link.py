@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import os
 import time
 import weakref
 from collections.abc import Coroutine
@@ -45,7 +46,7 @@ def current_limits() -> Limits:
 class Link:
     def __init__(self, node: Any, limits: Limits | None = None) -> None:
         """A task passes the `limits` that came with it. Otherwise each call reads the settings."""
-        self.node, self._fixed = node, limits
+        self.node, self._fixed, self._pid = node, limits, os.getpid()
         self.limits = limits or current_limits()
         self._check_running()
         self.scheduler = dask_api.scheduler_address(node)
@@ -72,9 +73,14 @@ class Link:
 
     @property
     def open(self) -> bool:
-        return dask_api.is_running(self.node)
+        return os.getpid() == self._pid and dask_api.is_running(self.node)
 
     def _check_running(self) -> None:
+        if os.getpid() != self._pid:
+            raise ClusterError(
+                "A Dask client does not work in a forked process. Start the process with "
+                '"spawn", and attach to the index there.'
+            )
         if not self.open:
             raise ClusterError(
                 "The Dask client is closed, or has lost its scheduler. Connect and fit again."
@@ -85,6 +91,11 @@ class Link:
         future = None
         try:
             self._check_running()
+            if dask_api.on_loop_of(self.node):
+                raise ClusterError(
+                    "This call would wait for Dask's event loop while it blocks that loop. Make it "
+                    "from another thread, or from a task."
+                )
             self.refresh()
             deadline.step()
             future = asyncio.run_coroutine_threadsafe(work, dask_api.event_loop(self.node))
@@ -93,8 +104,9 @@ class Link:
                     deadline.step()
                     self._check_running()
             return future.result()
-        except concurrent.futures.CancelledError:
-            raise ClusterError("The call was cancelled, because Dask is shutting down.") from None
+        except concurrent.futures.CancelledError as error:
+            cause = str(error) or "Dask is shutting down."
+            raise ClusterError(f"The call was cancelled: {cause}") from None
         finally:
             with suppress(RuntimeError):  # The loop has been closed.
                 work.close() if future is None else future.cancel()
@@ -112,7 +124,8 @@ class Link:
     def _scheduler_error(self, fault: Fault) -> Exception:
         if fault.kind is Kind.REFUSED:
             return ValueError(fault.detail)
-        if isinstance(self.node, Worker) and fault.kind is not Kind.RAISED:
+        # With a detail, it is the scheduler's own answer.
+        if isinstance(self.node, Worker) and not fault.detail:
             # It may be this worker that is cut off, so Dask should run the task elsewhere.
             return cast(Exception, Reschedule())
         advice = fault.detail or "Check that it runs. A restart brings back only served indexes."

@@ -147,6 +147,16 @@ def reserve(shards: RemoteShards, deadline: Deadline) -> int:
     return int(n_workers)
 
 
+def compute(client: Client, collections: list[Any], deadline: Deadline) -> list[Any]:
+    """With the care that a fit takes, but for no index."""
+    shards = RemoteShards(client, deadline)
+    try:
+        reserve(shards, deadline)
+        return shards.compute(collections, deadline)
+    finally:
+        shards.abandon()
+
+
 def await_shards(shards: RemoteShards, deadline: Deadline) -> tuple[int, ...]:
     """Wait until the index is in place, or return the shards that have to be sent again."""
     state: Readiness = shards.ask("ready", shards.id, shards.link.limits, deadline=deadline)

@@ -64,6 +64,8 @@ class Entry:
     allows_kills: bool
     spec: Spec | None = None
     placement: Placement = ()
+    #: How many workers it was cut for.
+    n_workers: int = 1
     #: Whether its fit has finished.
     ready: bool = False
     #: Seats on which loading or copying failed: until when they are passed over, and why.

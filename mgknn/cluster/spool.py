@@ -6,6 +6,7 @@ one running cluster, and no format to keep.
 
 from __future__ import annotations
 
+import mmap
 import os
 import shutil
 import uuid
@@ -146,6 +147,15 @@ class Spool:
         """One piece of the file. The first piece vouches for the rest."""
         data = self._mapped(spec, shard, None if offset else pace)
         return data[offset : offset + messages.MESSAGE_BYTES].copy()
+
+    @staticmethod
+    def page_out(block: Block) -> None:
+        """For an open block that is not being read. Dask counts its pages as memory in use."""
+        mapping = block.rows
+        while isinstance(mapping, np.ndarray):
+            mapping = mapping.base
+        if hasattr(mmap, "MADV_DONTNEED"):
+            mapping.madvise(mmap.MADV_DONTNEED)
 
     def open(self, spec: Spec, shard: int, pace: Pace) -> Block:
         data = self._mapped(spec, shard, pace)

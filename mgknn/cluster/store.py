@@ -76,7 +76,10 @@ class Store:
             except ValueError as error:
                 raise Fault(Kind.REFUSED, detail=str(error)) from None
             block = self._files.open(spec, shard, pace)
-            return Loaded(open_searcher(block, spec.metric, device, pace, copy=False), device, 0.0)
+            searcher = open_searcher(block, spec.metric, device, pace, copy=False)
+            if searcher.rows_on_gpu is not None:
+                self._files.page_out(block)
+            return Loaded(searcher, device, 0.0)
 
         self._loaded[spec.id, shard] = await self._lanes.run("load", load)
 

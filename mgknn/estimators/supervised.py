@@ -33,15 +33,15 @@ class SupervisedBase(MultiOutputMixin, NeighborsBase):
 
     def _score(self, measure: Callable[..., Any], X: Any, y: Any, weight: Any) -> float:
         """Only predictions and targets come to this process, and all from one computation."""
-        if is_lazy(self._named(X)):
-            warn_of_separate_shuffles(X, y)
-            warn_of_separate_shuffles(X, weight, "sample_weight")
+        warn_of_separate_shuffles(self._named(X), y)
+        warn_of_separate_shuffles(X, weight, "sample_weight")
+        if is_lazy(X):
             X = lazy_matrix(X, alone=not is_lazy(y) and not is_lazy(weight))
         given = {"X": self._predict(X), "y": y, "sample_weight": weight}
         lazy = {n: delayed_partitions(v, n) for n, v in given.items() if is_lazy(v)}
         with Progress(self.timeout, "mgknn score") as progress:
             parts = [part for each in lazy.values() for part in each]
-            done = iter(self.index_._open().compute(parts, progress) if parts else ())
+            done = iter(self.index_._compute(parts, progress) if parts else ())
         for name, each in lazy.items():
             given[name] = _joined([next(done) for _ in each], name)
         predicted, y = to_host(given["X"]), as_targets(given["y"])

@@ -11,6 +11,7 @@ import functools
 import inspect
 from typing import Any
 
+from mgknn.cluster import dask_api
 from mgknn.cluster.subscription import Edition, Subscription
 from mgknn.deadline import Deadline
 from mgknn.estimators.kept import PLACE
@@ -83,7 +84,9 @@ class _Following:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle or a copy is of the present edition, and follows nothing."""
-        return object.__new__, (self._kind,), self._snapshot().__getstate__()
+        on_loop = dask_api.on_dasks_loop()
+        present = self._over(self._edition, self._edition.shards) if on_loop else self._snapshot()
+        return object.__new__, (self._kind,), present.__getstate__()
 
 
 class _FollowingEstimator(_Following):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import dask
 import dask.array as da
 import numpy as np
+import psutil
 import pytest
 
 import mgknn
@@ -113,6 +114,17 @@ def test_only_serving_copies_take_gpu_memory(client):
         index.search(rows[:100], 5)
         assert sum(client.run(_gpu_bytes).values()) - sum(before.values()) < 1.6 * rows.nbytes
     wait_until(lambda: client.run(_gpu_bytes) == before)
+
+
+def _mapped_bytes():
+    return sum(part.rss for part in psutil.Process().memory_maps() if "/mgknn-" in part.path)
+
+
+@pytest.mark.gpu
+def test_rows_on_the_gpu_take_no_host_memory(client):
+    rows = gaussian(np.random.default_rng(0), 2**14, 128)
+    with mgknn.Index.build(rows, client=client, device="gpu"):
+        assert sum(client.run(_mapped_bytes).values()) < rows.nbytes / 4
 
 
 def test_concurrent_clients(client, device):
