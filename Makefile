@@ -21,7 +21,7 @@ test: $(READY)
 # the tests run in a network namespace that has only loopback.
 test-ucx: $(READY)
 	$(BIN)/python -m pip install --quiet --editable ".[ucx$(or $(CUDA:cuda%=%),13)]"
-	unshare --map-root-user --net $(PYTEST) --transport ucx \
+	unshare --map-root-user --net $(PYTEST) -n 3 --transport ucx \
 		tests/faults tests/cluster/test_shards.py tests/cluster/test_batching.py
 	unshare --map-root-user --net $(PYTEST) -k ucx tests/exchange/test_transports.py
 

@@ -55,7 +55,8 @@ def pytest_sessionstart():
     dask.config.set(QUIET)
     if not devices.gpu_count() and "forkserver" in multiprocessing.get_all_start_methods():
         dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
-        get_mp_context().set_forkserver_preload(PRELOADED)
+        ucx = ["distributed_ucxx", "ucxx"] * (transports.default() == "ucx")
+        get_mp_context().set_forkserver_preload([*PRELOADED, *ucx])
 
 
 def pytest_runtest_setup(item):

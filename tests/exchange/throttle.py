@@ -1,5 +1,6 @@
 """UCXX's event loop polls without a pause, so a test cluster would want a core for each process.
-Importing this, as a Dask preload does, makes it rest for a moment whenever nothing has arrived."""
+Importing this, as a Dask preload does, makes it rest whenever nothing has arrived, and for
+longer as that goes on."""
 
 import time
 
@@ -7,8 +8,11 @@ from ucxx._lib_async.continuous_ucx_progress import BlockingMode
 
 
 def _progress_or_rest(self):
-    if not self.worker.progress_once():
-        time.sleep(0.0003)
+    now = time.monotonic()
+    if self.worker.progress_once() or not hasattr(self, "last_arrival"):
+        self.last_arrival = now
+    else:
+        time.sleep(min(0.0003 + (now - self.last_arrival) / 10, 0.003))
     self.worker.progress()
 
 

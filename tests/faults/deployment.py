@@ -48,7 +48,9 @@ class Deployment(ExitStack):
         self.scheduler = self._dask("scheduler", "--port", "0", host=self._host)
 
     def start_worker(self, host=None, prefix=()):
-        return self._dask("worker", "--nthreads", "1", host=host or self._host, prefix=prefix)
+        ucx = transports.ucx_preloads() if transports.default() == "ucx" else ()
+        options = "--nthreads", "1", *(f"--preload-nanny={preload}" for preload in ucx)
+        return self._dask("worker", *options, host=host or self._host, prefix=prefix)
 
     @property
     def address(self):
