@@ -161,6 +161,8 @@ def soaking(device, n_workers, settings):
         settings = {**settings, "mgknn.kill-limit": 10_000, "temporary-directory": folder}
         stack.enter_context(dask.config.set(settings))
         client = stack.enter_context(plain_cluster(n_workers))
+        # Dask keeps a span for every graph, for good, and has no setting against that.
+        client.cluster.scheduler.extensions["spans"].observe_tasks = lambda *_, **__: {}
         users = []
         for seed, kind in enumerate(["query", "query", "lazy", "fit"]):
             own = stack.enter_context(another_client(client))
@@ -211,8 +213,7 @@ def random_faults(options):
             print(
                 f"{name}: {early:.0f} after a third of the faults, {usages[1][name]:.0f} at the end"
             )
-            # Connection pools, and the index that is being refitted, come and go. And Dask's
-            # scheduler keeps a summary of every graph for good.
+            # Connection pools, and the index that is being refitted, come and go.
             spare = 20 if "descriptors" in name else 1 if "disk" in name else 0
             if usages[1][name] > 1.15 * early + spare:
                 problems.append(f"{name} grew")
