@@ -22,7 +22,10 @@ def namespace(array: Array) -> Any:
 
 
 def to_host(array: Array) -> Array:
-    return array.get() if on_gpu(array) else array
+    if not on_gpu(array):
+        return array
+    with array.device:  # Else CuPy would copy on another GPU's stream.
+        return array.get()
 
 
 def beside(array: Array) -> AbstractContextManager[Any]:
@@ -34,7 +37,7 @@ def to_gpu(array: Array) -> Array:
     """To the current GPU. From another it goes by the host, which puts their streams in order."""
     cupy = sys.modules["cupy"]
     elsewhere = on_gpu(array) and array.device.id != cupy.cuda.runtime.getDevice()
-    return cupy.asarray(array.get() if elsewhere else array)
+    return cupy.asarray(to_host(array) if elsewhere else array)
 
 
 def like(array: Array, model: Array) -> Array:

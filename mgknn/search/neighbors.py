@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from mgknn.arrays import Array, like, namespace
+from mgknn.arrays import Array, beside, like, namespace
 from mgknn.search.block import Block
 
 
@@ -36,7 +36,8 @@ class Neighbors:
         return self.map(lambda array: like(array, model))
 
     def shifted(self, start: int) -> Neighbors:
-        return replace(self, positions=self.positions + start) if start else self
+        with beside(self.positions):
+            return replace(self, positions=self.positions + start) if start else self
 
     def take(self, columns: Array) -> Neighbors:
         """Each query's neighbours at its row of `columns`."""
