@@ -128,7 +128,7 @@ class Frame:
         rounding in the frame and in the verify step.
         """
         delta = verify_error(len(self.centre))
-        constant, linear = (2.0**-70, 2.0**-110) if single else (2.0**-300, 2.0**-300)
+        constant, linear = (2.0**-70, 2.0**-110) if single else (2.0**-300, 2.0**-180)
         square = 0.0
         if self.metric.name == "cosine":
             constant += 32 * delta * self.scale**2

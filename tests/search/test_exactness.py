@@ -186,6 +186,16 @@ def test_a_no_data_value_leaves_the_cpu_few_rows_to_verify(monkeypatch):
     assert sum(verified) < 20 * len(Q)
 
 
+def test_products_whose_centre_is_too_small_for_its_norm(here):
+    X = np.ldexp(
+        1 + np.random.default_rng(0).integers(-1, 2, (3000, 4)) * [0, 0, 0, 2.0**-52], -545
+    )
+    X[-1] = -(2.0**-299)
+    assert here.index(X, "inner_product").search([[1.0, 1, 1, 2.0**-30]], 3)[1].tolist() == [
+        [0, 1, 2]
+    ]
+
+
 def test_mass_ties_reach_the_float64_path(here, monkeypatch):
     # Otherwise the GPU sees that these rows are identical, and screens only a few of them.
     monkeypatch.setattr("mgknn.search.gpu.schedule.TWINS", 10**6)
