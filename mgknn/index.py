@@ -11,12 +11,12 @@ from typing import Any, Self
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.cluster import clients, dask_api, loading
+from mgknn.cluster import clients, loading
 from mgknn.cluster.handle import BorrowedShards, RemoteShards
 from mgknn.deadline import Deadline
 from mgknn.inputs import dataset, partitions, tables
 from mgknn.inputs.dataset import TARGET, Description
-from mgknn.inputs.lazy import header, is_lazy, lazy_matrix, warn_of_separate_shuffles
+from mgknn.inputs.lazy import header, is_lazy, lazy_matrix, needs_cluster, warn_of_separate_shuffles
 from mgknn.inputs.matrices import as_matrix, check_has_rows
 from mgknn.inputs.targets import TargetKind
 from mgknn.inputs.tensors import in_gpu_memory
@@ -136,7 +136,7 @@ class Index(Kept):
                     X, y, kind, partial(compute_here, deadline=deadline)
                 )
             else:
-                y = _compute_beside([y], deadline)[0] if is_lazy(y) else y
+                y = _compute_beside([y], [y], deadline)[0] if is_lazy(y) else y
                 self._described, block = dataset.in_memory(X, y, kind)
             self._shards = shards = LocalShards(block, metric, device)
             shards.open(deadline, copy=True)
@@ -270,10 +270,11 @@ class Index(Kept):
                 parts = own.self_join(question, shards, described, leave_out, progress)
         return question.assemble(parts, model)
 
-    def _compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
-        """Collections that come from the user."""
-        local = isinstance(shards := self._open(), LocalShards)
-        return (_compute_beside if local else shards.compute)(collections, deadline)
+    def _compute(self, parts: list[Any], sources: list[Any], deadline: Deadline) -> list[Any]:
+        """Delayed parts of the user's collections, or of results from them."""
+        if isinstance(shards := self._open(), LocalShards):
+            return _compute_beside(parts, sources, deadline)
+        return shards.compute(parts, deadline)
 
     def _open(self) -> Shards:
         if self._closed:
@@ -302,8 +303,8 @@ class Index(Kept):
         """A pickle holds the rows, and loads with no cluster; unless Dask makes it on its event
         loop, which could not fetch them meanwhile."""
         shards = self._shards
-        if isinstance(shards, RemoteShards | BorrowedShards) and dask_api.on_dasks_loop():
-            shards = shards.borrowed()
+        if isinstance(shards, RemoteShards | BorrowedShards) and shards.would_block():
+            shards = shards.lend()
         elif not isinstance(shards, LocalShards):
             rows, deadline = self._described.n_rows, Deadline(self._timeout)
             block = None if self._closed else shards.rows.read(0, rows, deadline)
@@ -315,11 +316,10 @@ class Index(Kept):
         return f"<mgknn.Index: {shape}, {self._metric.name}{', closed' if self._closed else ''}>"
 
 
-def _compute_beside(collections: list[Any], deadline: Deadline) -> list[Any]:
-    """For an index in this process. Persisted and shuffled collections need the current client."""
-    if (client := clients.resolve(None, use_current=True)) is None:
-        return compute_here(collections, deadline)
-    return loading.compute(client, collections, deadline)
+def _compute_beside(parts: list[Any], sources: list[Any], deadline: Deadline) -> list[Any]:
+    """For an index in this process: here too, unless the sources are tied to the current client."""
+    client = clients.resolve(None, use_current=any(map(needs_cluster, sources)))
+    return loading.compute(client, parts, deadline) if client else compute_here(parts, deadline)
 
 
 def result_columns(negated: bool, ids: Ids | None, found: Neighbors | Hits) -> list[Array]:

@@ -64,8 +64,9 @@ class LocalShards:
         devices.release_memory()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._lock:
-            block = self._searcher.block.map(to_host) if self._searcher else self._waiting
+        # Dask's event loop must not wait for the lock. `open` sets these in the other order.
+        waiting, searcher = self._waiting, self._searcher
+        block = searcher.block.map(to_host) if searcher else waiting
         return LocalShards, (block, self._metric, self._choice)
 
     @property

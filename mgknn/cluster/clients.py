@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any
 
@@ -10,13 +9,13 @@ import dask.config
 from distributed import Client, get_client
 from distributed.comm import get_address_host
 
+from mgknn.cluster import dask_api
 from mgknn.errors import ClusterError
 from mgknn.exchange import buffers
 from mgknn.settings import Limits
 
 # One connection an address, kept open: an index lives no longer than the client that fitted it.
-# It is of no use to a forked process.
-_by_address: dict[tuple[str, int], Client] = {}
+_by_address: dict[str, Client] = {}
 _lock = threading.Lock()
 
 
@@ -41,11 +40,11 @@ def resolve(client: Any, *, use_current: bool = False) -> Client | None:
 
 
 def _connected(address: str) -> Client:
-    key = address, os.getpid()
     with _lock:
-        if key not in _by_address or _by_address[key].status != "running":
-            _by_address[key] = connect(address)
-        return _by_address[key]
+        client = _by_address.get(address)
+        if client is None or client.status != "running" or client in dask_api.inherited:
+            client = _by_address[address] = connect(address)
+        return client
 
 
 def connect(address: str) -> Client:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
+import os
 import pickle
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from functools import partial, wraps
 from typing import Any
 
-from distributed import Client, LocalCluster, Nanny, Scheduler, Worker, rejoin, secede
+from distributed import Client, LocalCluster, Nanny, Scheduler, Worker, secede
 from distributed.core import Status, send_recv
 from distributed.deploy.cluster import Cluster
 from distributed.protocol.serialize import Serialize, Serialized, ToPickle, deserialize
@@ -21,6 +23,11 @@ from mgknn.exchange.buffers import is_ucx
 
 #: What a handler returns when there is nobody left to answer.
 NO_REPLY = Status.dont_reply
+
+#: Clients that came with a fork, and so have no thread to run their event loops.
+inherited: weakref.WeakSet[Any] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: inherited.update(Client._instances))
 
 
 def add_handlers(server: Any, handlers: Mapping[str, Callable[..., Any]]) -> None:
@@ -33,7 +40,7 @@ def add_stream_handler(scheduler: Any, op: str, handler: Callable[..., None]) ->
 
 def send_on_stream(client: Any, op: str, **fields: object) -> None:
     """Send behind the graphs that `client` has submitted. Safe from any thread or finaliser."""
-    if client.status == "running":
+    if client.status == "running" and client not in inherited:
         client._send_to_scheduler({"op": op, **fields})
 
 
@@ -49,25 +56,20 @@ def on_loop_of(node: Any) -> bool:
     return False
 
 
-def on_dasks_loop() -> bool:
-    """Whether this is the thread of a scheduler, a worker or a synchronous client."""
-    clients = [client for client in list(Client._instances) if not client._asynchronous]
-    return any(map(on_loop_of, [*clients, *Scheduler._instances, *Worker._instances]))
+def on_loop_of_cluster(scheduler: str) -> bool:
+    """Whether this is the thread of that scheduler, or of a worker."""
+    ours = [each for each in list(Scheduler._instances) if each.status == Status.running]
+    return any(map(on_loop_of, [*(s for s in ours if s.address == scheduler), *Worker._instances]))
 
 
-@contextmanager
-def leaving_room_for_tasks() -> Iterator[None]:
-    """Within a task, give its thread's place to the tasks that it is about to wait for."""
-    seceded = False
-    if getattr(thread_state, "key", None):
+def leave_room_for_tasks() -> None:
+    """Within a task, give its thread's place to the tasks that it is about to wait for.
+
+    It never takes the place back, which could take for ever. An actor has only the one thread.
+    """
+    if getattr(thread_state, "key", None) and not getattr(thread_state, "actor", False):
         with suppress(KeyError, AttributeError):  # It has seceded already, or is in another pool.
             secede()
-            seceded = True
-    try:
-        yield
-    finally:
-        if seceded:
-            rejoin()
 
 
 def is_paused(scheduler: Any, address: str) -> bool:
@@ -94,7 +96,8 @@ def scheduler_address(node: Any) -> str:
 
 def is_running(node: Any) -> bool:
     """Whether a client or a worker is still in touch with its scheduler."""
-    return node.status not in ("closing", "closed", Status.closing, Status.closed, Status.failed)
+    ended = "closing", "closed", Status.closing, Status.closed, Status.failed
+    return node.status not in ended and node not in inherited
 
 
 @asynccontextmanager

@@ -29,6 +29,8 @@ _GRACE = 2.0
 
 class RemoteShards:
     rows: RemoteRows
+    #: Releases the index, if this handle made it.
+    _ownership: weakref.finalize[..., Any] | None = None
 
     def __init__(self, client: Client, deadline: Deadline) -> None:
         self.client, self.id = client, uuid.uuid4().hex
@@ -39,15 +41,17 @@ class RemoteShards:
     def define(self, spec: Spec, deadline: Deadline, origin: Sequence[Excerpt] = ()) -> None:
         self.ask("define", spec, origin, deadline=deadline)
         self.refer_to(spec)
-        self.release_with_rows()
+        self._ownership = self.release_with_rows()
 
     def refer_to(self, spec: Spec) -> None:
         self.id, self.spec = spec.id, spec
         self.rows = RemoteRows(spec, self.link.scheduler, self.link.limits, self.link)
 
-    def release_with_rows(self, hold: str | None = None) -> None:
+    def release_with_rows(self, hold: str | None = None) -> weakref.finalize[..., Any]:
         """Not with this handle, since lazy results in this process refer to the rows too."""
-        weakref.finalize(self.rows, _release, self.link, self.id, _GRACE, hold).atexit = False
+        finalizer = weakref.finalize(self.rows, _release, self.client, self.id, _GRACE, hold)
+        finalizer.atexit = False
+        return finalizer
 
     def ask(self, op: str, *arguments: object, deadline: Deadline) -> Any:
         return self.link.run(self.link.ask(op, *arguments), deadline)
@@ -55,9 +59,9 @@ class RemoteShards:
     def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
         """Wait for Dask tasks, for as long as the cluster is fit to run them."""
         futures = self.client.compute(collections, optimize_graph=False)
+        dask_api.leave_room_for_tasks()
         try:
-            with dask_api.leaving_room_for_tasks():
-                return self.link.run(self._gather(futures, deadline), deadline)
+            return self.link.run(self._gather(futures, deadline), deadline)
         except KilledWorker as error:
             raise WorkerCrashError(str(error)) from error
 
@@ -102,21 +106,30 @@ class RemoteShards:
         except ClusterError:
             self.abandon()
 
-    def borrowed(self) -> BorrowedShards:
-        return BorrowedShards(self.rows, self.spec, self.link.scheduler)
+    def would_block(self) -> bool:
+        """Whether this thread is one that a call would wait for."""
+        return dask_api.on_loop_of(self.client) or dask_api.on_loop_of_cluster(self.link.scheduler)
+
+    def lend(self) -> BorrowedShards:
+        """The borrowers cannot be counted, so garbage collection no longer frees the index."""
+        if self._ownership:
+            self._ownership.detach()
+        return BorrowedShards(self.rows, self.spec, self.link.scheduler, bool(self._ownership))
 
     def abandon(self, hold: str | None = None) -> None:
         """Have a failed fit's shards freed, or give up a hold, without waiting."""
-        _release(self.link, self.id, 0.0, hold)
+        _release(self.client, self.id, 0.0, hold)
 
 
 @dataclass(frozen=True)
 class BorrowedShards:
-    """Pickles as a reference to the rows, and does not keep them alive."""
+    """Pickles as a reference to the rows."""
 
     rows: RemoteRows
     spec: Spec
     scheduler: str
+    #: False for an attached index, which closing only detaches from.
+    closes: bool
 
     def _handle(self, deadline: Deadline) -> RemoteShards:
         try:
@@ -136,9 +149,14 @@ class BorrowedShards:
         return self._handle(Deadline(None)).status()
 
     def close(self) -> None:
-        """Only the owner frees the rows."""
+        if self.closes:
+            with suppress(ClusterError):
+                self._handle(Deadline(None)).close()
 
-    def borrowed(self) -> BorrowedShards:
+    def would_block(self) -> bool:
+        return dask_api.on_loop_of_cluster(self.scheduler)
+
+    def lend(self) -> BorrowedShards:
         return self
 
 
@@ -154,7 +172,6 @@ def no_workers(limits: Limits) -> str:
     )
 
 
-def _release(link: Link, index: str, grace: float, hold: str | None = None) -> None:
+def _release(client: Client, index: str, grace: float, hold: str | None = None) -> None:
     with suppress(Exception):  # The client can close at any moment, and that frees the index too.
-        if link.open:
-            dask_api.send_on_stream(link.node, catalog.RELEASE, index=index, grace=grace, hold=hold)
+        dask_api.send_on_stream(client, catalog.RELEASE, index=index, grace=grace, hold=hold)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import os
 import time
 import weakref
 from collections.abc import Coroutine
@@ -46,7 +45,7 @@ def current_limits() -> Limits:
 class Link:
     def __init__(self, node: Any, limits: Limits | None = None) -> None:
         """A task passes the `limits` that came with it. Otherwise each call reads the settings."""
-        self.node, self._fixed, self._pid = node, limits, os.getpid()
+        self.node, self._fixed = node, limits
         self.limits = limits or current_limits()
         self._check_running()
         self.scheduler = dask_api.scheduler_address(node)
@@ -73,10 +72,10 @@ class Link:
 
     @property
     def open(self) -> bool:
-        return os.getpid() == self._pid and dask_api.is_running(self.node)
+        return dask_api.is_running(self.node)
 
     def _check_running(self) -> None:
-        if os.getpid() != self._pid:
+        if self.node in dask_api.inherited:
             raise ClusterError(
                 "A Dask client does not work in a forked process. Start the process with "
                 '"spawn", and attach to the index there.'

@@ -41,7 +41,8 @@ class SupervisedBase(MultiOutputMixin, NeighborsBase):
         lazy = {n: delayed_partitions(v, n) for n, v in given.items() if is_lazy(v)}
         with Progress(self.timeout, "mgknn score") as progress:
             parts = [part for each in lazy.values() for part in each]
-            done = iter(self.index_._compute(parts, progress) if parts else ())
+            sources = [given[name] for name in lazy]
+            done = iter(self.index_._compute(parts, sources, progress) if parts else ())
         for name, each in lazy.items():
             given[name] = _joined([next(done) for _ in each], name)
         predicted, y = to_host(given["X"]), as_targets(given["y"])

@@ -11,6 +11,7 @@ import dask
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, Task, TaskRef
+from distributed import futures_of
 
 from mgknn.inputs import tables
 from mgknn.inputs.matrices import check_has_rows, check_shape, stored_type
@@ -31,6 +32,12 @@ def header(data: Any) -> Any:
 
 def _is_frame(collection: Any) -> bool:
     return hasattr(type(collection), "to_dask_array")
+
+
+def needs_cluster(collection: Any) -> bool:
+    """Whether it was persisted on a cluster, or has a shuffle that runs only on one."""
+    names = (key for key in collection.__dask_graph__() if isinstance(key, str))
+    return bool(futures_of(collection)) or any(n.startswith("shuffle-barrier-") for n in names)
 
 
 def _shuffles(collection: Any) -> set[str]:

@@ -11,7 +11,6 @@ import functools
 import inspect
 from typing import Any
 
-from mgknn.cluster import dask_api
 from mgknn.cluster.subscription import Edition, Subscription
 from mgknn.deadline import Deadline
 from mgknn.estimators.kept import PLACE
@@ -84,7 +83,7 @@ class _Following:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle or a copy is of the present edition, and follows nothing."""
-        on_loop = dask_api.on_dasks_loop()
+        on_loop = self._edition.shards.would_block()
         present = self._over(self._edition, self._edition.shards) if on_loop else self._snapshot()
         return object.__new__, (self._kind,), present.__getstate__()
 

@@ -20,7 +20,7 @@ def absolute(path: object) -> str:
     if "://" not in text:
         # After a link, .. means the parent of its target.
         head, up, tail = os.path.expanduser(text).rpartition("/../")
-        return os.path.abspath(f"{os.path.realpath(head + up)}/{tail}" if up else tail)
+        return os.path.abspath(f"{os.path.realpath(head + up).rstrip('/')}/{tail}" if up else tail)
     files, inner = locate(text)
     return inner if isinstance(files, LocalFileSystem) else text.rstrip("/")
 

@@ -1,10 +1,14 @@
 """An index among Dask's other features, each of which could leave a call waiting for ever."""
 
+import gc
 import multiprocessing
 import pickle
+from functools import partial
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
+import numpy as np
 import pytest
 from distributed import get_client
 from distributed.core import Status
@@ -12,7 +16,7 @@ from distributed.core import Status
 import mgknn
 from tests.faults.problem import Problem
 from tests.oracle import assert_identical
-from tests.support import indexes_on_workers, plain_cluster, wait_until
+from tests.support import id_of, indexes_on_workers, plain_cluster, wait_until
 
 
 @pytest.fixture
@@ -46,11 +50,23 @@ def test_a_scattered_model_refers_to_the_same_rows(one_thread, problem, attached
     borrowed = scattered.result()
     kept = pickle.dumps(borrowed)
     borrowed.close()
-    problem.check(model)
     if attached:
+        problem.check(model)
         mgknn.unpublish("scattered", client=one_thread)
-    problem.close()
+        problem.close()
+    wait_until(lambda: not indexes_on_workers(one_thread))
     problem.check(pickle.loads(kept))
+
+
+def test_a_scattered_index_outlives_its_first_handle(one_thread, problem):
+    def build():
+        return mgknn.Index.build(problem.X, client=one_thread, device="cpu")
+
+    scattered, later = one_thread.scatter(build(), hash=False), id_of(build())
+    gc.collect()
+    wait_until(lambda: later not in indexes_on_workers(one_thread))
+    with scattered.result() as index:
+        assert_identical(index.search(problem.Q, 5), problem.neighbors)
 
 
 def test_a_call_on_dasks_own_loop_is_refused(one_thread, problem):
@@ -108,17 +124,19 @@ def test_a_lazy_result_on_another_cluster(one_thread, problem):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_process_is_refused(one_thread, problem):
     def child():
-        try:
-            model.predict(problem.Q)
-        except mgknn.ClusterError as error:
-            theirs.send(str(error))
+        for call in model.predict, partial(mgknn.Index.build, client=one_thread):
+            try:
+                call(problem.Q)
+            except mgknn.ClusterError as error:
+                theirs.send(str(error))
 
     model, (ours, theirs) = problem.fit(one_thread), multiprocessing.Pipe()
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     try:
-        assert ours.poll(60)
-        assert "forked process" in ours.recv()
+        for _ in range(2):
+            assert ours.poll(60)
+            assert "forked process" in ours.recv()
     finally:
         process.kill()
         process.join()
@@ -139,5 +157,10 @@ def test_an_index_in_this_process_takes_persisted_inputs(one_thread, problem):
     X, y = one_thread.persist([da.from_array(problem.X, (100, -1)), da.from_array(problem.y, 70)])
     with one_thread.as_current():
         model = mgknn.KNeighborsRegressor(1, device="cpu").fit(problem.X, y)
-        assert model.score(X, y) == 1
+        assert model.score(X, y) == model.score(X, problem.y) == 1
+        frame = dd.from_array(np.column_stack([problem.X, problem.y]), chunksize=100)
+        frame = frame.rename(columns=str)
+        for source in one_thread.persist(frame), frame.shuffle("0", shuffle_method="p2p"):
+            with pytest.warns(UserWarning, match="fitted without feature names"):
+                assert model.score(source.iloc[:, :-1], source.iloc[:, -1]) == 1
     assert list(model.index_.status()["workers"]) == ["this process"]
