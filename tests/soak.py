@@ -143,6 +143,13 @@ class Soak:
         return problems + [f"process {pid} was not replaced" for pid in self.struck if alive(pid)]
 
 
+def empty_old_spans(dask_scheduler):
+    """Dask keeps a summary of every graph for good, and has no setting against that."""
+    for span in [*dask_scheduler.extensions["spans"].spans.values()][:-20]:
+        span.groups.clear()
+        span._cumulative_worker_metrics.clear()
+
+
 def disk_usage(folder):
     total = 0
     for root, _, names in os.walk(folder):
@@ -161,8 +168,6 @@ def soaking(device, n_workers, settings):
         settings = {**settings, "mgknn.kill-limit": 10_000, "temporary-directory": folder}
         stack.enter_context(dask.config.set(settings))
         client = stack.enter_context(plain_cluster(n_workers))
-        # Dask keeps a span for every graph, for good, and has no setting against that.
-        client.cluster.scheduler.extensions["spans"].observe_tasks = lambda *_, **__: {}
         users = []
         for seed, kind in enumerate(["query", "query", "lazy", "fit"]):
             own = stack.enter_context(another_client(client))
@@ -207,6 +212,7 @@ def random_faults(options):
             while soak.tally.total() < target:
                 # The next fault need not wait for the last one's victim to be back.
                 soak.strike(*rng.choice(choices), rng, healthy=4)
+                soak.client.run_on_scheduler(empty_old_spans)
             usages.append(soak.usage())
         problems = soak.report()
         for name, early in usages[0].items():
