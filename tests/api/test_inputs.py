@@ -9,7 +9,6 @@ import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -52,9 +51,6 @@ IN_MEMORY = {
     "decimals": FRAME.map(decimal.Decimal),
     "table": pa.table(dict(FRAME.items())),
     "table with row labels": pa.Table.from_pandas(FRAME),
-    "polars": pl.from_arrow(pa.Table.from_pandas(FRAME)),
-    "polars lists": pl.DataFrame({"e": X.tolist()}),
-    "polars arrays": pl.Series(X),
     "values of a column of lists": pd.DataFrame({"e": X.tolist()}).to_numpy(),
     "values of Arrow-backed lists": pd.array(FIXED, pd.ArrowDtype(FIXED.type)),
     "batch": pa.record_batch(dict(FRAME.items())),
@@ -106,13 +102,27 @@ WORDS = np.array(list("xyz"), object)[y]
         (pd.DataFrame({"a": y, "b": -y}, dtype="Int64"), np.column_stack([y, -y])),
         (y.astype(">i8"), y),
         (y.tolist(), y),
-        (pl.Series(WORDS.tolist(), dtype=pl.Categorical), WORDS),
     ],
 )
 def test_labels(given, clean):
     model = mgknn.KNeighborsClassifier(1, device="cpu").fit(X, given)
     np.testing.assert_array_equal(model.predict(X), clean, strict=True)
     assert model.score(X, given) == 1
+
+
+def test_polars():
+    import polars as pl  # Here, so that the GPU tests in this file can run without it.
+
+    labels = pl.Series(WORDS.tolist(), dtype=pl.Categorical)
+    frame = pl.from_arrow(pa.Table.from_pandas(FRAME))
+    for data in frame, pl.DataFrame({"e": X.tolist()}), pl.Series(X):
+        model = mgknn.KNeighborsClassifier(1, device="cpu").fit(data, labels)
+        assert_identical(model.kneighbors(data, 4), expected(Place("cpu")))
+        assert len(getattr(model, "feature_names_in_", "abc")) == model.n_features_in_ == 3
+        np.testing.assert_array_equal(model.predict(data), WORDS, strict=True)
+        assert model.score(data, labels) == 1
+    with pytest.raises(ValueError, match="'b', must be numeric, but row 0 holds the text"):
+        model.fit(frame.with_columns(pl.col("b").cast(str)), labels)
 
 
 def partitioned(frame, sizes):
