@@ -27,6 +27,7 @@ from mgknn.cluster.store import Loaded, Store
 from mgknn.exchange import buffers
 from mgknn.exchange.buffers import Parcel
 from mgknn.search.devices import Device
+from mgknn.search.goals import search_all
 from mgknn.search.pace import Pace
 
 #: Queries that are worth a CPU thread of their own.
@@ -174,9 +175,7 @@ def _arrays(found: Any) -> list[Array]:
 def _search_shards(
     query: Query, shards: Sequence[int], loaded: Sequence[Loaded], host: bool, pace: Pace
 ) -> Any:
-    queries, goal = loaded[0].device.put(query.queries), query.goal
-    best: list[Any] = []
-    for shard, each in zip(shards, loaded, strict=True):
-        found = goal.search(each.searcher, queries, pace).shifted(query.spec.span(shard)[0])
-        best = [goal.merge([*best, found])]
-    return best[0].map(to_host) if host else best[0]
+    starts = [query.spec.span(shard)[0] for shard in shards]
+    searchers = {start: each.searcher for start, each in zip(starts, loaded, strict=True)}
+    found = search_all(query.goal, searchers, loaded[0].device.put(query.queries), pace)
+    return found.map(to_host) if host else found

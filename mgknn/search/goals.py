@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self, TypeVar
 
@@ -92,3 +92,11 @@ class Within:
         if all(part.whole for part in parts) and sum(len(p.keys) for p in parts) <= self.most:
             return how([part.map(to_host) for part in parts])
         return Hits.too_many()
+
+
+def search_all(goal: Goal[F], searchers: Mapping[int, Searcher], queries: Array, pace: Pace) -> F:
+    """Over several blocks on one device, given by the positions of their first rows."""
+    best: list[F] = []
+    for start, searcher in searchers.items():
+        best = [goal.merge([*best, goal.search(searcher, queries, pace).shifted(start)])]
+    return best[0]
