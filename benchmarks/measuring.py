@@ -40,20 +40,39 @@ def gaussian(n_rows, width, n_queries=QUERIES):
     return [rng.standard_normal((n, width), np.float32) for n in (n_rows, n_queries)]
 
 
+def gaussian_bytes(n_rows, width, seed=0):
+    rng, rows = cp.random.default_rng(seed), cp.empty((n_rows, width), np.uint8)
+    for start in range(0, n_rows, 2**22):
+        part = rows[start : start + 2**22]
+        part[:] = (128 + 32 * rng.standard_normal(part.shape, np.float32)).clip(0, 255)
+    return rows
+
+
 def truth(X, Q, k, metric="euclidean"):
     """The k nearest rows of a sample of the queries, by float64 direct differences."""
     columns = cp.ascontiguousarray(Q[:SAMPLE].T, np.float32)
-    n_queries, keys, found = columns.shape[1], [], []
+    n_queries = columns.shape[1]
+    keys, found = np.empty((n_queries, 0)), np.empty((n_queries, 0), np.int64)
     for start in range(0, len(X), 2**16):
         rows = X[start : start + 2**16].astype(np.float32, copy=False)
         table = cp.empty((n_queries, len(rows)))
         sizes = X.shape[1], len(rows), _KEYS.index(metric)
         _reference((len(rows),), (n_queries,), (rows, columns, *sizes, table))
+        # Only the queries that have a better row here need sorting.
+        which = np.arange(n_queries)
+        if start:
+            which = np.flatnonzero(table.min(axis=1).get() < keys[:, -1])
+        if not len(which):
+            continue
+        table = table[cp.asarray(which)]
         best = cp.argsort(table, axis=1)[:, :k]
-        keys.append(cp.take_along_axis(table, best, axis=1).get())
-        found.append(best.get() + start)
-    keys, found = np.hstack(keys), np.hstack(found)
-    return np.take_along_axis(found, np.lexsort((found, keys), axis=1)[:, :k], axis=1)
+        more_keys, more = np.full((n_queries, k), np.inf), np.zeros((n_queries, k), np.int64)
+        more_keys[which] = cp.take_along_axis(table, best, axis=1).get()
+        more[which] = best.get() + start
+        keys, found = np.hstack([keys, more_keys]), np.hstack([found, more])
+        order = np.lexsort((found, keys), axis=1)[:, :k]
+        keys, found = (np.take_along_axis(array, order, axis=1) for array in (keys, found))
+    return found
 
 
 def exact_share(found, expected):

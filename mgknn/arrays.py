@@ -44,3 +44,9 @@ def like(array: Array, model: Array) -> Array:
     """`array`, moved to where `model` is."""
     with beside(model):
         return to_gpu(array) if on_gpu(model) else to_host(array)
+
+
+def all_finite(array: Array) -> bool:
+    # A few values come to the host sooner than two kernels are launched.
+    array = to_host(array) if array.size <= 2**13 else array
+    return bool(namespace(array).isfinite(array).all())

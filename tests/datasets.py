@@ -62,6 +62,10 @@ def small_integers(rng, n, width):
     return rng.integers(-1, 2, size=(n, width)).astype(np.int8)
 
 
+def pixels(rng, n, width):
+    return rng.integers(0, 256, size=(n, width)).astype(np.uint8)
+
+
 def same_sign_rounding(rng, n, width):
     """Values just short of halfway between two fp16 numbers, so that rounding errors add up."""
     steps = rng.integers(0, 4, size=(n, width)) + rng.choice([0.499, 0.501], size=(n, 1))
@@ -81,6 +85,7 @@ HARD = [
     far_blobs,
     trend,
     small_integers,
+    pixels,
     same_sign_rounding,
 ]
 

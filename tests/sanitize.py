@@ -8,16 +8,17 @@ import numpy as np
 
 import mgknn
 from mgknn.exchange.binding import Binding
-from mgknn.search.gpu import compiler, launch, schedule, screens
+from mgknn.search.gpu import compiler, launch, schedule, streaming, tensor
 from mgknn.search.merge import merge
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.pace import Pace
-from tests.datasets import duplicates, gaussian, rows_and_queries, small_integers
+from tests.datasets import duplicates, gaussian, pixels, rows_and_queries, small_integers
 from tests.oracle import assert_exact, assert_within
 
 CASES = [  # metric, data, rows, width, k
     ("euclidean", gaussian, 2001, 100, 10),
     ("euclidean", duplicates, 2001, 33, 3),
+    ("euclidean", pixels, 900, 130, 3),
     ("cosine", gaussian, 700, 300, 70),
     ("cosine", small_integers, 700, 3, 2),
     ("inner_product", gaussian, 129, 2100, 129),
@@ -38,15 +39,16 @@ def main():
     # With no pool, every array has bounds of its own for the sanitizer to guard.
     cp.cuda.set_allocator(None)
     schedule.FIRST_ROWS, schedule.GROWTH, schedule.LEAST_CAPACITY = 1, 4, 256
+    schedule.FEW = 16
     for metric, maker, n_rows, width, k in CASES:
         X, Q = rows_and_queries(maker, 0, n_rows, width, 5)
         index = mgknn.Index.build(X, metric, p=3, device="gpu")
         assert_exact(X, Q, k, found := index.search(Q, k), metric)
         radii = found[0][:, -1]
         assert_within(X, Q, radii, index.radius_search(Q, radii), metric)
-    with patch.object(screens, "architecture", lambda: "sm_80"):
-        for width in (100, 200):
-            X, Q = rows_and_queries(gaussian, 0, 1500, width, 5)
+    with patch.object(tensor, "architecture", lambda: "sm_80"):
+        for maker, width in (gaussian, 100), (gaussian, 200), (pixels, 200):
+            X, Q = rows_and_queries(maker, 0, 1500, width, 5)
             assert_exact(X, Q, 3, mgknn.Index.build(X, device="gpu").search(Q, 3))
     sums = Binding.checksums(SimpleNamespace(xp=cp), cp.arange(15_003).astype(np.uint8), 3, Pace())
     assert len(set(sums)) == 3
@@ -55,6 +57,12 @@ def main():
     model = mgknn.NearestNeighbors(metric_params={"w": weights}, device="gpu").fit(X)
     assert_exact(X * weights**0.5, Q * weights**0.5, 5, model.kneighbors(Q))
     assert_within(X * weights**0.5, Q * weights**0.5, 25, model.radius_neighbors(Q, 25))
+    with (
+        patch("mgknn.search.gpu.resident.MAX_ROWS", 0),
+        patch.object(streaming, "_PIECE_BYTES", 2**14),
+    ):
+        model = mgknn.KNeighborsRegressor(1, device="gpu").fit(X, np.arange(len(X)))
+        assert (model.predict(X) == np.arange(len(X))).all()
     positions = np.tile(np.arange(12), (3, 1))
     parts = [Neighbors(p // 2 * 1.0, p, {}) for p in (positions[:, 1::2], positions[:, ::2])]
     assert (merge([p.map(cp.asarray) for p in parts], 9).positions.get() == np.arange(9)).all()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mgknn.arrays import Array, beside, namespace, to_host
+from mgknn.arrays import Array, all_finite, beside, namespace, to_host
 from mgknn.inputs import columns, tables
 from mgknn.inputs.tensors import from_tensor, is_tensor
 
@@ -49,12 +49,10 @@ def check_finite(values: Array, name: str, source: Any = None) -> None:
     """An error takes its column names from `source`, the table that the values came from."""
     if values.dtype.kind != "f":
         return
-    xp = namespace(values)
-    step = max(1, _CHECKED_AT_ONCE // max(1, values[:1].size))
+    step = max(1, _CHECKED_AT_ONCE * len(values) // max(1, values.size))
     for start in range(0, len(values), step):
-        finite = xp.isfinite(values[start : start + step])
-        if not finite.all():
-            row, *column = np.argwhere(~to_host(finite))[0]
+        if not all_finite(part := values[start : start + step]):
+            row, *column = np.argwhere(~np.isfinite(to_host(part)))[0]
             value = float(values[(start + row, *column)])
             what = "NaN" if np.isnan(value) else "infinity or a value too large for float64"
             where = f", column {_column_label(source, column[0], values)}" if column else ""

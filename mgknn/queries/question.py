@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mgknn.arrays import Array, beside, namespace, on_gpu, to_host
+from mgknn.arrays import Array, all_finite, beside, namespace, on_gpu, to_host
 from mgknn.progress import Progress
 from mgknn.queries.outputs import Output
 from mgknn.queries.radius import Radius
@@ -102,8 +102,8 @@ class Question:
             # Duplicates can push a row out of its own list; then the last entry goes instead.
             own = xp.arange(first, first + len(queries))[:, None]
             found = found.take(xp.arange(k) + (found.positions[:, :k] == own).cumsum(axis=1))
-        if not (finite := xp.isfinite(found.keys)).all():
-            raise _overflow(first + np.argwhere(~to_host(finite))[0, 0], name)
+        if not all_finite(found.keys):
+            raise _overflow(first + np.argwhere(~np.isfinite(to_host(found.keys)))[0, 0], name)
         return [self._finished(found, first, name)]
 
     def _finished(self, found: Any, first: int, name: str) -> Sequence[Any]:

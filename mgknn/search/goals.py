@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
@@ -96,7 +96,14 @@ class Within:
 
 def search_all(goal: Goal[F], searchers: Mapping[int, Searcher], queries: Array, pace: Pace) -> F:
     """Over several blocks on one device, given by the positions of their first rows."""
-    best: list[F] = []
+    best: list[Any] = []
+    done: list[int] = []
+    if isinstance(goal, Nearest) and any(s.rows_on_gpu is not None for s in searchers.values()):
+        from mgknn.search.gpu.searcher import search_resident
+
+        found, done = search_resident(searchers, queries, goal.k, pace)
+        best = [found] if done else []
     for start, searcher in searchers.items():
-        best = [goal.merge([*best, goal.search(searcher, queries, pace).shifted(start)])]
-    return best[0]
+        if start not in done:
+            best = [goal.merge([*best, goal.search(searcher, queries, pace).shifted(start)])]
+    return cast(F, best[0])

@@ -9,10 +9,21 @@ import pytest
 
 import mgknn
 from mgknn.search import devices
+from mgknn.search.block import Block
+from mgknn.search.goals import Nearest, search_all
 from mgknn.search.gpu import schedule
 from mgknn.search.metrics import Metric
 from mgknn.search.pace import Pace
-from tests.datasets import HARD, far_blobs, gaussian, half_identical, rows_and_queries
+from mgknn.search.searcher import open_searcher
+from tests.datasets import (
+    HARD,
+    far_blobs,
+    gaussian,
+    half_identical,
+    pixels,
+    rows_and_queries,
+    trend,
+)
 from tests.oracle import assert_exact, assert_identical
 
 pytestmark = pytest.mark.gpu
@@ -32,12 +43,12 @@ def tensor_cores(request, cp, monkeypatch):
     if capability < 80 or (request.param == "scan_wgmma" and capability != 90):
         pytest.skip("this GPU cannot run that kernel")
     if request.param == "scan_mma":
-        monkeypatch.setattr("mgknn.search.gpu.screens.architecture", lambda: "sm_80")
+        monkeypatch.setattr("mgknn.search.gpu.tensor.architecture", lambda: "sm_80")
 
 
 @pytest.fixture
 def other_gpu(monkeypatch):
-    monkeypatch.setattr("mgknn.search.gpu.screens.architecture", lambda: "sm_75")
+    monkeypatch.setattr("mgknn.search.gpu.tensor.architecture", lambda: "sm_75")
 
 
 def answered(index):
@@ -57,29 +68,49 @@ def test_without_tensor_cores(other_gpu, tiles, maker, metric):
 @pytest.mark.parametrize("width", [40, 784])
 @pytest.mark.parametrize("maker", HARD)
 def test_every_tensor_core_interval_holds_the_true_score(cp, tensor_cores, maker, width, metric):
-    from mgknn.search.gpu.lists import Lists
-    from mgknn.search.gpu.measures import measure
-    from mgknn.search.gpu.screens import TensorScreen, tensor_shape
+    _check_intervals(cp, *rows_and_queries(maker, 2, 1024, width), metric)
 
-    X, Q = rows_and_queries(maker, 2, 1024, width)
-    rows, pace = cp.asarray(X), Pace()
-    measures = measure(rows, Metric(metric), pace)
-    screen = TensorScreen(rows, measures, tensor_shape(Metric(metric), width), pace)
+
+@pytest.mark.parametrize("maker", HARD)
+def test_int8_intervals_hold_for_any_values(cp, tensor_cores, monkeypatch, maker):
+    monkeypatch.setattr("mgknn.search.gpu.tensor.fits_int8", lambda *_: True)
+    X, Q = rows_and_queries(maker, 2, 1024, 200)
+    _check_intervals(cp, X, Q * 1.1, "euclidean")
+
+
+def _check_intervals(cp, X, Q, metric):
+    """Returns the widest one, in the units of the data."""
+    from mgknn.search.gpu.lists import Lists
+    from mgknn.search.gpu.resident import Resident
+
+    pace = Pace()
+    screen = Resident(Block(cp.asarray(X)), Metric(metric), pace).screens[0]
     lists = Lists(len(Q), 256, 1024, 1, pace)
     screen.open(cp.asarray(Q, np.float64), lists, pace)((1, 3), cp.arange(8, dtype=np.int32))
     counts, slots, values, _ = lists.arguments
     opened = counts.get()[: len(Q)] == 1024
     assert opened.sum() > len(Q) / 2
-    y, z = measures.frame.rows(X)[0], measures.frame.queries(Q.astype(np.float64))
+    y, z = screen.frame.rows(X)[0], screen.frame.queries(Q.astype(np.float64))
     true = z[opened].astype(np.longdouble) @ y.T.astype(np.longdouble)
     true = np.take_along_axis(true, screen.order.get()[slots.get()[opened]], axis=1)
     lower, upper = values.get()[opened].view(np.float32).reshape(-1, 1024, 2).transpose(2, 0, 1)
     assert ((lower <= true) & (true <= upper)).all()
+    return float((upper - lower).max()) / screen.frame.scale**2
 
 
-@pytest.mark.parametrize("width", [9, 64, 100, 128, 129, 300])
-def test_every_shape_of_the_tensor_core_kernels(tensor_cores, tiles, width):
-    X, Q = rows_and_queries(gaussian, 7, 5001, width, 260)
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_8_bit_data_loses_nothing_to_rounding(cp, tensor_cores, dtype):
+    X, Q = (array.view(dtype) for array in rows_and_queries(pixels, 2, 1024, 100))
+    assert _check_intervals(cp, X, Q, "euclidean") < 1
+
+
+@pytest.mark.parametrize(
+    ("maker", "width"),
+    [*((gaussian, w) for w in (9, 64, 100, 128, 129, 300)), *((pixels, w) for w in (9, 256, 600))],
+)
+@pytest.mark.parametrize("n_queries", [70, 260])
+def test_every_shape_of_the_tensor_core_kernels(tensor_cores, tiles, maker, width, n_queries):
+    X, Q = rows_and_queries(maker, 7, 5001, width, n_queries)
     index = mgknn.Index.build(X, device="gpu")
     assert_exact(X, Q, 5, index.search(Q, 5))
     assert answered(index) == {"tensor-core": len(Q)}
@@ -106,9 +137,51 @@ def test_each_query_goes_only_as_far_as_it_must(tensor_cores, monkeypatch):
     assert answered(index) == {"tensor-core": 2, "float32": 3, "float64": 1}
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_tiles_out_of_reach_are_skipped(cp, other_gpu, metric):
+    X, Q = rows_and_queries(trend, 1, 20_000, 3, 300)
+    index = mgknn.Index.build(X := X + np.float32([9000, 0, 0]), metric, device="gpu")
+    assert_exact(X, Q := Q + np.float32([9000, 0, 0]), 4, index.search(Q, 4), metric)
+    # A far row that turns into the query is found only if its tile is looked at.
+    rows = index._shards._searcher.rows_on_gpu
+    for far in range(1000, 9000, 1000):
+        rows[far] = cp.asarray(Q[0])
+    assert np.isin(index.search(Q[:1], 4)[1], range(1000, 9000, 1000)).sum() < 4
+
+
+@pytest.mark.parametrize("metric", [*PRODUCT_METRICS, "manhattan", "canberra"])
+@pytest.mark.parametrize("maker", HARD)
+def test_blocks_are_searched_as_one(cp, tiles, maker, metric):
+    X, Q = rows_and_queries(maker, 3, 2000, 24)
+    labels, pace = np.arange(2 * len(X), dtype=np.int16).reshape(-1, 2), Pace()
+    whole, device = Block(X, {"y": labels}), devices.select("gpu")
+    searchers = {
+        start: open_searcher(whole[start:stop], Metric(metric), device, pace, copy=False)
+        for start, stop in [(1300, 1303), (700, 1300), (0, 700), (1303, 2000)]
+    }
+    found = search_all(Nearest(9), searchers, Q, pace)
+    distances = -found.keys if metric == "inner_product" else found.keys
+    expected = mgknn.Index.build(X, metric, device="gpu").search(Q, 9)
+    assert_identical((distances, found.positions), expected)
+    np.testing.assert_array_equal(found.payload["y"], labels[found.positions])
+
+
+@pytest.mark.parametrize("k", [3, 400])
+@pytest.mark.parametrize("maker", HARD)
+def test_streaming_changes_nothing(monkeypatch, maker, k):
+    X, Q = rows_and_queries(maker, 5, 1500, 24)
+    model = mgknn.KNeighborsRegressor(k, device="gpu").fit(X, np.arange(len(X)))
+    expected = *model.kneighbors(Q), model.predict(Q)
+    monkeypatch.setattr("mgknn.search.gpu.resident.MAX_ROWS", 0)
+    monkeypatch.setattr("mgknn.search.gpu.streaming._PIECE_BYTES", 290 * X[0].nbytes)
+    monkeypatch.setattr("mgknn.search.gpu.streaming._STAGING_BYTES", 2000)
+    model.fit(X, np.arange(len(X)))
+    assert_identical((*model.kneighbors(Q), model.predict(Q)), expected)
+
+
 def test_many_launches_a_stage(monkeypatch):
-    for screen in ("TensorScreen", "DirectScreen"):
-        monkeypatch.setattr(f"mgknn.search.gpu.screens.{screen}.step_work", 2**22)
+    for screen in ("tensor.TensorScreen", "direct.DirectScreen"):
+        monkeypatch.setattr(f"mgknn.search.gpu.{screen}.step_work", 2**22)
     monkeypatch.setattr("mgknn.search.gpu.resident._SWEEP_WORK", 2**20)
     X, Q = rows_and_queries(far_blobs, 3, 30_000, 32)
     for metric in ("euclidean", "minkowski"):

@@ -38,15 +38,19 @@ def test_portable_kernels_compile(compiler, arch):
         for metric, dtype in itertools.islice(pairs, first, count, step):
             defines = compiler.row_defines(Metric(metric), np.dtype(dtype))
             defines |= {"WORK": "double" if dtype[1] > "2" else "float", "QUERY_BLOCK": 256}
+            defines |= {"INTEGERS": int(dtype[1] == "1"), "PRUNED": int(metric == "euclidean")}
             assert compiler.compile_kernel(name, arch, defines).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
-    ("arch", "width"),
-    [*itertools.product(["sm_90a"], [9, 128, 256, 768, 5000]), ("sm_80", 100), ("sm_120", 784)],
+    ("arch", "width", "integers"),
+    [
+        *(("sm_90a", width, width in (9, 256)) for width in (9, 128, 256, 768, 5000)),
+        *[("sm_80", 100, False), ("sm_80", 784, True), ("sm_120", 784, False)],
+    ],
 )
-def test_the_tensor_core_kernels_compile(compiler, arch, width):
-    shape = shape_for(arch, width)
+def test_the_tensor_core_kernels_compile(compiler, arch, width, integers):
+    shape = shape_for(arch, width, integers)
     assert compiler.compile_kernel(shape.kernel, arch, shape.defines).startswith(b"\x7fELF")
     assert shape.shared_bytes <= (227 if arch == "sm_90a" else 99) * 1024
 
@@ -84,8 +88,8 @@ def test_a_cache_that_cannot_be_written_to_is_no_obstacle(compiler, tmp_path, mo
 
 
 @pytest.mark.parametrize("n_rows", [1, 128, 129, 5000, 2**20 + 1])
-@pytest.mark.parametrize("k", [1, 1000])
-def test_the_stages_visit_every_tile_once(n_rows, k):
+@pytest.mark.parametrize(("k", "boost"), [(1, 1), (1000, 1), (10, 32)])
+def test_the_stages_visit_every_tile_once(n_rows, k, boost):
     order = schedule.visiting_order(schedule.tile_count(n_rows))
-    visited = np.concatenate([order[start:stop] for start, stop in schedule.stages(n_rows, k)])
+    visited = np.concatenate([order[slice(*stage)] for stage in schedule.stages(n_rows, k, boost)])
     assert sorted(visited) == list(range(-(-n_rows // 128)))

@@ -90,5 +90,9 @@ class Queue:
 
     def drain(self) -> None:
         cp.cuda.get_current_stream().synchronize()
+        self.drained()
+
+    def drained(self) -> None:
+        """For a caller who has just waited for the stream."""
         self._queued = 0.0
         self.pace.step()

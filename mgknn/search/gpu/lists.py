@@ -7,6 +7,7 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.search.gpu.launch import kernel
+from mgknn.search.gpu.schedule import FEW
 from mgknn.search.pace import Pace
 
 ENTRY_BYTES = 12
@@ -19,32 +20,23 @@ class Lists:
         self.n_queries, self.capacity, self.k, self._pace = n_queries, capacity, k, pace
         self.counts = cp.empty(padded, np.int32)
         self.thresholds = cp.empty(padded, np.float32)
-        self._rows = cp.empty((n_queries, capacity), np.int32)
-        self._values = cp.empty((n_queries, capacity), np.float64)
-        self.keys = cp.empty((n_queries, k), np.float64)
-        self.positions = cp.empty((n_queries, k), np.int64)
+        rows = cp.empty((n_queries, capacity), np.int32)
+        values = cp.empty((n_queries, capacity), np.float64)
+        #: What every kernel that works on lists takes.
+        self.arguments = self.counts, rows, values, capacity
 
-    @property
-    def arguments(self) -> tuple[Array, Array, Array, int]:
-        """What every kernel that works on lists takes."""
-        return self.counts, self._rows, self._values, self.capacity
-
-    def tighten(self, biases: Array | None, n_rows: int) -> None:
+    def tighten(self, biases: Array | None, n_rows: int, most: int) -> None:
+        """Drop the rows that k others beat. A list that keeps more than `most` is given up."""
+        threads = 1024 if self.n_queries <= FEW else 128
         kernel("tighten", pace=self._pace)(
-            self.n_queries, 128, self.k, biases, n_rows, self.thresholds, *self.arguments
+            self.n_queries, threads, self.k, most, biases, n_rows, self.thresholds, *self.arguments
         )
 
     def rank(self, length: int = 0) -> None:
-        """Sort the verified lists in place, and write the best k to `keys` and `positions`.
+        """Sort the verified lists in place, and cut them to k.
 
         `length` is about how long they are, if that is not about k.
         """
         length = length or self.k
         threads = 64 if length <= 64 else 256 if length <= 2048 else 1024
-        kernel("rank", pace=self._pace)(
-            self.n_queries, threads, self.k, *self.arguments, self.keys, self.positions
-        )
-
-    def given_up(self) -> Array:
-        """The queries, as host indices, whose lists overflowed. Waits for the stream."""
-        return np.flatnonzero(self.counts.get()[: self.n_queries] > self.capacity)
+        kernel("rank", pace=self._pace)(self.n_queries, threads, self.k, *self.arguments)

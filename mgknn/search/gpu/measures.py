@@ -30,11 +30,11 @@ class Measures:
     inverse_norms: Array | None
 
 
-def measure(rows: Array, metric: Metric, pace: Pace) -> Measures | None:
-    """None if the rows cannot be screened."""
+def measure(rows: Array, metric: Metric, pace: Pace, integers: bool) -> Measures | None:
+    """None if the rows cannot be screened. With `integers`, 8-bit rows should centre into int8."""
     n_rows, width = rows.shape
     with pace.slow_step():
-        centre = choose_centre(rows, metric)
+        centre = choose_centre(rows, metric, integers)
     on_device = cp.asarray(centre)
     norms, biases = cp.empty(n_rows, np.float64), cp.empty(n_rows, np.float64)
     inverses = cp.empty(n_rows, np.float64) if metric.name == "cosine" else None

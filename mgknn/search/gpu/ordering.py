@@ -1,6 +1,8 @@
-"""The order of the rows in the screening copy."""
+"""The order in which the screens take the rows."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import cupy as cp
 import numpy as np
@@ -9,16 +11,28 @@ from mgknn.arrays import Array
 from mgknn.search.gpu import schedule
 from mgknn.search.gpu.compiler import C_TYPES
 from mgknn.search.gpu.launch import kernel
+from mgknn.search.gpu.measures import Measures
 from mgknn.search.pace import Pace
 
 
-def sort_rows(rows: Array, keys: Array, pace: Pace) -> tuple[Array, int]:
-    """Each slot's row, by key, but with surplus copies last; and how many slots precede those."""
+@dataclass(frozen=True)
+class Ordering:
+    #: Each slot's row, and how many slots precede the surplus copies of rows.
+    rows: Array
+    distinct: int
+
+    def slots_for(self, k: int) -> int:
+        return self.distinct if k <= schedule.TWINS else len(self.rows)
+
+
+def sort_rows(rows: Array, measures: Measures, pace: Pace) -> Ordering:
+    """By distance from the centre, but with surplus copies last."""
+    keys = measures.biases if measures.frame.metric.name == "cosine" else measures.norms
     (n_rows, width), most = rows.shape, schedule.TWINS
     with pace.slow_step():
         order = cp.argsort(keys).astype(np.int32)
     if n_rows <= most:
-        return order, n_rows
+        return Ordering(order, n_rows)
     starts = cp.empty(n_rows, np.int32)
     kernel("twins", {"ROW": C_TYPES[rows.dtype.name]}, pace)(
         -(-n_rows // 256), 256, rows, n_rows, width, order, keys, starts
@@ -27,6 +41,7 @@ def sort_rows(rows: Array, keys: Array, pace: Pace) -> tuple[Array, int]:
         runs = cp.cumsum(starts, dtype=np.int32)
         surplus = runs[most:] == runs[:-most]
         if not (count := int(cp.count_nonzero(surplus))):
-            return order, n_rows
+            return Ordering(order, n_rows)
         rest = order[most:]
-        return cp.concatenate([order[:most], rest[~surplus], rest[surplus]]), n_rows - count
+        order = cp.concatenate([order[:most], rest[~surplus], rest[surplus]])
+        return Ordering(order, n_rows - count)

@@ -11,13 +11,11 @@ import numpy as np
 
 from mgknn.arrays import Array, beside, to_gpu
 from mgknn.search import overflows
-from mgknn.search.frame import threshold_margin
 from mgknn.search.gpu import schedule
 from mgknn.search.gpu.launch import Queue, kernel
 from mgknn.search.gpu.lists import ENTRY_BYTES, Lists
-from mgknn.search.gpu.measures import TEAM
 from mgknn.search.gpu.resident import Resident, widened
-from mgknn.search.gpu.screens import Screen
+from mgknn.search.gpu.screens import Screen, aim
 from mgknn.search.hits import Hits, TooMany, unite
 from mgknn.search.pace import Pace
 
@@ -26,7 +24,7 @@ _LONGER = 16
 
 
 class RadiusSearch:
-    """One search. A query's list is short at first; if it overflows, the finest screen fills a
+    """One search. A query's list is short at first; if it overflows, a float32 screen fills a
     list as long as the first count asked for; if that overflows too, every row is verified."""
 
     def __init__(
@@ -42,7 +40,7 @@ class RadiusSearch:
         screens, left = self._rows.screens, np.arange(len(self._queries))
         capacity = schedule.capacity(self._n_rows, 1)
         longest = min(_LONGER * capacity, schedule.tile_count(self._n_rows) * schedule.TILE)
-        for screen in screens[:1] + screens[-1:]:
+        for screen in screens[:1] + [screen for screen in screens if not screen.coarse][:1]:
             batches = self._batches(left, capacity)
             counts = np.concatenate([self._screen(screen, which, capacity) for which in batches])
             if done := int((counts <= capacity).sum()):
@@ -70,16 +68,12 @@ class RadiusSearch:
 
     def _screen(self, screen: Screen, which: Array, capacity: int) -> Array:
         """Answer the queries whose lists do not overflow. Returns how long each list got."""
-        rows, pace, n, frame = self._rows, self._pace, len(which), screen.frame
+        rows, pace, n = self._rows, self._pace, len(which)
         queries, bounds = self._load(which)
         lists = Lists(n, -(-n // screen.query_block) * screen.query_block, capacity, 0, pace)
         with pace.span("screen", gpu=True):
             scan = screen.open(queries, lists, pace)
-            kernel("aim", {"METRIC": rows.defines["METRIC"]}, pace)(
-                -(-n * TEAM // 256), 256, queries, n, self._width, screen.centre, frame.scale,
-                bounds, threshold_margin(self._width), int(screen.scores_distances),
-                lists.counts, lists.thresholds,
-            )  # fmt: skip
+            aim(screen, queries, bounds[:, None], lists, pace)
             rows.scan(screen, scan, lists, rows.tiles[self._n_rows], self._queue)
         with pace.span("verify", gpu=True):
             hits = cp.zeros(n, np.int32)

@@ -17,6 +17,8 @@ GROWTH = 8
 FIRST_ROWS = 512
 #: The fewest entries in a candidate list.
 LEAST_CAPACITY = 4096
+#: A batch of fewer queries than this spends its time on launches, so it takes fewer, longer stages.
+FEW = 256
 #: Identical rows tie, and the earliest win. So for k up to this, later copies need no screening.
 TWINS = 256
 
@@ -33,9 +35,20 @@ def visiting_order(n_tiles: int) -> Array:
     return order[order < n_tiles]
 
 
-def capacity(n_rows: int, k: int) -> int:
-    """Room for a stage, which adds about ``GROWTH * k`` rows, several times over."""
-    return min(tile_count(n_rows) * TILE, max(LEAST_CAPACITY, 4 * GROWTH * k))
+def boost(n_queries: int, k: int, batch_size: int) -> int:
+    """How many times faster the stages may grow, in the room of a whole batch's lists."""
+    return max(1, min(min(FEW, batch_size) // n_queries, 512 // k, 32))
+
+
+def capacity(n_rows: int, k: int, boost: int = 1) -> int:
+    """Room for a stage, which adds about ``boost * GROWTH * k`` rows, several times over."""
+    return min(tile_count(n_rows) * TILE, boost * max(LEAST_CAPACITY, 4 * GROWTH * k))
+
+
+def most_survivors(k: int, share: float) -> int:
+    """With more than this after a `share` of the rows, a query is better off on the next screen."""
+    most = max(LEAST_CAPACITY, 4 * GROWTH * k)
+    return min(most, max(8 * k + 2 * TILE, int(8 * share * most)))
 
 
 def batch_size(list_bytes: int, width: int, scratch: int) -> int:
@@ -44,13 +57,13 @@ def batch_size(list_bytes: int, width: int, scratch: int) -> int:
     return size - size % 256 if size > 256 else size
 
 
-def stages(n_rows: int, k: int) -> Iterator[tuple[int, int]]:
+def stages(n_rows: int, k: int, boost: int) -> Iterator[tuple[int, int]]:
     """Ranges of the visiting order. Thresholds are tightened after each."""
     n_tiles = tile_count(n_rows)
-    start, stop = 0, tile_count(max(FIRST_ROWS, 2 * k))
+    start, stop = 0, tile_count(max(FIRST_ROWS * min(boost, 8), 2 * k))
     while start < n_tiles:
         yield start, min(stop, n_tiles)
-        start, stop = stop, stop * GROWTH
+        start, stop = stop, stop * GROWTH * boost
 
 
 @functools.lru_cache(maxsize=1024)

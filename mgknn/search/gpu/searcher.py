@@ -5,38 +5,34 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TypeAlias
 
 import cupy as cp
 
 from mgknn import settings
-from mgknn.arrays import Array, beside, on_gpu, to_host
+from mgknn.arrays import Array, beside, on_gpu, to_gpu, to_host
 from mgknn.search import devices
 from mgknn.search.block import Block
 from mgknn.search.goals import F
 from mgknn.search.gpu import resident
+from mgknn.search.gpu.nearest import NearestSearch, Part
 from mgknn.search.gpu.radius import RadiusSearch
 from mgknn.search.gpu.resident import Resident
+from mgknn.search.gpu.streaming import stream
 from mgknn.search.hits import Hits, TooMany, unite
 from mgknn.search.merge import merge
 from mgknn.search.metrics import Metric
 from mgknn.search.neighbors import Neighbors, concatenate
 from mgknn.search.pace import Pace
+from mgknn.search.searcher import Searcher
 
 logger = logging.getLogger(__name__)
 
-#: With less scratch than this, the rows make way; with fewer bytes of rows, the search fails.
+#: With less scratch than this, the rows make way.
 _LEAST_BYTES = 2**20
-#: Bytes of rows that are streamed at a time, at most.
-_PIECE_BYTES = 2**28
 #: Seconds before rows that had to leave the GPU are tried there again.
 _RETURN_AFTER = 60.0
-
-#: Searches some rows, or gives None for want of memory; joins the results of disjoint rows.
-Attempt: TypeAlias = Callable[[Resident], F | None]
-Combine: TypeAlias = Callable[[list[F]], F]
 
 
 class GpuSearcher:
@@ -69,22 +65,43 @@ class GpuSearcher:
     def _try_resident(self, block: Block, pace: Pace) -> Resident | None:
         try:
             if len(block) <= resident.MAX_ROWS:
-                return self._upload(block, pace)
+                rows = block.map(lambda array: _copy_to_gpu(array, pace))
+                return Resident(rows, self._metric, pace)
         except MemoryError:
             logger.info("%d rows do not fit on the GPU; streaming them from the host.", len(block))
         self._evicted_at = time.monotonic()
         return None
 
-    def _upload(self, block: Block, pace: Pace) -> Resident:
-        return Resident(block.map(lambda array: _copy_to_gpu(array, pace)), self._metric, pace)
-
     def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
-        return self._run(
-            lambda rows: self._in_batches(rows, queries, k, pace),
-            lambda parts: merge(parts, k),
-            queries,
-            pace,
-        )
+        with cp.cuda.Device(self._device):
+            found = self._in_place(lambda rows: self._nearest(rows, queries, k, pace, None), pace)
+            if found is not None:
+                return found
+            # The rows pass once for each batch, which stays on the GPU with its best so far.
+            size = max(1, settings.size("scratch") // 4 // (queries[0].nbytes + 64 * k))
+            batches = (queries[start : start + size] for start in range(0, len(queries), size))
+            parts = [self._stream_batch(batch, k, pace).like(queries) for batch in batches]
+        with beside(queries):
+            return concatenate(parts)
+
+    def _nearest(
+        self, rows: Resident, queries: Array, k: int, pace: Pace, best: Neighbors | None
+    ) -> Neighbors | None:
+        """The rows that could better `best`, and perhaps blanks that could not."""
+        bounds = best.keys[:, -1] if best is not None and best.keys.shape[1] == k else None
+        return _in_batches([Part(rows, 0, self.answered)], queries, k, pace, bounds)
+
+    def _stream_batch(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+        def run(batch: Array) -> Neighbors:
+            return self._streamed(
+                lambda rows, best: self._nearest(rows, batch, k, pace, best),
+                lambda parts: merge(parts, k),
+                pace,
+            )
+
+        with suppress(MemoryError):
+            return run(to_gpu(queries))
+        return run(to_host(queries))
 
     def within(self, queries: Array, bounds: Array, most: int, pace: Pace) -> Hits:
         def attempt(rows: Resident) -> Hits | None:
@@ -101,54 +118,73 @@ class GpuSearcher:
                 raise TooMany
             return unite(parts)
 
-        return self._run(attempt, combine, queries, pace)
-
-    def _run(self, attempt: Attempt[F], combine: Combine[F], queries: Array, pace: Pace) -> F:
         with cp.cuda.Device(self._device):
-            if self._resident is None and time.monotonic() > self._evicted_at + _RETURN_AFTER:
-                self._resident = self._try_resident(self.block, pace)
-            if (kept := self._resident) is not None:
-                if (found := attempt(kept)) is not None:
-                    return found
-                logger.info("No GPU memory is left to search in; streaming the rows from the host.")
-                self._host = self.block.map(to_host)
-                self._resident, self._evicted_at = None, time.monotonic()
-                del kept
-            return self._streamed(attempt, combine, pace).like(queries)
+            if (found := self._in_place(attempt, pace)) is not None:
+                return found
+            return self._streamed(lambda rows, _: attempt(rows), combine, pace).like(queries)
 
-    def _in_batches(self, rows: Resident, queries: Array, k: int, pace: Pace) -> Neighbors | None:
-        """None if even the smallest batch runs out of memory."""
-        scratch, parts, start = settings.size("scratch"), [], 0
-        while start < len(queries):
-            batch = queries[start : start + rows.batch_size(k, scratch)]
-            with suppress(MemoryError):
-                parts.append(rows.search(batch, k, pace, self.answered).like(queries))
-                start += len(batch)
-                pace.progress(start, len(queries))
-                continue
-            if not (scratch := _less(scratch)):
+    def _in_place(self, attempt: Callable[[Resident], F | None], pace: Pace) -> F | None:
+        """None if the rows have to be streamed. So does `attempt` say that it has no memory."""
+        if self._resident is None and time.monotonic() > self._evicted_at + _RETURN_AFTER:
+            self._resident = self._try_resident(self.block, pace)
+        if (kept := self._resident) is None:
+            return None
+        if (found := attempt(kept)) is None:
+            logger.info("No GPU memory is left to search in; streaming the rows from the host.")
+            self._host = self.block.map(to_host)
+            self._resident, self._evicted_at = None, time.monotonic()
+        return found
+
+    def _streamed(
+        self,
+        attempt: Callable[[Resident, F | None], F | None],
+        combine: Callable[[list[F]], F],
+        pace: Pace,
+    ) -> F:
+        def advance(piece: Block, start: int, best: F | None) -> F | None:
+            if (found := attempt(Resident(piece, self._metric, pace), best)) is None:
                 return None
-        with beside(queries):
-            return concatenate(parts)
+            return combine([found] if best is None else [best, found.shifted(start)])
 
-    def _streamed(self, attempt: Attempt[F], combine: Combine[F], pace: Pace) -> F:
-        block, piece_bytes, start = self.block, _PIECE_BYTES, 0
-        best: list[F] = []
-        while start < len(block):
-            piece = block[start : start + max(1, piece_bytes // block.rows[0].nbytes)]
-            try:
-                found = attempt(self._upload(piece, pace))
-            except MemoryError:
-                found = None
-            if found is not None:
-                best = [combine([*best, found.shifted(start)])]
-                start += len(piece)
-            elif piece.rows.nbytes > _LEAST_BYTES and len(piece) > 1:
-                piece_bytes = piece.rows.nbytes // 2
-                devices.release_memory()
-            else:
-                raise MemoryError("The GPU has no memory left for even a small piece of the rows.")
-        return best[0]
+        # Another thread may be bringing the rows back, but then the host keeps its copy.
+        assert self._host is not None
+        if (found := stream(self._host, advance, pace)) is None:
+            raise MemoryError("The GPU has no memory left for even a small piece of the rows.")
+        return found
+
+
+def search_resident(
+    searchers: Mapping[int, Searcher], queries: Array, k: int, pace: Pace
+) -> tuple[Neighbors | None, list[int]]:
+    """One search of the blocks that are on the current GPU, given by their first positions; and
+    which of them it covers. If memory is short it covers none, and each can see to its own."""
+    parts = [
+        Part(rows, start, searcher.answered)
+        for start, searcher in searchers.items()
+        if isinstance(searcher, GpuSearcher) and (rows := searcher._resident) is not None
+    ]
+    found = _in_batches(parts, queries, k, pace, None) if parts else None
+    return found, [] if found is None else [part.start for part in parts]
+
+
+def _in_batches(
+    parts: Sequence[Part], queries: Array, k: int, pace: Pace, bounds: Array | None
+) -> Neighbors | None:
+    """None if even the smallest batch runs out of memory."""
+    scratch, found, start = settings.size("scratch"), [], 0
+    while start < len(queries):
+        search = NearestSearch(parts, k, scratch, pace)
+        batch = slice(start, start + search.batch_size)
+        with suppress(MemoryError):
+            limits = None if bounds is None else bounds[batch]
+            found.append(search.run(queries[batch], limits).like(queries))
+            start += len(found[-1])
+            pace.progress(start, len(queries))
+            continue
+        if not (scratch := _less(scratch)):
+            return None
+    with beside(queries):
+        return concatenate(found)
 
 
 def _less(scratch: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 QUERY_BLOCK = 256
 _ROW_CHUNK_BYTES = 128 * 128
@@ -13,7 +14,9 @@ _QUERY_CHUNK_BYTES = QUERY_BLOCK * 128
 class Shape:
     kernel: str
     threads: int
-    width: int
+    #: Whether the values are int8, rather than fp16, and the bytes of one row of them.
+    integers: bool
+    row_bytes: int
     stages: int
     #: Whether a block keeps its queries, rather than fetching them with every tile.
     resident: bool
@@ -21,26 +24,28 @@ class Shape:
 
     @property
     def chunks(self) -> int:
-        return -(-self.width // 64)
+        return -(-self.row_bytes // 128)
 
-    @property
+    @cached_property
     def defines(self) -> dict[str, int]:
         ring = {"STAGES": self.stages, "RESIDENT": int(self.resident)}
-        return {"QUERY_BLOCK": QUERY_BLOCK, "STEPS": -(-self.width // 16), **ring}
+        row = {"INTEGERS": int(self.integers), "STEPS": -(-self.row_bytes // 32)}
+        return {"QUERY_BLOCK": QUERY_BLOCK, **row, **ring}
 
 
-def shape_for(architecture: str, width: int) -> Shape | None:
+def shape_for(architecture: str, width: int, integers: bool) -> Shape | None:
     """None if the GPU is older than sm_80."""
-    chunks = -(-width // 64)
+    row = integers, width if integers else 2 * width
+    chunks = -(-row[1] // 128)
     if architecture == "sm_90a":
         resident = chunks <= 4
         stages = (8 if chunks <= 2 else 6) if resident else 4
         queries = (chunks if resident else stages) * _QUERY_CHUNK_BYTES
         # 2 KiB more hold the barriers and let the operands start on a 1 KiB boundary.
         shared = 2048 + queries + stages * _ROW_CHUNK_BYTES
-        return Shape("scan_wgmma", 640, width, stages, resident, shared)
+        return Shape("scan_wgmma", 640, *row, stages, resident, shared)
     if int(architecture.removeprefix("sm_")) < 80:
         return None
     if chunks <= 2:
-        return Shape("scan_mma", 256, width, 4, True, 4 * _ROW_CHUNK_BYTES)
-    return Shape("scan_mma", 256, width, 2, False, 2 * (_ROW_CHUNK_BYTES + _QUERY_CHUNK_BYTES))
+        return Shape("scan_mma", 256, *row, 4, True, 4 * _ROW_CHUNK_BYTES)
+    return Shape("scan_mma", 256, *row, 2, False, 2 * (_ROW_CHUNK_BYTES + _QUERY_CHUNK_BYTES))

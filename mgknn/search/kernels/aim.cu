@@ -1,11 +1,13 @@
-// Radius search: set each open list's threshold to the least score that a hit can have.
+// Set each open list's threshold to the least score of a row whose key is within a bound: a radius,
+// or the k-th key among other rows.
 // Frame.least_scores in mgknn/search/frame.py is the same on the CPU; docs/bound.md derives both.
 // Defines: METRIC.
 #include "frame.cuh"
 
-// A hit's key is at most its query's bound. With `direct`, a score is a negated distance.
+// A query's bound is the last of its `stride` values. With `direct`, a score is a negated distance.
 KERNEL void aim(const double* queries, int n_queries, int width, const double* centre, double scale,
-                const double* bounds, double margin, int direct, const int* counts, float* thresholds) {
+                const double* bounds, int stride, double margin, int direct, const int* counts,
+                float* thresholds) {
   const Team team(FRAME_TEAM);
   const int at = (blockIdx.x * blockDim.x + threadIdx.x) / FRAME_TEAM;
   if (at >= n_queries || counts[at]) return;
@@ -22,7 +24,7 @@ KERNEL void aim(const double* queries, int n_queries, int width, const double* c
   }
   if (team.lane) return;
 
-  const double bound = bounds[at];
+  const double bound = bounds[(at + 1ll) * stride - 1];
   double least;
   if (METRIC == INNER_PRODUCT) {
     const double product = -bound * query.inverse;

@@ -26,6 +26,20 @@ DEVICE double centred(double x, double inverse, double centre) {
   return (METRIC == COSINE ? x * inverse : x) - centre;
 }
 
+// Float32s on either side of `value`, with room for the float64 rounding that went into it.
+DEVICE float above(double value) { return __double2float_ru(value * (1 + 0x1p-30)); }
+DEVICE float below(double value) { return __double2float_rd(value * (1 - 0x1p-30)); }
+
+// At fit a block takes a tile, and a team a row. The largest of one value a row, in every thread.
+DEVICE float tile_max(float value) {
+  __shared__ float values[TILE];
+  __syncthreads();
+  if (threadIdx.x % FRAME_TEAM == 0) values[threadIdx.x / FRAME_TEAM] = value;
+  __syncthreads();
+  for (int i = threadIdx.x % 32; i < TILE; i += 32) value = fmaxf(value, values[i]);
+  return Team(32).max(value);
+}
+
 // A query in the frame, where its norm has to be small enough for float32 scores.
 struct Query {
   const double *values, *centre;
@@ -35,6 +49,7 @@ struct Query {
       : values(values), centre(centre), scale(scale), inverse(1) {
     if (METRIC == COSINE || METRIC == INNER_PRODUCT) inverse = inverse_norm(values, width, team);
     double sum = 0;
+#pragma unroll 8
     for (int j = team.lane; j < width; j += team.size) sum = fma((*this)[j], (*this)[j], sum);
     norm = sqrt(team.sum(sum));
   }

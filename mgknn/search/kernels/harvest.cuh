@@ -1,7 +1,23 @@
 // What both tensor-core screens do with a warp's products of 16 queries and one tile: append the
 // rows that the bound cannot exclude. wgmma and mma.sync lay the products out alike.
+// Defines: INTEGERS.
 #pragma once
 #include "common.cuh"
+
+// Products of int8 vectors are exact integers.
+#if INTEGERS
+typedef int Product;
+#define PRODUCT "+r"
+#else
+typedef float Product;
+#define PRODUCT "+f"
+#endif
+
+DEVICE int larger(int a, int b) { return max(a, b); }
+DEVICE float larger(float a, float b) { return fmaxf(a, b); }
+DEVICE float down(Product product) { return INTEGERS ? __int2float_rd(product) : product; }
+DEVICE float up(Product product) { return INTEGERS ? __int2float_ru(product) : product; }
+DEVICE Product least_from(float value) { return INTEGERS ? (Product)__float2int_ru(value) : (Product)value; }
 
 // A thread holds 32 products for each of two queries, in four groups of eight.
 DEVICE int accumulator(int query, int group, int i) { return 16 * group + 4 * (i / 2) + 2 * query + i % 2; }
@@ -15,22 +31,22 @@ DEVICE float error_bound(float4 query, float4 tile) {
 DEVICE float inverse_power_of_two(float value) { return __int_as_float(0x7F000000 - __float_as_int(value)); }
 
 // The thread's queries are `query` and `query + 8`.
-DEVICE void harvest(const float (&a)[64], int query, const float (&threshold)[2], const float4 (&facts)[2],
+DEVICE void harvest(const Product (&a)[64], int query, const float (&threshold)[2], const float4 (&facts)[2],
                     int tile, float4 tile_fact, int* counts, int* found, float2* intervals, int capacity) {
   // The least product that could reach the threshold, given the tile's least bias.
-  float cut[2], best[2][4];
+  Product cut[2], best[2][4];
   bool any = false;
 #pragma unroll
   for (int h = 0; h < 2; h++) {
-    cut[h] = __fmul_rd(__fsub_rd(__fadd_rd(threshold[h], tile_fact.z), error_bound(facts[h], tile_fact)),
-                       inverse_power_of_two(facts[h].w * tile_fact.w));
+    const float least = __fsub_rd(__fadd_rd(threshold[h], tile_fact.z), error_bound(facts[h], tile_fact));
+    cut[h] = least_from(__fmul_rd(least, inverse_power_of_two(facts[h].w * tile_fact.w)));
 #pragma unroll
     for (int g = 0; g < 4; g++) {
       best[h][g] = a[accumulator(h, g, 0)];
 #pragma unroll
-      for (int i = 1; i < 8; i++) best[h][g] = fmaxf(best[h][g], a[accumulator(h, g, i)]);
+      for (int i = 1; i < 8; i++) best[h][g] = larger(best[h][g], a[accumulator(h, g, i)]);
     }
-    any |= fmaxf(fmaxf(best[h][0], best[h][1]), fmaxf(best[h][2], best[h][3])) >= cut[h];
+    any |= larger(larger(best[h][0], best[h][1]), larger(best[h][2], best[h][3])) >= cut[h];
   }
   if (!any) return;
 
@@ -56,10 +72,11 @@ DEVICE void harvest(const float (&a)[64], int query, const float (&threshold)[2]
       if (best[h][g] < cut[h]) continue;
 #pragma unroll
       for (int i = 0; i < 8; i++) {
-        const float product = a[accumulator(h, g, i)];
+        const Product product = a[accumulator(h, g, i)];
         if (product < cut[h] || at[h] >= capacity) continue;
         found[list + at[h]] = tile * TILE + row_in_tile(g, i);
-        intervals[list + at[h]++] = make_float2(__fmaf_rd(product, unit, -error), __fmaf_ru(product, unit, error));
+        intervals[list + at[h]++] =
+            make_float2(__fmaf_rd(down(product), unit, -error), __fmaf_ru(up(product), unit, error));
       }
     }
   }

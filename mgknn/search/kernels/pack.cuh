@@ -1,13 +1,38 @@
-// The fp16 layout that the tensor cores read: [tile][chunk of 64 columns][vector][128 bytes], each
-// 128 bytes swizzled in 16-byte units, so that a plain bulk copy lands it ready for wgmma.
+// The layout that the tensor cores read: [tile][chunk][vector][128 bytes], each 128 bytes swizzled
+// in 16-byte units, so that a plain bulk copy lands it ready for wgmma.
+// Defines: INTEGERS (the values are int8, not fp16).
 #pragma once
 #include "frame.cuh"
 
-// The power of two that brings `norm` to just under 2^14. Its floor keeps the product of a row's
-// and a query's unit a normal float32.
-DEVICE float unit_for(double norm) { return scalbnf(1.0f, ilogb(fmax(norm, 0x1p-47)) - 13); }
+constexpr int BITS = INTEGERS ? 8 : 16, PER_WORD = 32 / BITS, PER_UNIT = 4 * PER_WORD;
 
-// Round `column(j) / unit` to fp16 as vector `slot` of a tile of `height` vectors.
+// The largest size of a value, where -128 counts as 127 does.
+template <class Column>
+DEVICE double extent(Column column, int width, const Team& team) {
+  double most = 0;
+  for (int j = team.lane; j < width; j += team.size) most = fmax(most, fmax(column(j), column(j) * (-127.0 / 128)));
+  return team.max(most);
+}
+
+// The power of two that brings a norm to just under 2^14, or for int8 an extent to just under 127.5.
+// Its floor keeps the product of a row's and a query's unit a normal float32.
+DEVICE float unit_for(double size) {
+  return scalbnf(1.0f, ilogb(fmax(INTEGERS ? size * (2 / 127.5) : size * 0x1p-13, 0x1p-60)));
+}
+
+// The bits of the nearest value; `kept` is that value.
+DEVICE u32 encode(double exact, double& kept) {
+  if (INTEGERS) {
+    kept = fmin(fmax(rint(exact), -128.0), 127.0);
+    return (int)kept & 255;
+  }
+  // No subnormals, so nothing rests on how the hardware treats them.
+  const Half half = to_half(fabs(exact) < 0x1p-14 ? 0.0f : (float)exact);
+  kept = (float)half;
+  return half.bits;
+}
+
+// Round `column(j) / unit` as vector `slot` of a tile of `height` vectors.
 // Returns the norm of what the rounding lost, measured rather than estimated.
 template <class Column>
 DEVICE double pack(Column column, int width, float unit, uint4* tile, int height, int slot, int chunks,
@@ -18,20 +43,15 @@ DEVICE double pack(Column column, int width, float unit, uint4* tile, int height
   for (int chunk = 0; chunk < chunks; chunk++) {
     u32 words[4] = {0, 0, 0, 0};
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
-      const int j = chunk * 64 + team.lane * 8 + i;
+    for (int i = 0; i < PER_UNIT; i++) {
+      const int j = (chunk * 8 + team.lane) * PER_UNIT + i;
       const double exact = j < width ? column(j) * shrink : 0;
-      // No subnormals, so nothing rests on how the hardware treats them.
-      const Half half = to_half(fabs(exact) < 0x1p-14 ? 0.0f : (float)exact);
-      const double error = exact - (float)half;
-      lost = fma(error, error, lost);
-      words[i / 2] |= (u32)half.bits << (i % 2 * 16);
+      double kept;
+      words[i / PER_WORD] |= encode(exact, kept) << (i % PER_WORD * BITS);
+      lost = fma(exact - kept, exact - kept, lost);
     }
     tile[((i64)chunk * height + slot) * 8 + (team.lane ^ (slot & 7))] =
         make_uint4(words[0], words[1], words[2], words[3]);
   }
   return sqrt(team.sum(lost)) * unit;
 }
-
-// A float32 above `value`, with room for the float64 rounding that went into it.
-DEVICE float above(double value) { return __double2float_ru(value * (1 + 0x1p-30)); }

@@ -1,5 +1,5 @@
 // Pack queries for the tensor-core screen, padded to whole blocks, and open their lists.
-// Defines: METRIC, QUERY_BLOCK.
+// Defines: METRIC, INTEGERS, QUERY_BLOCK.
 #include "lists.cuh"
 #include "pack.cuh"
 
@@ -13,8 +13,9 @@ KERNEL void pack_queries(const double* queries, int n_queries, int width, int ch
   const double slack = query.slack(coefficients);
   const bool open = at < n_queries && query.screenable(slack);
   const double norm = open ? query.norm : 0;
-  const float unit = unit_for(norm);
-  const double lost = pack([&](int j) { return query[j]; }, open ? width : 0, unit,
+  const auto column = [&](int j) { return query[j]; };
+  const float unit = unit_for(INTEGERS ? extent(column, open ? width : 0, team) : norm);
+  const double lost = pack(column, open ? width : 0, unit,
                            packed + (i64)(at / QUERY_BLOCK) * chunks * QUERY_BLOCK * 8, QUERY_BLOCK,
                            at % QUERY_BLOCK, chunks, team);
   if (team.lane) return;

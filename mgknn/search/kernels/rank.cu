@@ -1,9 +1,9 @@
-// One block a query: sort its verified list by (key, row), cut it to k and write it out.
+// One block a query: sort its verified list by (key, row) and cut it to k.
 #include "common.cuh"
 
-KERNEL void rank(int k, int* counts, int* found, double* keys, int capacity, double* best_keys, i64* best_rows) {
+KERNEL void rank(int k, int* counts, int* found, double* keys, int capacity) {
   const int query = blockIdx.x, count = counts[query];
-  if (count > capacity) return;
+  if (count > capacity || count < 2) return;
   found += (i64)query * capacity;
   keys += (i64)query * capacity;
 
@@ -24,12 +24,5 @@ KERNEL void rank(int k, int* counts, int* found, double* keys, int capacity, dou
       __syncthreads();
     }
   }
-
-  const int kept = min(count, k);
-  for (int i = threadIdx.x; i < kept; i += blockDim.x) {
-    best_keys[(i64)query * k + i] = keys[i];
-    best_rows[(i64)query * k + i] = found[i];
-  }
-  __syncthreads();
-  if (threadIdx.x == 0) counts[query] = kept;
+  if (threadIdx.x == 0) counts[query] = min(count, k);
 }

@@ -1,8 +1,9 @@
 // The float32 screen, straight from the original rows: direct differences, or plain products for
 // INNER_PRODUCT. A block scores 128 queries against tiles of 128 rows, 8 x 8 pairs a thread, and
 // appends the rows that the bound cannot exclude. It runs on any GPU.
-// Defines: METRIC, ROW, WORK (the type in which rows are centred and scaled).
-#include "frame.cuh"
+// Defines: METRIC, ROW, WORK (the type in which rows are centred and scaled), PRUNED (rows and
+// queries are taken in sorted order, and tiles that no query can reach are skipped).
+#include "pivots.cuh"
 
 constexpr int QUERIES = 128, COLUMNS = 16, THREADS = 256, EACH = 8;
 constexpr bool SQUARED = METRIC == EUCLIDEAN || METRIC == SQEUCLIDEAN || METRIC == COSINE;
@@ -19,12 +20,10 @@ DEVICE float add(float cost, float q, float x) {
   return fmaf(q - x, q - x, cost);
 }
 
-// The largest cost whose interval still reaches the threshold.
-DEVICE float cut_for(float threshold, float slack, float relative) {
+// The largest distance, or negated product, whose interval still reaches the threshold.
+DEVICE float reach_for(float threshold, float slack, float relative) {
   if (threshold == INF) return -INF;
-  if (METRIC == INNER_PRODUCT) return __fsub_ru(slack, threshold);
-  const float distance = __fmaf_ru(-threshold, 1 + 2 * relative, slack);
-  return SQUARED ? __fmul_ru(distance, distance) : distance;
+  return METRIC == INNER_PRODUCT ? __fsub_ru(slack, threshold) : __fmaf_ru(-threshold, 1 + 2 * relative, slack);
 }
 
 // `row_error` is the part of an inner product's error that grows with the row's norm.
@@ -36,19 +35,34 @@ DEVICE float2 interval_for(float cost, float slack, float relative, float row_er
 }
 
 // row_facts: each row's inverse norm for COSINE, its centred norm for INNER_PRODUCT, else unused.
+// If PRUNED, `boxes` has one box for each tile of `row_order`, and `spots` one for each query.
 KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
     const float* queries, const float* slacks, const ROW* rows, int n_rows, int width, const double* centre,
-    double scale, const double* row_facts, float relative, const int* tiles, int n_tiles,
+    double scale, const double* row_facts, float relative,
+    const int* row_order, const Box* boxes, const i64* query_order, const Box* spots, const int* tiles, int n_tiles,
     const float* thresholds, int* counts, int* found, float2* intervals, int capacity) {
   __shared__ __align__(16) float q_shared[COLUMNS][QUERIES + 4], x_shared[COLUMNS][TILE + 4];
   __shared__ float cuts[QUERIES];
+  __shared__ int query_at[QUERIES], row_at[TILE], near[THREADS], n_near;
+  __shared__ Box reached[PRUNED ? QUERIES : 1];
   const int low = threadIdx.x % 16, high = threadIdx.x / 16;
   const int first_query = blockIdx.x * QUERIES;
-  if (threadIdx.x < QUERIES)
-    cuts[threadIdx.x] = cut_for(thresholds[first_query + threadIdx.x], slacks[first_query + threadIdx.x], relative);
+  const auto query_in = [&](int slot) { return PRUNED ? query_at[slot] : first_query + slot; };
+  if (threadIdx.x < QUERIES) {
+    if (PRUNED) query_at[threadIdx.x] = query_order[first_query + threadIdx.x];
+    const int query = query_in(threadIdx.x);
+    const float reach = reach_for(thresholds[query], slacks[query], relative);
+    cuts[threadIdx.x] = SQUARED && reach > 0 ? __fmul_ru(reach, reach) : reach;
+    if (PRUNED) reached[threadIdx.x] = spots[query].grown(reach);
+  }
 
-  for (int t = blockIdx.y; t < n_tiles; t += gridDim.y) {
-    const int first_row = tiles[t] * TILE;
+  const auto screen = [&](int tile) {
+    const int first_row = tile * TILE;
+    const auto row_in = [&](int slot) { return PRUNED ? row_at[slot] : min(first_row + slot, n_rows - 1); };
+    if (PRUNED) {
+      __syncthreads();
+      if (threadIdx.x < TILE) row_at[threadIdx.x] = row_order[min(first_row + (int)threadIdx.x, n_rows - 1)];
+    }
     float cost[EACH][EACH] = {};
     for (int start = 0; start < width; start += COLUMNS) {
       // Stage 16 columns of both sides, putting the rows in the frame on the way.
@@ -57,11 +71,11 @@ KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
         const WORK middle = centre[start + low];
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-          const int slot = high + 16 * i, row = min(first_row + slot, n_rows - 1);
+          const int slot = high + 16 * i, row = row_in(slot);
           WORK x = rows[(i64)row * width + start + low];
           if (METRIC == COSINE) x *= row_facts[row];
           x_shared[low][slot] = (x - middle) * (WORK)scale;
-          q_shared[low][slot] = queries[(i64)(first_query + slot) * width + start + low];
+          q_shared[low][slot] = queries[(i64)query_in(slot) * width + start + low];
         }
       }
       __syncthreads();
@@ -81,8 +95,8 @@ KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
 
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-      const int row = first_row + member(low, i);
-      if (row >= n_rows) continue;
+      if (first_row + member(low, i) >= n_rows) continue;
+      const int row = row_in(member(low, i));
       // A zero row is as far from a unit query as an orthogonal one. A product gets the benefit of its error.
       float shift = 0;
       if (METRIC == COSINE && row_facts[row] == 0) shift = scale * scale;
@@ -91,12 +105,33 @@ KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
       for (int m = 0; m < EACH; m++) {
         const float total = METRIC == COSINE || METRIC == INNER_PRODUCT ? cost[m][i] + shift : cost[m][i];
         if (total > cuts[member(high, m)]) continue;
-        const int query = first_query + member(high, m);
+        const int query = query_in(member(high, m));
         const int at = atomicAdd(counts + query, 1);
         if (at >= capacity) continue;
         found[(i64)query * capacity + at] = row;
         intervals[(i64)query * capacity + at] = interval_for(total, slacks[query], relative, -shift);
       }
     }
+  };
+
+  if (!PRUNED) {
+    for (int t = blockIdx.y; t < n_tiles; t += gridDim.y) screen(tiles[t]);
+    return;
+  }
+  // A run of the visiting order is spread evenly over the rows, and so is what is left of it.
+  const int share = (n_tiles + gridDim.y - 1) / gridDim.y, stop = min(n_tiles, (int)(blockIdx.y + 1) * share);
+  for (int start = blockIdx.y * share; start < stop; start += THREADS) {
+    __syncthreads();
+    if (threadIdx.x == 0) n_near = 0;
+    __syncthreads();
+    if (start + threadIdx.x < stop) {
+      const int tile = tiles[start + threadIdx.x];
+      const Box box = boxes[tile];
+      bool wanted = false;
+      for (int slot = 0; slot < QUERIES && !wanted; slot++) wanted = box.meets(reached[slot]);
+      if (wanted) near[atomicAdd(&n_near, 1)] = tile;
+    }
+    __syncthreads();
+    for (int i = 0; i < n_near; i++) screen(near[i]);
   }
 }

@@ -1,6 +1,6 @@
-// The fp16 tensor-core screen for sm_80 and later, on mma.sync. It reads the same layout as
+// The tensor-core screen for sm_80 and later, on mma.sync. It reads the same layout as
 // scan_wgmma.cu and takes the same arguments. Each of 8 warps scores 32 queries against a tile.
-// Defines: QUERY_BLOCK, STEPS (16-column steps in a row), STAGES, RESIDENT (the queries stay in
+// Defines: QUERY_BLOCK, INTEGERS, STEPS (32-byte steps in a row), STAGES, RESIDENT (the queries stay in
 // registers; otherwise each stage brings its chunk of them).
 #include "harvest.cuh"
 
@@ -29,10 +29,16 @@ DEVICE void load(u32 (&m)[4], u32 address) {
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
 }
 
-// a[at .. at + 3] += 16 queries x 8 rows over 16 columns.
-DEVICE void multiply(float (&a)[64], int at, const u32 (&q)[4], u32 x0, u32 x1) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-               : "+f"(a[at]), "+f"(a[at + 1]), "+f"(a[at + 2]), "+f"(a[at + 3])
+#if INTEGERS
+#define SHAPE "m16n8k32.row.col.s32.s8.s8.s32"
+#else
+#define SHAPE "m16n8k16.row.col.f32.f16.f16.f32"
+#endif
+
+// a[at .. at + 3] += 16 queries x 8 rows over 32 bytes of each.
+DEVICE void multiply(Product (&a)[64], int at, const u32 (&q)[4], u32 x0, u32 x1) {
+  asm volatile("mma.sync.aligned." SHAPE " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : PRODUCT(a[at]), PRODUCT(a[at + 1]), PRODUCT(a[at + 2]), PRODUCT(a[at + 3])
                : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(x0), "r"(x1));
 }
 
@@ -44,6 +50,7 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
   const u32 base = (u32)__cvta_generic_to_shared(shared);
   const int lane = threadIdx.x % 32, first = threadIdx.x - lane;  // the warp's first query in the block
   const char* block = queries + (i64)blockIdx.x * CHUNKS * QUERY_BYTES;
+  if (!__syncthreads_or(thresholds[blockIdx.x * QUERY_BLOCK + threadIdx.x] < INF)) return;
 
   // The copies run STAGES - 1 chunks ahead, and the lookup of their tile one tile ahead of that.
   const auto tile_at = [&](int t) { return t < n_tiles ? tiles[t] : -1; };
@@ -83,7 +90,7 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
   for (int t = blockIdx.y; t < n_tiles; t += gridDim.y) {
     const int tile = tiles[t];
     const float4 tile_fact = tile_facts[tile];
-    float a[2][64] = {};
+    Product a[2][64] = {};
 #pragma unroll UNROLL
     for (int c = 0; c < CHUNKS; c++, stage = (stage + 1) % STAGES) {
       // Past the barrier this chunk has landed, and every warp is done with the slot that is refilled.

@@ -1,7 +1,7 @@
-// The fp16 tensor-core screen for Hopper. A block scores 256 queries against tiles of 128 rows and
+// The tensor-core screen for Hopper. A block scores 256 queries against tiles of 128 rows and
 // appends the rows that the bound cannot exclude. No score matrix is written.
 // Four warpgroups multiply, 64 queries each; one more feeds them through a ring of stages.
-// Defines: QUERY_BLOCK, STEPS (16-column steps in a row), STAGES, RESIDENT (the queries stay in
+// Defines: QUERY_BLOCK, INTEGERS, STEPS (32-byte steps in a row), STAGES, RESIDENT (the queries stay in
 // shared memory; otherwise each stage brings its chunk of them).
 #include "harvest.cuh"
 #include "hopper.cuh"
@@ -34,17 +34,23 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
   extern __shared__ char shared[];
   const u32 base = ((u32)__cvta_generic_to_shared(shared) + 1023) & ~1023u;
   Ring ring{base + RING_OFFSET};
+  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  const int lane = threadIdx.x % 32;
+
+  // Warpgroups after the last open list have nothing to do.
+  const bool open = threadIdx.x < QUERY_BLOCK && thresholds[blockIdx.x * QUERY_BLOCK + threadIdx.x] < INF;
+  int busy = 0;
+  while (__syncthreads_or(open && threadIdx.x >= 64 * busy)) busy++;
+  if (!busy) return;
   if (threadIdx.x == 0) {
     for (int s = 0; s < STAGES; s++) {
       barrier_init(ring.full(s), 1);
-      barrier_init(ring.empty(s), MATH_WARPS);
+      barrier_init(ring.empty(s), 4 * busy);
     }
     barrier_init(ring.queries_ready(), 1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
   __syncthreads();
-  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
-  const int lane = threadIdx.x % 32;
 
   // One thread of the last warpgroup keeps the ring full, and its registers go to the others.
   if (warpgroup == MATH_WARPS / 4) {
@@ -60,22 +66,25 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
       for (int c = 0; c < CHUNKS; c++, ring.advance()) {
         const u32 full = ring.full(ring.stage);
         barrier_wait(ring.empty(ring.stage), ring.phase ^ 1);
-        barrier_expect(full, STAGE_BYTES);
+        barrier_expect(full, RESIDENT ? ROW_BYTES : ROW_BYTES + busy * 64 * 128);
         bulk_copy(ring.slot(), tile + c * ROW_BYTES, ROW_BYTES, full);
-        if (!RESIDENT) bulk_copy(ring.slot() + ROW_BYTES, block + c * QUERY_BYTES, QUERY_BYTES, full);
+        if (!RESIDENT) bulk_copy(ring.slot() + ROW_BYTES, block + c * QUERY_BYTES, busy * 64 * 128, full);
       }
     }
     return;
   }
 
   asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
+  if (warpgroup >= busy) return;
   const int query = blockIdx.x * QUERY_BLOCK + threadIdx.x / 32 * 16 + lane / 4;  // and query + 8
   const float threshold[2] = {thresholds[query], thresholds[query + 8]};
   const float4 facts[2] = {query_facts[query], query_facts[query + 8]};
   if (RESIDENT) barrier_wait(ring.queries_ready(), 0);
-  float a[64];
+  Product a[64];
+  int next_tile = tiles[blockIdx.y];
   for (int t = blockIdx.y; t < n_tiles; t += gridDim.y) {
-    const int tile = tiles[t];
+    const int tile = next_tile;
+    if (t + gridDim.y < n_tiles) next_tile = tiles[t + gridDim.y];
     const float4 tile_fact = tile_facts[tile];
 
     // Multiply chunk by chunk, handing each stage back once its products are done.

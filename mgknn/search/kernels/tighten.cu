@@ -1,8 +1,8 @@
 // Between stages, one block a query: raise its threshold to the k-th largest lower bound in its
-// list, and drop the rows whose upper bound falls short of that.
+// list, and drop the rows whose upper bound falls short of that. Give up if more than `most` stay.
 #include "lists.cuh"
 
-constexpr int THREADS = 128, BINS = 256;
+constexpr int BINS = 256;
 
 // Floats as unsigned integers in the same order, and back.
 DEVICE u32 ordered(float value) {
@@ -12,11 +12,13 @@ DEVICE u32 ordered(float value) {
 DEVICE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7FFFFFFFu : ~key); }
 
 // `biases` is null when the intervals are complete. Rows from `n_rows` on are a tile's padding.
-KERNEL __launch_bounds__(THREADS) void tighten(int k, const float* biases, int n_rows, float* thresholds,
-                                               int* counts, int* found, float2* intervals, int capacity) {
+KERNEL __launch_bounds__(1024) void tighten(int k, int most, const float* biases, int n_rows, float* thresholds,
+                                            int* counts, int* found, float2* intervals, int capacity) {
   __shared__ int histogram[BINS], wanted, kept;
   __shared__ u32 prefix;
   const int query = blockIdx.x, count = counts[query];
+  if (!count) return;
+  float threshold = thresholds[query];
   found += (i64)query * capacity;
   intervals += (i64)query * capacity;
   if (threadIdx.x == 0) wanted = k, kept = 0, prefix = 0;
@@ -25,15 +27,15 @@ KERNEL __launch_bounds__(THREADS) void tighten(int k, const float* biases, int n
     if (threadIdx.x == 0) open_list(false, counts + query, thresholds + query);
     return;
   }
-  if (count < k) return;
 
   // Radix selection, a byte at a time from the top.
-  for (int shift = 24; shift >= 0; shift -= 8) {
-    for (int bin = threadIdx.x; bin < BINS; bin += THREADS) histogram[bin] = 0;
+  for (int shift = 24; shift >= 0 && count >= k; shift -= 8) {
+    for (int bin = threadIdx.x; bin < BINS; bin += blockDim.x) histogram[bin] = 0;
     __syncthreads();
     const u32 known = prefix;
     const int rank = wanted;
-    for (int i = threadIdx.x; i < count; i += THREADS) {
+#pragma unroll 4
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
       const int row = found[i];
       const float lower = row < n_rows ? __fsub_rd(intervals[i].x, biases ? bias_ceiling(biases[row]) : 0) : -INF;
       const u32 bin = (ordered(lower) ^ known) >> shift;
@@ -59,10 +61,10 @@ KERNEL __launch_bounds__(THREADS) void tighten(int k, const float* biases, int n
     }
     __syncthreads();
   }
-  const float threshold = unordered(prefix);
+  if (count >= k) threshold = fmaxf(threshold, unordered(prefix));
 
   // Compact in place: a round writes only to slots that it, or an earlier one, has read.
-  for (int start = 0; start < count; start += THREADS) {
+  for (int start = 0; start < count; start += blockDim.x) {
     const int i = start + threadIdx.x;
     const int row = i < count ? found[i] : n_rows;
     const float2 interval = i < count ? intervals[i] : make_float2(0, 0);
@@ -74,5 +76,7 @@ KERNEL __launch_bounds__(THREADS) void tighten(int k, const float* biases, int n
     }
   }
   __syncthreads();
-  if (threadIdx.x == 0) counts[query] = kept, thresholds[query] = threshold;
+  if (threadIdx.x) return;
+  if (kept > most) open_list(false, counts + query, thresholds + query);
+  else counts[query] = kept, thresholds[query] = threshold;
 }

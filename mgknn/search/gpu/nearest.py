@@ -1,0 +1,156 @@
+"""The k nearest rows over any number of blocks that are in one GPU's memory.
+
+Each block is screened against the best keys of those before it, and the host waits once, at the
+end. So several blocks cost little more than one of their total size.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cupy as cp
+import numpy as np
+
+from mgknn.arrays import Array, to_gpu
+from mgknn.search import overflows
+from mgknn.search.gpu import schedule
+from mgknn.search.gpu.launch import Queue, kernel
+from mgknn.search.gpu.lists import ENTRY_BYTES, Lists
+from mgknn.search.gpu.resident import Resident, widened
+from mgknn.search.gpu.screens import Screen, aim
+from mgknn.search.neighbors import Neighbors
+from mgknn.search.pace import Pace
+
+#: The position of a place that no row has taken, as in ``kernels/admit.cu``.
+_BLANK = 2**62
+
+
+class Part(NamedTuple):
+    rows: Resident
+    #: The position of its first row.
+    start: int
+    #: Counts the queries that each of its paths answers.
+    answered: Counter[str]
+
+
+class _Best(NamedTuple):
+    keys: Array
+    positions: Array
+
+
+class NearestSearch:
+    def __init__(self, parts: Sequence[Part], k: int, scratch: int, pace: Pace) -> None:
+        sizes = [len(part.rows.block) for part in parts]
+        self._parts, self._k = parts, min(k, sum(sizes))
+        self._pace, self._queue = pace, Queue(pace)
+        each = schedule.capacity(max(sizes), self._k) * ENTRY_BYTES + 64 * self._k + len(parts)
+        #: How many queries one call of `run` takes within `scratch` bytes.
+        self.batch_size = schedule.batch_size(each, parts[0].rows.block.rows.shape[1], scratch)
+
+    def run(self, queries: Array, bounds: Array | None = None) -> Neighbors:
+        """With `bounds`, a row past its query's bound may yield to a blank that has that key."""
+        queries, best = widened(cp.ascontiguousarray(to_gpu(queries)), self._pace), None
+        if bounds is not None:
+            best = self._empty(len(queries))
+            best.keys[:] = to_gpu(bounds)[:, None]
+            best.positions.fill(_BLANK)
+        keys, positions = self._improve(best, self._parts, queries, 0)
+        names = self._parts[0].rows.block.payload
+        return Neighbors(keys, positions, {name: self._gather(name, positions) for name in names})
+
+    def _empty(self, n_queries: int) -> _Best:
+        shape = n_queries, self._k
+        return _Best(cp.empty(shape, np.float64), cp.empty(shape, np.int64))
+
+    def _improve(
+        self, best: _Best | None, parts: Sequence[Part], queries: Array, level: int
+    ) -> _Best:
+        """Through each part's screen number `level`, and the next for the queries it gives up."""
+        given_up = cp.empty((len(parts), len(queries)), np.bool_)
+        for number, part in enumerate(parts):
+            best = self._admit(best, part, queries, level, given_up[number])
+        assert best is not None
+        failures = given_up.get()
+        self._queue.drained()
+        for part, failed in zip(parts, failures, strict=True):
+            screens, (hard,) = part.rows.screens[level:], failed.nonzero()
+            if done := len(queries) - len(hard):
+                part.answered[screens[0].name if screens else "float64"] += done
+            if screens:
+                overflows.count(screens[0].name, len(hard))
+            if len(hard):
+                hard = cp.asarray(hard)
+                so_far = _Best(best.keys[hard], best.positions[hard])
+                better = self._improve(so_far, [part], queries[hard], level + 1)
+                best.keys[hard], best.positions[hard] = better
+        return best
+
+    def _admit(
+        self, best: _Best | None, part: Part, queries: Array, level: int, given_up: Array
+    ) -> _Best:
+        rows, k = part.rows, min(self._k, len(part.rows.block))
+        if level < len(rows.screens):
+            lists = self._screen(rows, rows.screens[level], queries, k, best)
+        else:
+            with self._pace.span("verify", gpu=True):
+                lists = self._sweep(rows, queries, k)
+        better = self._empty(len(queries))
+        kernel("admit", pace=self._pace)(
+            len(queries), 32 if k <= 64 else 256, self._k, np.int64(part.start),
+            *(best or (None, None)), *better, given_up, *lists.arguments,
+        )  # fmt: skip
+        return better
+
+    def _screen(
+        self, rows: Resident, screen: Screen, queries: Array, k: int, best: _Best | None
+    ) -> Lists:
+        (n_rows, width), pace, count = rows.block.rows.shape, self._pace, len(queries)
+        slots, boost = screen.slots_for(k), schedule.boost(count, k, self.batch_size)
+        padded = -(-count // screen.query_block) * screen.query_block
+        lists = Lists(count, padded, schedule.capacity(n_rows, k, boost), k, pace)
+        with pace.span("screen", gpu=True):
+            scan = screen.open(queries, lists, pace)
+            if best is not None:
+                aim(screen, queries, best.keys, lists, pace)
+            for first, last in schedule.stages(slots, k, boost):
+                rows.scan(screen, scan, lists, rows.tiles[slots][first:last], self._queue)
+                share = last * schedule.TILE / slots if screen.coarse else 1
+                lists.tighten(screen.biases, n_rows, schedule.most_survivors(k, share))
+        with pace.span("verify", gpu=True):
+            kernel("verify", rows.defines, pace)(
+                count, 128 if boost == 1 else 512, queries, rows.block.rows, width, rows.metric.p,
+                screen.order, *lists.arguments,
+            )  # fmt: skip
+            lists.rank()
+        return lists
+
+    def _sweep(self, rows: Resident, queries: Array, k: int) -> Lists:
+        """A streaming float64 top-k over every row."""
+        n_rows = len(rows.block)
+        lists = Lists(len(queries), len(queries), schedule.capacity(n_rows, k), k, self._pace)
+        lists.counts.fill(0)
+        start = 0
+        while start < n_rows:
+            # Before a ranking, a list gains no more rows than it has room for. Growing spans keep
+            # the rankings short.
+            room = lists.capacity - min(start, k)
+            stop = min(n_rows, start + min(room, max(start, k, schedule.TILE)))
+            rows.sweep("sweep", queries, start, stop, k if start else 0, lists, self._queue)
+            lists.rank()
+            start = stop
+        return lists
+
+    def _gather(self, name: str, positions: Array) -> Array:
+        """The neighbours' entries in a payload column."""
+        model = self._parts[0].rows.block.payload[name]
+        out = cp.empty(positions.shape + model.shape[1:], model.dtype)
+        count, size = np.int64(positions.size), np.int64(model.nbytes // len(model))
+        for rows, start, _ in self._parts if size else ():
+            column = rows.block.payload[name]
+            kernel("gather", pace=self._pace)(
+                -(-out.nbytes // 256), 256, positions, count, np.int64(start), len(column), column,
+                size, out,
+            )  # fmt: skip
+        return out

@@ -1,0 +1,42 @@
+// One block a query: merge its ranked list with its best k among other rows, if there are any yet.
+// An entry's place is its own index plus the number of the other side's entries that come before it.
+#include "common.cuh"
+
+// Until k rows are known, the last places are blank. A blank sorts after every row with its key.
+constexpr i64 BLANK = 1ll << 62;
+
+template <class Position>
+DEVICE int entries_before(double key, i64 position, const double* keys, const Position* positions, int high) {
+  int low = 0;
+  while (low < high) {
+    const int middle = (low + high) / 2;
+    if (keys[middle] < key || (keys[middle] == key && positions[middle] < position)) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+// The list's rows are numbered from position `start`. One that was given up adds nothing.
+KERNEL void admit(int k, i64 start, const double* old_keys, const i64* old_positions, double* new_keys,
+                  i64* new_positions, bool* given_up,
+                  const int* counts, const int* found, const double* keys, int capacity) {
+  const int query = blockIdx.x;
+  const bool whole = counts[query] <= capacity;
+  const int count = whole ? counts[query] : 0;
+  const i64 best = (i64)query * k;
+  found += (i64)query * capacity;
+  keys += (i64)query * capacity;
+  if (threadIdx.x == 0) given_up[query] = !whole;
+
+  for (int i = threadIdx.x; i < k; i += blockDim.x) {
+    const double key = old_keys ? old_keys[best + i] : (double)INF;
+    const i64 position = old_keys ? old_positions[best + i] : BLANK;
+    const int place = i + entries_before(key, position - start, keys, found, count);
+    if (place < k) new_keys[best + place] = key, new_positions[best + place] = position;
+  }
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    const i64 position = start + found[i];
+    const int place = i + (old_keys ? entries_before(keys[i], position, old_keys + best, old_positions + best, k) : 0);
+    if (place < k) new_keys[best + place] = keys[i], new_positions[best + place] = position;
+  }
+}
