@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 import dask.config
 import yaml
@@ -14,11 +16,15 @@ dask.config.update_defaults(
 )
 
 
+@functools.lru_cache(typed=True)
+def _parse(value: Any, kind: str) -> Any:
+    return parse_bytes(value) if kind == "size" else parse_timedelta(value)
+
+
 def _positive(name: str, kind: str) -> float:
     value = dask.config.get(f"mgknn.{name}")
     try:
-        number = parse_bytes(value) if kind == "size" else parse_timedelta(value)
-        if number > 0:
+        if (number := _parse(value, kind)) > 0:
             return float(number)
     except (ValueError, TypeError, KeyError, IndexError):
         pass

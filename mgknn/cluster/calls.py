@@ -12,8 +12,6 @@ import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from distributed.protocol import to_serialize
-
 from mgknn.cluster import dask_api
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.errors import Refusal
@@ -44,14 +42,14 @@ class Line:
 
         async def exchange(comm: Any) -> Any:
             message = {"op": f"mgknn-{op}", "tick": self._limits.tick}
-            wrapped = _wrap(Parcel(arguments) if buffers else arguments)
+            wrapped = dask_api.wrap(Parcel(arguments) if buffers else arguments)
             await comm.write({**message, "arguments": wrapped}, on_error="raise")
             while (reply := await comm.read()) == _BEAT:
                 self._quiet, self._accepted = 0.0, True
-            if not isinstance(reply, dict) or "outcome" not in reply:
+            if not dask_api.is_wrapped(reply):
                 absent = Fault(Kind.UNREACHABLE, self._address, detail=_NOT_RUNNING)
                 raise OSError(reply) if self._accepted else absent
-            return dask_api.unwrap(reply["outcome"])
+            return dask_api.unwrap(reply)
 
         outcome = await self.use(exchange)
         if isinstance(outcome, Fault):
@@ -87,23 +85,23 @@ class Line:
             abandon(task)
 
 
-def _wrap(value: object) -> object:
-    return to_serialize(value) if isinstance(value, Parcel) else dask_api.wrap(value)
-
-
 async def _finishes(task: asyncio.Future[Any], seconds: float) -> bool:
     return bool((await asyncio.wait([task], timeout=seconds))[0])
 
 
 def abandon(task: asyncio.Future[Any]) -> None:
     """Cancel, and leave no unread exception to be logged."""
-    task.cancel()
-    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    if task.cancel():
+        task.add_done_callback(abandon)
+    elif not task.cancelled():
+        task.exception()
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:
     """All the results; at the first failure the rest is dropped."""
-    tasks = [asyncio.ensure_future(item) for item in work]
+    if len(items := list(work)) == 1:
+        return [await items[0]]
+    tasks = [asyncio.ensure_future(item) for item in items]
     try:
         return await asyncio.gather(*tasks)
     finally:
@@ -129,13 +127,14 @@ def handlers(
         async def handle(comm: Any, tick: float, arguments: Any) -> Any:
             if fault := trouble():
                 # Not this request's doing, so it must not count against its crash budget.
-                return {"outcome": dask_api.wrap(Fault(Kind.SILENT, phase=fault.phase))}
+                return dask_api.wrap(Fault(Kind.SILENT, phase=fault.phase))
+            arguments = dask_api.unwrap(arguments)
             try:
                 await comm.write(_BEAT)
-                outcome = await _beating(comm, tick, function(*dask_api.unwrap(arguments)), trouble)
+                outcome = await _beating(comm, tick, function(*arguments), trouble)
             except OSError:
                 return dask_api.NO_REPLY
-            return {"outcome": _wrap(outcome)}
+            return dask_api.wrap(outcome)
 
         return handle
 

@@ -19,10 +19,12 @@ from distributed.protocol.serialize import Serialize, Serialized, ToPickle, dese
 from distributed.utils import thread_state
 
 from mgknn.exchange import handshake
-from mgknn.exchange.buffers import is_ucx
+from mgknn.exchange.buffers import Parcel, is_ucx
 
 #: What a handler returns when there is nobody left to answer.
 NO_REPLY = Status.dont_reply
+#: Bytes of the largest array that is copied into its message.
+_MOST_COPIED = 2**16
 
 #: Clients that came with a fork, and so have no thread to run their event loops.
 inherited: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -161,12 +163,34 @@ async def end_heartbeats(worker: Any) -> None:
                 return
 
 
-def wrap(value: object) -> object:
-    """Arrays inside travel as separate frames, with no copy."""
-    return ToPickle(value)
+def wrap(value: object) -> bytes | list[Any]:
+    """One pickle, which costs Dask least; but large arrays travel as frames, with no copy."""
+    if isinstance(value, Parcel):
+        return [Serialize(value)]
+    # What plain pickle cannot send, or would send only by name, is left to Dask too.
+    with suppress(Exception):
+        whole = pickle.dumps(value, protocol=5, buffer_callback=_require_small)
+        if b"__main__" not in whole:
+            return whole
+    return [ToPickle(value)]
 
 
-def unwrap(value: Any) -> Any:
+def _require_small(buffer: pickle.PickleBuffer) -> bool:
+    if memoryview(buffer).nbytes > _MOST_COPIED:
+        raise BufferError
+    return True
+
+
+def is_wrapped(reply: object) -> bool:
+    """Dask's own replies, to a message that it could not hand over, are not."""
+    return isinstance(reply, bytes | list | tuple)
+
+
+def unwrap(wrapped: Any) -> Any:
+    return pickle.loads(wrapped) if isinstance(wrapped, bytes) else _deserialized(wrapped[0])
+
+
+def _deserialized(value: Any) -> Any:
     """A scheduler's comms leave some values serialised, and in-process ones leave them wrapped."""
     if isinstance(value, Serialized):
         return deserialize(value.header, value.frames)
@@ -179,7 +203,7 @@ async def run_remotely(comm: Any, function: Callable[..., Any], *arguments: obje
         comm, op="run", function=pickle.dumps(function), args=pickle.dumps(arguments)
     )
     if reply["status"] == "OK":
-        return unwrap(reply["result"])
+        return _deserialized(reply["result"])
     raise RuntimeError(f"{reply['traceback_text']}{reply['exception_text']}")
 
 

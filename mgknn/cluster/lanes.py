@@ -10,7 +10,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -38,7 +37,17 @@ class _Job(RecordingPace):
         super().__init__(recorder)
         self.phase, self.function, self._ledger = phase, function, ledger
         self.lane = 0
-        self.outcome: Future[Any] = Future()
+        #: A lane may only look at whether it has been cancelled.
+        self.outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+    def report(self, setter: Callable[[Any], None], value: object) -> None:
+        """From the lane: have the event loop set the outcome, unless nobody waits for it."""
+        with suppress(RuntimeError):  # The loop has been closed.
+            self.outcome.get_loop().call_soon_threadsafe(self._settle, setter, value)
+
+    def _settle(self, setter: Callable[[Any], None], value: object) -> None:
+        if not self.outcome.done():
+            setter(value)
 
     def step(self) -> None:
         if self.outcome.cancelled():
@@ -86,7 +95,7 @@ class Lanes:
         self._jobs.add(job)
         self._queue.put(job)
         try:
-            result: T = await asyncio.wrap_future(job.outcome)
+            result: T = await job.outcome
             return result
         finally:
             job.outcome.cancel()
@@ -95,7 +104,7 @@ class Lanes:
     def _serve(self, lane: int) -> None:
         while job := self._queue.get():
             job.lane = lane
-            with suppress(_Dropped, InvalidStateError):
+            with suppress(_Dropped):
                 self._do(job)
             del job
             self._ledger.clear(lane)
@@ -109,9 +118,9 @@ class Lanes:
             job.step()
         except Exception as error:
             fault = self.check_context() or as_fault(error)
-            job.outcome.set_exception(fault.located("", job.phase))
+            job.report(job.outcome.set_exception, fault.located("", job.phase))
         else:
-            job.outcome.set_result(result)
+            job.report(job.outcome.set_result, result)
 
     def check_context(self) -> Fault | None:
         """From a lane, since a CUDA call can block."""

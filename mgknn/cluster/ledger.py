@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -43,6 +44,7 @@ class Ledger:
             path.with_suffix(".new").replace(path)
         self._record = np.asarray(np.memmap(path, _LEDGER, "r+" if create else "r", shape=1))
         self.lanes = self._record["lanes"][0]
+        self._since = self.lanes["since"]
         self._lock = threading.Lock()
 
     @property
@@ -55,7 +57,7 @@ class Ledger:
         self.lanes[lane] = (*now, threading.get_native_id(), slow, phase)
 
     def clear(self, lane: int) -> None:
-        self.lanes["since"][lane] = 0
+        self._since[lane] = 0
 
     def count_tasks(self, running: int) -> None:
         self._record["tasks"] = running
@@ -76,6 +78,9 @@ class Ledger:
 
     def overdue(self, seconds: float, slow_seconds: float) -> np.void | None:
         """The oldest step that has outlasted its allowance, an ordinary one before a slow one."""
+        oldest = min(filter(None, self._since.tolist()), default=math.inf)
+        if time.monotonic() - oldest < min(seconds, slow_seconds):
+            return None
         lanes = self.lanes.copy()
         age = time.monotonic() - lanes["since"]
         late = lanes[(lanes["since"] > 0) & (age >= np.where(lanes["slow"], slow_seconds, seconds))]

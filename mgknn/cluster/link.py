@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import threading
 import time
 import weakref
 from collections.abc import Coroutine
@@ -98,8 +99,10 @@ class Link:
             self.refresh()
             deadline.step()
             future = asyncio.run_coroutine_threadsafe(work, dask_api.event_loop(self.node))
+            (pending := threading.Lock()).acquire()
+            future.add_done_callback(lambda _: pending.release())
             with self._not_foreign():
-                while not concurrent.futures.wait([future], timeout=0.02).done:
+                while not pending.acquire(timeout=0.02):
                     deadline.step()
                     self._check_running()
             return future.result()

@@ -125,7 +125,8 @@ class NeighborsBase(KeptEstimator, BaseEstimator):
         self.effective_metric_params_ = {"p": metric.p, "w": weights} if metric.p else {}
 
     def _fitted(self) -> Index:
-        check_is_fitted(self, "index_")
+        if not hasattr(self, "index_"):
+            check_is_fitted(self, "index_")
         return self.index_
 
     def _named(self, X: Any) -> Any:
