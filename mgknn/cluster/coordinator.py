@@ -32,6 +32,8 @@ from mgknn.search.pace import Pace
 
 #: Queries that are worth a CPU thread of their own.
 _LEAST_SHARE = 128
+#: Neighbours in one worker's part, up to which NumPy merges sooner than the parts reach a GPU.
+_MOST_MERGED_ON_HOST = 4096
 
 
 class Coordinator:
@@ -69,12 +71,17 @@ class Coordinator:
         direct, on_device = device is not None, query
         if device is not None and self._takers & peers:
             on_device = query.of(await self._lanes.run("send", lambda _: device.put(query.queries)))
+        small = len(query.queries) * query.goal.per_query <= _MOST_MERGED_ON_HOST
+        host = not peers or (small and not buffers.can_travel(me))
 
         async def ask(worker: str) -> tuple[tuple[int, ...], Any]:
             shards = attempt.shards_of[worker]
             try:
                 if worker == me:
-                    return shards, await self._search(on_device, shards)
+                    if peers:
+                        # Their requests leave first, or the search would hold them up for the GIL.
+                        await asyncio.sleep(0)
+                    return shards, await self._search(on_device, shards, host)
                 sent = on_device if worker in self._takers else query
                 line = Line(self._worker, worker, query.limits, connect=attempt.connect)
                 arguments = sent, shards, direct, time.time()
@@ -89,12 +96,12 @@ class Coordinator:
         workers = sorted(attempt.shards_of, key=lambda worker: worker != me)
         # A query that may be poison tries itself on one worker before it reaches the others.
         parts = [await ask(workers.pop(0))] if attempt.alone else []
-        parts += await calls.together(map(ask, workers))
+        parts += await calls.together(map(ask, reversed(workers)))
         searched, lists = zip(*parts, strict=True)
         check_each_shard_once(query.spec, searched)
 
         def reduce(pace: Pace) -> Any:
-            with pace.span("reduce", gpu=any(map(on_gpu, _arrays(lists[0])))):
+            with pace.span("reduce", gpu=any(on_gpu(_arrays(found)[0]) for found in lists)):
                 merged = query.goal.merge(lists)
             return merged.map(to_host)
 
@@ -131,6 +138,8 @@ class Coordinator:
         if loaded[0].device.kind == "gpu":
             async with self._gpu:
                 return await search(query.queries)
+        if len(query.queries) <= _LEAST_SHARE:
+            return await search(query.queries)
         # Dask gives BLAS one thread, so a worker's cores each take some of the queries.
         shares = min(self._worker.state.nthreads, -(-len(query.queries) // _LEAST_SHARE))
         parts = await calls.together(map(search, np.array_split(query.queries, shares)))

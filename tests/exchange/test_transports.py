@@ -77,6 +77,10 @@ def test_the_transport_is_really_used(setting):
         direct = (name, place.device) == ("ucx", "gpu")
         assert {move["memory"] for move in moves} == {"device" if direct else "host"}
         assert [span["args"]["bytes"] for span in exchanges(events)] == [len(Q) * 3 * 16] * 2
+        # A small batch is merged on the host, unless its parts arrive as device buffers.
+        both = events + traced(lambda: index.search(Q, 50))
+        merges = ["device ms" in event["args"] for event in both if event["name"] == "reduce"]
+        assert merges == [direct, place.device == "gpu"]
 
 
 def test_a_worker_with_queries_but_no_rows(setting, monkeypatch):
