@@ -35,6 +35,8 @@ T = TypeVar("T")
 #: Most queries in one batch, and batches of one call in flight at once.
 BATCH = 16384
 IN_FLIGHT = 3
+#: The first of several batches is smaller, since the workers are idle until it has arrived.
+_FIRST_BATCH = rule.LEAST_BATCH
 #: Seconds for which a route is used again, so that most queries do not involve the scheduler.
 _ROUTE_LIFE = 1.0
 #: And for which workers that would not form a group are not asked again.
@@ -69,8 +71,9 @@ class RemoteRows:
         link, spec, host = self._linked(), self._spec, to_host(queries)
         limits, each = link.refresh(), max(host[0].nbytes, reply_bytes(spec, goal))
         size, work = max(1, min(BATCH, messages.MESSAGE_BYTES // each)), []
-        for start in range(0, len(host), size):
-            query = Query(spec, host[start : start + size], goal, limits)
+        first = size if len(host) <= size else min(size, _FIRST_BATCH)
+        for start, stop in itertools.pairwise([0, *range(first, len(host), size), len(host)]):
+            query = Query(spec, host[start:stop], goal, limits)
             batch = partial(self._coordinate, link, query, iter([True]))
             work.append(partial(self._retrying, link, range(spec.n_shards), batch, limits=limits))
         found = goal.join(link.run(_a_few_at_a_time(work, deadline), deadline))

@@ -44,6 +44,7 @@ def test_lopsided_partitions_become_even_shards(client, device, replicas):
 def test_small_shards_messages_and_batches(client, device, monkeypatch):
     monkeypatch.setattr(messages, "MESSAGE_BYTES", 1000)
     monkeypatch.setattr(remote, "BATCH", 3)
+    monkeypatch.setattr(remote, "_FIRST_BATCH", 1)
     with dask.config.set({"mgknn.shard-size": "4kB"}):
         index = mgknn.Index.build(X, client=client, device=device)
     assert len(index.status()["shards"]) == 12
