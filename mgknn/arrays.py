@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
@@ -13,7 +14,12 @@ Array: TypeAlias = Any
 
 
 def on_gpu(array: object) -> bool:
-    return type(array).__module__.partition(".")[0] == "cupy"
+    return _is_cupys(type(array))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_cupys(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == "cupy"
 
 
 def namespace(array: Array) -> Any:
@@ -36,14 +42,19 @@ def beside(array: Array) -> AbstractContextManager[Any]:
 def to_gpu(array: Array) -> Array:
     """To the current GPU. From another it goes by the host, which puts their streams in order."""
     cupy = sys.modules["cupy"]
-    elsewhere = on_gpu(array) and array.device.id != cupy.cuda.runtime.getDevice()
-    return cupy.asarray(to_host(array) if elsewhere else array)
+    if on_gpu(array) and array.data.device_id == cupy.cuda.runtime.getDevice():
+        return array
+    return cupy.asarray(to_host(array))
 
 
 def like(array: Array, model: Array) -> Array:
     """`array`, moved to where `model` is."""
-    with beside(model):
-        return to_gpu(array) if on_gpu(model) else to_host(array)
+    if not on_gpu(model):
+        return to_host(array)
+    if on_gpu(array) and array.data.device_id == model.data.device_id:
+        return array
+    with model.device:
+        return to_gpu(array)
 
 
 def all_finite(array: Array) -> bool:

@@ -73,6 +73,10 @@ class LocalShards:
     def rows(self) -> LocalShards:
         return self
 
+    @property
+    def on_gpu(self) -> bool:
+        return (searcher := self._searcher) is not None and searcher.rows_on_gpu is not None
+
     def search(self, queries: Array, goal: Goal[F], deadline: Deadline) -> F:
         searcher = self.open(deadline)
         # Each thread of a radius search could fill the memory that is meant for all.

@@ -108,17 +108,18 @@ def _as_array(data: Any, name: str) -> Array:
     return array.astype(np.float64) if array.dtype.kind == "O" else array
 
 
-def as_matrix(data: Any, name: str = "X") -> Array:
-    """A finite, C-ordered NumPy or CuPy matrix of a stored type. It may have no rows."""
+def as_matrix(data: Any, name: str = "X", *, finite: bool = True) -> Array:
+    """A `finite`, C-ordered NumPy or CuPy matrix of a stored type. It may have no rows."""
     array = _as_array(data, name)
     dtype = stored_type(array.dtype, name)
     if array.shape == (0,) and not isinstance(data, list | tuple):
         # An empty column of embeddings, of no known width.
         array = array.reshape(0, 1)
     check_shape(array.shape, name)
-    with beside(array):
-        if array.dtype != dtype or not array.flags.c_contiguous:
-            with np.errstate(over="ignore"):
-                array = namespace(array).ascontiguousarray(array, dtype)
-        check_finite(array, name, data)
+    if array.dtype != dtype or not array.flags.c_contiguous:
+        with beside(array), np.errstate(over="ignore"):
+            array = namespace(array).ascontiguousarray(array, dtype)
+    if finite:
+        with beside(array):
+            check_finite(array, name, data)
     return array

@@ -24,9 +24,10 @@ class Output:
         """In the kind of `model`."""
         if not parts:
             parts = [np.empty((0, *self.shape), self.dtype)]
+        if len(parts) == 1:
+            return _numbers_like(parts[0], model)
         with beside(parts[0]):
-            array = parts[0] if len(parts) == 1 else namespace(parts[0]).concatenate(parts)
-        return _numbers_like(array, model)
+            return _numbers_like(namespace(parts[0]).concatenate(parts), model)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mgknn.arrays import Array, all_finite, beside, namespace, on_gpu, to_host
+from mgknn.inputs.matrices import check_finite
 from mgknn.progress import Progress
 from mgknn.queries.outputs import Output
 from mgknn.queries.radius import Radius
@@ -37,6 +38,8 @@ class Question:
     timeout: float | None
     #: What the user called: an estimator's name, or "Index".
     asker: str
+    #: Whether the queries have yet to be shown finite.
+    unchecked: bool = False
 
     def check_width(self, width: int, name: str = "X") -> None:
         if width != self.width:
@@ -98,11 +101,13 @@ class Question:
             return parts
         k, xp = self.reach, namespace(queries)
         found = rows.search(queries, Nearest(k + leave_out), progress)
+        if self.unchecked and not found.screened:
+            check_finite(queries, name)
         if leave_out:
             # Duplicates can push a row out of its own list; then the last entry goes instead.
             own = xp.arange(first, first + len(queries))[:, None]
             found = found.take(xp.arange(k) + (found.positions[:, :k] == own).cumsum(axis=1))
-        if not all_finite(found.keys):
+        if not (found.screened or all_finite(found.keys)):
             raise _overflow(first + np.argwhere(~np.isfinite(to_host(found.keys)))[0, 0], name)
         return [self._finished(found, first, name)]
 

@@ -20,6 +20,8 @@ class Neighbors:
     keys: Array
     positions: Array
     payload: dict[str, Array]
+    #: Whether a GPU's screens answered every query. Then the queries and the keys are all finite.
+    screened: bool = False
 
     @classmethod
     def within(cls, block: Block, keys: Array, positions: Array) -> Neighbors:
@@ -30,7 +32,7 @@ class Neighbors:
 
     def map(self, function: Callable[[Array], Array]) -> Neighbors:
         payload = {name: function(column) for name, column in self.payload.items()}
-        return Neighbors(function(self.keys), function(self.positions), payload)
+        return Neighbors(function(self.keys), function(self.positions), payload, self.screened)
 
     def like(self, model: Array) -> Neighbors:
         return self.map(lambda array: like(array, model))
@@ -50,8 +52,10 @@ def concatenate(parts: Sequence[Neighbors], axis: int = 0) -> Neighbors:
     if len(parts) == 1:
         return parts[0]
     join = namespace(parts[0].keys).concatenate
-    return Neighbors(
-        join([part.keys for part in parts], axis),
-        join([part.positions for part in parts], axis),
-        {name: join([part.payload[name] for part in parts], axis) for name in parts[0].payload},
-    )
+    with beside(parts[0].keys):
+        return Neighbors(
+            join([part.keys for part in parts], axis),
+            join([part.positions for part in parts], axis),
+            {name: join([p.payload[name] for p in parts], axis) for name in parts[0].payload},
+            all(part.screened for part in parts),
+        )

@@ -88,6 +88,7 @@ def _check_intervals(cp, X, Q, metric):
     lists = Lists(len(Q), 256, 1024, 1, pace)
     screen.open(cp.asarray(Q, np.float64), lists, pace)((1, 3), cp.arange(8, dtype=np.int32))
     counts, slots, values, _ = lists.arguments
+    slots, values = (cp.ndarray((len(Q), 1024), t, m) for t, m in [("i4", slots), ("f8", values)])
     opened = counts.get()[: len(Q)] == 1024
     assert opened.sum() > len(Q) / 2
     y, z = screen.frame.rows(X)[0], screen.frame.queries(Q.astype(np.float64))
@@ -177,6 +178,15 @@ def test_streaming_changes_nothing(monkeypatch, maker, k):
     monkeypatch.setattr("mgknn.search.gpu.streaming._STAGING_BYTES", 2000)
     model.fit(X, np.arange(len(X)))
     assert_identical((*model.kneighbors(Q), model.predict(Q)), expected)
+
+
+@pytest.mark.parametrize("metric", [*PRODUCT_METRICS, "chebyshev", "hamming"])
+@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_a_few_queries_on_the_gpu_are_still_checked(cp, metric, value, word):
+    X, Q = rows_and_queries(gaussian, 1, 5000, 20)
+    Q[2], Q[2, 7] = 0, value
+    with pytest.raises(ValueError, match=f"contains {word}.* row 2, column 7"):
+        mgknn.Index.build(X, metric, device="gpu").search(cp.asarray(Q), 3)
 
 
 def test_many_launches_a_stage(monkeypatch):

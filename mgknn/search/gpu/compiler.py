@@ -23,21 +23,21 @@ from cuda.bindings import nvrtc
 
 from mgknn.search.metrics import Metric
 
-C_TYPES = {
-    "uint8": "unsigned char",
-    "int8": "signed char",
-    "uint16": "unsigned short",
-    "int16": "short",
-    "uint32": "unsigned int",
-    "int32": "int",
-    "float16": "Half",
-    "float32": "float",
-    "float64": "double",
+C_TYPES: dict[np.dtype[Any], str] = {
+    np.dtype("uint8"): "unsigned char",
+    np.dtype("int8"): "signed char",
+    np.dtype("uint16"): "unsigned short",
+    np.dtype("int16"): "short",
+    np.dtype("uint32"): "unsigned int",
+    np.dtype("int32"): "int",
+    np.dtype("float16"): "Half",
+    np.dtype("float32"): "float",
+    np.dtype("float64"): "double",
 }
 
 
 def row_defines(metric: Metric, dtype: np.dtype[Any]) -> dict[str, str]:
-    return {"METRIC": metric.name.upper(), "ROW": C_TYPES[dtype.name]}
+    return {"METRIC": metric.name.upper(), "ROW": C_TYPES[dtype]}
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from mgknn.search.gpu.launch import Queue, kernel
 from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM, Measures
 from mgknn.search.gpu.ordering import Ordering
-from mgknn.search.gpu.screens import Scan
+from mgknn.search.gpu.screens import Scan, widened
 from mgknn.search.pace import Pace
 
 #: As in ``kernels/pivots.cuh``.
@@ -46,6 +46,7 @@ class DirectScreen:
 
     def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
         padded, (n_rows, width), scale = len(lists.counts), self._rows.shape, self.frame.scale
+        queries = widened(queries, pace)
         rounded, slacks = cp.empty((padded, width), np.float32), cp.empty(padded, np.float32)
         kernel("round_queries", self._metric, pace)(
             padded * TEAM // 256, 256, queries, len(queries), width, self.centre, scale,
@@ -85,6 +86,11 @@ class PrunedScreen(DirectScreen):
         self._ordering = ordering
         #: The pivots and the tiles' boxes. Most indexes never need them.
         self._boxed: tuple[Array, Array] | None = None
+
+    def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
+        scan = super().open(queries, lists, pace)
+        # Blocks are left with unequal work, which more and smaller ones even out.
+        return lambda grid, tiles: scan((grid[0], min(4 * grid[1], len(tiles))), tiles)
 
     def _box_rows(self, pace: Pace) -> tuple[Array, Array]:
         """The pivots are the centre, by whose distance the rows are sorted, and a few rows."""

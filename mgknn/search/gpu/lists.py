@@ -20,8 +20,7 @@ class Lists:
         self.n_queries, self.capacity, self.k, self._pace = n_queries, capacity, k, pace
         self.counts = cp.empty(padded, np.int32)
         self.thresholds = cp.empty(padded, np.float32)
-        rows = cp.empty((n_queries, capacity), np.int32)
-        values = cp.empty((n_queries, capacity), np.float64)
+        rows, values = (cp.cuda.alloc(n_queries * capacity * size) for size in (4, 8))
         #: What every kernel that works on lists takes.
         self.arguments = self.counts, rows, values, capacity
 

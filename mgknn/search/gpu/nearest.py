@@ -18,8 +18,8 @@ from mgknn.search import overflows
 from mgknn.search.gpu import schedule
 from mgknn.search.gpu.launch import Queue, kernel
 from mgknn.search.gpu.lists import ENTRY_BYTES, Lists
-from mgknn.search.gpu.resident import Resident, widened
-from mgknn.search.gpu.screens import Screen, aim
+from mgknn.search.gpu.resident import Resident
+from mgknn.search.gpu.screens import Screen, aim, widened
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.pace import Pace
 
@@ -44,21 +44,24 @@ class NearestSearch:
     def __init__(self, parts: Sequence[Part], k: int, scratch: int, pace: Pace) -> None:
         sizes = [len(part.rows.block) for part in parts]
         self._parts, self._k = parts, min(k, sum(sizes))
-        self._pace, self._queue = pace, Queue(pace)
+        self._pace, self._queue, self._swept = pace, Queue(pace), False
         each = schedule.capacity(max(sizes), self._k) * ENTRY_BYTES + 64 * self._k + len(parts)
         #: How many queries one call of `run` takes within `scratch` bytes.
         self.batch_size = schedule.batch_size(each, parts[0].rows.block.rows.shape[1], scratch)
 
     def run(self, queries: Array, bounds: Array | None = None) -> Neighbors:
         """With `bounds`, a row past its query's bound may yield to a blank that has that key."""
-        queries, best = widened(cp.ascontiguousarray(to_gpu(queries)), self._pace), None
+        queries, best = cp.ascontiguousarray(to_gpu(queries)), None
+        if len(self._parts) > 1:
+            queries = widened(queries, self._pace)  # Once, and not for each part.
         if bounds is not None:
             best = self._empty(len(queries))
             best.keys[:] = to_gpu(bounds)[:, None]
             best.positions.fill(_BLANK)
         keys, positions = self._improve(best, self._parts, queries, 0)
         names = self._parts[0].rows.block.payload
-        return Neighbors(keys, positions, {name: self._gather(name, positions) for name in names})
+        payload = {name: self._gather(name, positions) for name in names}
+        return Neighbors(keys, positions, payload, screened=not self._swept)
 
     def _empty(self, n_queries: int) -> _Best:
         shape = n_queries, self._k
@@ -68,11 +71,12 @@ class NearestSearch:
         self, best: _Best | None, parts: Sequence[Part], queries: Array, level: int
     ) -> _Best:
         """Through each part's screen number `level`, and the next for the queries it gives up."""
-        given_up = cp.empty((len(parts), len(queries)), np.bool_)
-        for number, part in enumerate(parts):
-            best = self._admit(best, part, queries, level, given_up[number])
+        given_up = []
+        for part in parts:
+            best, flags = self._admit(best, part, queries, level)
+            given_up.append(flags)
         assert best is not None
-        failures = given_up.get()
+        failures = cp.stack(given_up).get() if len(parts) > 1 else [given_up[0].get()]
         self._queue.drained()
         for part, failed in zip(parts, failures, strict=True):
             screens, (hard,) = part.rows.screens[level:], failed.nonzero()
@@ -88,20 +92,21 @@ class NearestSearch:
         return best
 
     def _admit(
-        self, best: _Best | None, part: Part, queries: Array, level: int, given_up: Array
-    ) -> _Best:
+        self, best: _Best | None, part: Part, queries: Array, level: int
+    ) -> tuple[_Best, Array]:
+        """The best with this part's rows among them; and which queries its screen gave up."""
         rows, k = part.rows, min(self._k, len(part.rows.block))
         if level < len(rows.screens):
             lists = self._screen(rows, rows.screens[level], queries, k, best)
         else:
             with self._pace.span("verify", gpu=True):
-                lists = self._sweep(rows, queries, k)
-        better = self._empty(len(queries))
+                lists = self._sweep(rows, widened(queries, self._pace), k)
+        better, given_up = self._empty(len(queries)), cp.empty(len(queries), np.bool_)
         kernel("admit", pace=self._pace)(
             len(queries), 32 if k <= 64 else 256, self._k, np.int64(part.start),
             *(best or (None, None)), *better, given_up, *lists.arguments,
         )  # fmt: skip
-        return better
+        return better, given_up
 
     def _screen(
         self, rows: Resident, screen: Screen, queries: Array, k: int, best: _Best | None
@@ -115,20 +120,20 @@ class NearestSearch:
             if best is not None:
                 aim(screen, queries, best.keys, lists, pace)
             for first, last in schedule.stages(slots, k, boost):
-                rows.scan(screen, scan, lists, rows.tiles[slots][first:last], self._queue)
+                rows.scan(screen, scan, lists, rows.tiles(slots, first, last), self._queue)
                 share = last * schedule.TILE / slots if screen.coarse else 1
                 lists.tighten(screen.biases, n_rows, schedule.most_survivors(k, share))
         with pace.span("verify", gpu=True):
             kernel("verify", rows.defines, pace)(
-                count, 128 if boost == 1 else 512, queries, rows.block.rows, width, rows.metric.p,
-                screen.order, *lists.arguments,
+                count, 128 if boost == 1 else 512, widened(queries, pace), rows.block.rows, width,
+                rows.metric.p, screen.order, *lists.arguments,
             )  # fmt: skip
             lists.rank()
         return lists
 
     def _sweep(self, rows: Resident, queries: Array, k: int) -> Lists:
         """A streaming float64 top-k over every row."""
-        n_rows = len(rows.block)
+        n_rows, self._swept = len(rows.block), True
         lists = Lists(len(queries), len(queries), schedule.capacity(n_rows, k), k, self._pace)
         lists.counts.fill(0)
         start = 0

@@ -34,7 +34,7 @@ def sort_rows(rows: Array, measures: Measures, pace: Pace) -> Ordering:
     if n_rows <= most:
         return Ordering(order, n_rows)
     starts = cp.empty(n_rows, np.int32)
-    kernel("twins", {"ROW": C_TYPES[rows.dtype.name]}, pace)(
+    kernel("twins", {"ROW": C_TYPES[rows.dtype]}, pace)(
         -(-n_rows // 256), 256, rows, n_rows, width, order, keys, starts
     )
     with pace.slow_step():

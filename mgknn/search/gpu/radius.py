@@ -14,8 +14,8 @@ from mgknn.search import overflows
 from mgknn.search.gpu import schedule
 from mgknn.search.gpu.launch import Queue, kernel
 from mgknn.search.gpu.lists import ENTRY_BYTES, Lists
-from mgknn.search.gpu.resident import Resident, widened
-from mgknn.search.gpu.screens import Screen, aim
+from mgknn.search.gpu.resident import Resident
+from mgknn.search.gpu.screens import Screen, aim, widened
 from mgknn.search.hits import Hits, TooMany, unite
 from mgknn.search.pace import Pace
 
@@ -74,7 +74,7 @@ class RadiusSearch:
         with pace.span("screen", gpu=True):
             scan = screen.open(queries, lists, pace)
             aim(screen, queries, bounds[:, None], lists, pace)
-            rows.scan(screen, scan, lists, rows.tiles[self._n_rows], self._queue)
+            rows.scan(screen, scan, lists, rows.tiles(self._n_rows), self._queue)
         with pace.span("verify", gpu=True):
             hits = cp.zeros(n, np.int32)
             kernel("sift", rows.defines, pace)(

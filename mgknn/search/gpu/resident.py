@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import cupy as cp
-import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.search.block import Block
 from mgknn.search.gpu import schedule
-from mgknn.search.gpu.compiler import C_TYPES, row_defines
+from mgknn.search.gpu.compiler import row_defines
 from mgknn.search.gpu.direct import DirectScreen, PrunedScreen
 from mgknn.search.gpu.launch import Queue, kernel, multiprocessors
 from mgknn.search.gpu.lists import Lists
@@ -33,16 +32,22 @@ class Resident:
         rows = block.rows
         self.defines = row_defines(metric, rows.dtype)
         self._multiprocessors = multiprocessors()
-        self._weights = cp.asarray(np.array(metric.weights)) if metric.weights else None
+        self._weights = cp.asarray(metric.weights) if metric.weights else None
         #: From the quickest to the surest.
         self.screens = _screens_for(rows, metric, pace)
         extents = {len(rows), *(screen.slots_for(1) for screen in self.screens)}
-        #: The order in which to visit the tiles of so many slots.
-        self.tiles = {
+        self._orders = {
             n: cp.asarray(schedule.visiting_order(schedule.tile_count(n))) for n in extents
         }
+        self._stages: dict[tuple[int, int, int], Array] = {}
         # Later searches may come on other streams.
         Queue(pace).drain()
+
+    def tiles(self, slots: int, first: int = 0, last: int = MAX_ROWS) -> Array:
+        """A range of the order in which to visit the tiles of so many slots."""
+        if (key := (slots, first, last)) not in self._stages:
+            self._stages[key] = self._orders[slots][first:last]
+        return self._stages[key]
 
     def scan(self, screen: Screen, scan: Scan, lists: Lists, wanted: Array, queue: Queue) -> None:
         """Screen some tiles, a step at a time."""
@@ -50,7 +55,7 @@ class Resident:
         blocks, slots = padded // screen.query_block, self._multiprocessors * screen.occupancy
         per_step = max(1, screen.step_work // (padded * schedule.TILE * max(width, 16)))
         for start in range(0, len(wanted), per_step):
-            tiles = wanted[start : start + per_step]
+            tiles = wanted if len(wanted) <= per_step else wanted[start : start + per_step]
             scan((blocks, schedule.splits(blocks, len(tiles), slots)), tiles)
             queue.add(len(tiles) / per_step)
 
@@ -85,12 +90,3 @@ def _screens_for(rows: Array, metric: Metric, pace: Pace) -> list[Screen]:
             screens.append(PrunedScreen(rows, measures, ordering))
     # Sorted tiles are a poor sample of clustered rows, so a list may overflow for that alone.
     return [*screens, DirectScreen(rows, measures)]
-
-
-def widened(values: Array, pace: Pace) -> Array:
-    if values.dtype == np.float64:
-        return values
-    wide = cp.empty(values.shape, np.float64)
-    widen = kernel("widen", {"ROW": C_TYPES[values.dtype.name]}, pace)
-    widen(-(-values.size // 256), 256, values, np.int64(values.size), wide)
-    return wide

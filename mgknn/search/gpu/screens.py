@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
+import cupy as cp
+import numpy as np
+
 from mgknn.arrays import Array
 from mgknn.search.frame import Frame, threshold_margin
+from mgknn.search.gpu.compiler import C_TYPES
 from mgknn.search.gpu.launch import kernel
 from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM
@@ -34,7 +38,7 @@ class Screen(Protocol):
     biases: Array | None
 
     def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
-        """Prepare float64 queries and open their lists."""
+        """Prepare C-ordered queries and open their lists."""
 
     def slots_for(self, k: int) -> int:
         """How many of the first slots are sure to hold every query's best k."""
@@ -44,7 +48,16 @@ def aim(screen: Screen, queries: Array, bounds: Array, lists: Lists, pace: Pace)
     """Close open lists to the rows whose keys exceed the last column of `bounds`."""
     (count, width), frame = queries.shape, screen.frame
     kernel("aim", {"METRIC": frame.metric.name.upper()}, pace)(
-        -(-count * TEAM // 256), 256, queries, count, width, screen.centre, frame.scale,
-        bounds, bounds.shape[1], threshold_margin(width), int(screen.scores_distances),
-        lists.counts, lists.thresholds,
+        -(-count * TEAM // 256), 256, widened(queries, pace), count, width, screen.centre,
+        frame.scale, bounds, bounds.shape[1], threshold_margin(width),
+        int(screen.scores_distances), lists.counts, lists.thresholds,
     )  # fmt: skip
+
+
+def widened(values: Array, pace: Pace) -> Array:
+    if values.dtype == np.float64:
+        return values
+    wide = cp.empty(values.shape, np.float64)
+    widen = kernel("widen", {"ROW": C_TYPES[values.dtype]}, pace)
+    widen(-(-values.size // 256), 256, values, np.int64(values.size), wide)
+    return wide

@@ -11,7 +11,7 @@ from contextlib import suppress
 import cupy as cp
 
 from mgknn import settings
-from mgknn.arrays import Array, beside, on_gpu, to_gpu, to_host
+from mgknn.arrays import Array, on_gpu, to_gpu, to_host
 from mgknn.search import devices
 from mgknn.search.block import Block
 from mgknn.search.goals import F
@@ -81,8 +81,7 @@ class GpuSearcher:
             size = max(1, settings.size("scratch") // 4 // (queries[0].nbytes + 64 * k))
             batches = (queries[start : start + size] for start in range(0, len(queries), size))
             parts = [self._stream_batch(batch, k, pace).like(queries) for batch in batches]
-        with beside(queries):
-            return concatenate(parts)
+        return concatenate(parts)
 
     def _nearest(
         self, rows: Resident, queries: Array, k: int, pace: Pace, best: Neighbors | None
@@ -177,14 +176,14 @@ def _in_batches(
         batch = slice(start, start + search.batch_size)
         with suppress(MemoryError):
             limits = None if bounds is None else bounds[batch]
-            found.append(search.run(queries[batch], limits).like(queries))
+            some = queries if batch.stop >= len(queries) and not start else queries[batch]
+            found.append(search.run(some, limits).like(queries))
             start += len(found[-1])
             pace.progress(start, len(queries))
             continue
         if not (scratch := _less(scratch)):
             return None
-    with beside(queries):
-        return concatenate(found)
+    return concatenate(found)
 
 
 def _less(scratch: int) -> int:

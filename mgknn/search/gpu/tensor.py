@@ -7,7 +7,7 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.search.gpu import schedule
-from mgknn.search.gpu.compiler import row_defines
+from mgknn.search.gpu.compiler import C_TYPES, row_defines
 from mgknn.search.gpu.launch import architecture, kernel
 from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM, Measures
@@ -65,9 +65,9 @@ class TensorScreen:
 
     def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
         padded, shape = len(lists.counts), self._shape
-        packed = cp.empty(padded * shape.chunks * 128, np.uint8)
-        facts = cp.empty(padded * 4, np.float32)
-        kernel("pack_queries", self._defines, pace)(
+        packed = cp.cuda.alloc(padded * shape.chunks * 128)
+        facts = cp.cuda.alloc(padded * 16)
+        kernel("pack_queries", self._defines | {"ROW": C_TYPES[queries.dtype]}, pace)(
             padded * TEAM // 256, 256,
             queries, len(queries), self._width, shape.chunks, self.centre, self.frame.scale,
             self._slack, self._accumulation, packed, facts, lists.counts, lists.thresholds,

@@ -41,11 +41,13 @@ DEVICE float tile_max(float value) {
 }
 
 // A query in the frame, where its norm has to be small enough for float32 scores.
-struct Query {
-  const double *values, *centre;
+template <class Value>
+struct QueryOf {
+  const Value* values;
+  const double* centre;
   double scale, inverse, norm;
 
-  DEVICE Query(const double* values, const double* centre, double scale, int width, const Team& team)
+  DEVICE QueryOf(const Value* values, const double* centre, double scale, int width, const Team& team)
       : values(values), centre(centre), scale(scale), inverse(1) {
     if (METRIC == COSINE || METRIC == INNER_PRODUCT) inverse = inverse_norm(values, width, team);
     double sum = 0;
@@ -56,7 +58,8 @@ struct Query {
 
   // Inner products rank alike for any positive multiple of the query, but not for a shifted one.
   DEVICE double operator[](int j) const {
-    return METRIC == INNER_PRODUCT ? values[j] * inverse : centred(values[j], inverse, centre[j]) * scale;
+    const double value = values[j];
+    return METRIC == INNER_PRODUCT ? value * inverse : centred(value, inverse, centre[j]) * scale;
   }
 
   // The part of the bound that is the same for every row: a polynomial in the norm.
@@ -67,3 +70,4 @@ struct Query {
   // False for NaN too.
   DEVICE bool screenable(double slack) const { return norm <= 0x1p60 && slack <= 0x1p100; }
 };
+typedef QueryOf<double> Query;
