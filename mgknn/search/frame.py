@@ -60,19 +60,20 @@ def centred(vectors: Array, centre: Array, metric: Metric) -> Array:
         return (unit_vectors(vectors) if metric.name == "cosine" else vectors) - centre
 
 
-def choose_centre(rows: Array, metric: Metric, into_int8: bool = False) -> Array:
+def sample_of(rows: Array) -> Array:
+    size = _SAMPLE if rows.shape[1] <= MAX_WIDTH else 1
+    return to_host(rows[:: -(-len(rows) // size)]).astype(np.float64)
+
+
+def choose_centre(rows: Array, metric: Metric) -> Array:
     """A sample's median, which outliers cannot drag away.
 
     Any centre is correct; a good one is tight. Except for cosine, each of its values occurs in
-    the rows, so it is exact in their type. 8-bit rows that spread too far from their median to
-    go `into_int8` get the middle of their type.
+    the rows, so it is exact in their type.
     """
-    size = _SAMPLE if rows.shape[1] <= MAX_WIDTH else 1
-    sample = to_host(rows[:: -(-len(rows) // size)]).astype(np.float64)
+    sample = sample_of(rows)
     if metric.name == "cosine":
         sample = unit_vectors(sample)
-    if into_int8 and rows.dtype.itemsize == 1 and np.ptp(sample) >= 64:
-        return np.full(rows.shape[1], 128.0 if rows.dtype.kind == "u" else 0.0)
     middle = len(sample) // 2
     return np.partition(sample, middle, axis=0)[middle].copy()
 

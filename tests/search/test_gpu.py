@@ -189,6 +189,18 @@ def test_a_few_queries_on_the_gpu_are_still_checked(cp, metric, value, word):
         mgknn.Index.build(X, metric, device="gpu").search(cp.asarray(Q), 3)
 
 
+def test_sparse_rows_and_small_counts_stay_on_the_tensor_cores(tensor_cores, monkeypatch):
+    monkeypatch.setattr(schedule, "FEW", 1)
+    rng, X = np.random.default_rng(0), np.zeros((2**16, 256), np.float32)
+    np.put_along_axis(X, rng.integers(256, size=(len(X), 2)), rng.random((len(X), 2)), axis=1)
+    counts = rng.poisson(1, (len(X), 64)).astype(np.uint8)
+    counts[:, 0] = rng.integers(256, size=len(X))
+    for rows, Q, metric in (X, X[:8], "cosine"), (counts, counts[:8] + 0.4, "euclidean"):
+        index = mgknn.Index.build(rows, metric, device="gpu")
+        assert_exact(rows, Q, 10, index.search(Q, 10), metric)
+        assert answered(index) == {"tensor-core": 8}
+
+
 def test_many_launches_a_stage(monkeypatch):
     for screen in ("tensor.TensorScreen", "direct.DirectScreen"):
         monkeypatch.setattr(f"mgknn.search.gpu.{screen}.step_work", 2**22)

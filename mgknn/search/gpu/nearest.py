@@ -121,8 +121,8 @@ class NearestSearch:
                 aim(screen, queries, best.keys, lists, pace)
             for first, last in schedule.stages(slots, k, boost):
                 rows.scan(screen, scan, lists, rows.tiles(slots, first, last), self._queue)
-                share = last * schedule.TILE / slots if screen.coarse else 1
-                lists.tighten(screen.biases, n_rows, schedule.most_survivors(k, share))
+                seen = last * schedule.TILE if screen.coarse else slots
+                lists.tighten(screen.biases, n_rows, schedule.most_survivors(k, seen, slots))
         with pace.span("verify", gpu=True):
             kernel("verify", rows.defines, pace)(
                 count, 128 if boost == 1 else 512, widened(queries, pace), rows.block.rows, width,
@@ -144,6 +144,7 @@ class NearestSearch:
             stop = min(n_rows, start + min(room, max(start, k, schedule.TILE)))
             rows.sweep("sweep", queries, start, stop, k if start else 0, lists, self._queue)
             lists.rank()
+            self._queue.add(1 / 256)
             start = stop
         return lists
 

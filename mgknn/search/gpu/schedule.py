@@ -45,10 +45,11 @@ def capacity(n_rows: int, k: int, boost: int = 1) -> int:
     return min(tile_count(n_rows) * TILE, boost * max(LEAST_CAPACITY, 4 * GROWTH * k))
 
 
-def most_survivors(k: int, share: float) -> int:
-    """With more than this after a `share` of the rows, a query is better off on the next screen."""
+def most_survivors(k: int, seen: int, n_rows: int) -> int:
+    """With more than this after `seen` of the rows, a query is better off on the next screen."""
     most = max(LEAST_CAPACITY, 4 * GROWTH * k)
-    return min(most, max(8 * k + 2 * TILE, int(8 * share * most)))
+    # Among a few sparse rows, all may tie for want of k that share a column with the query.
+    return most if seen < most else min(most, max(8 * k + 2 * TILE, 8 * most * seen // n_rows))
 
 
 def batch_size(list_bytes: int, width: int, scratch: int) -> int:

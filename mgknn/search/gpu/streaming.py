@@ -43,9 +43,11 @@ def stream(
                     if (found := advance(present.piece, start, best)) is None:
                         break
                     best, start = found, stop
-            if coming:
-                coming.wait()
-            present = coming = None
+            # Until their copies end, they keep the memory that smaller pieces need.
+            for upload in present, coming:
+                if upload:
+                    upload.wait()
+            present = coming = upload = None
             if start == len(block):
                 return best
             size = min(size, len(block) - start)

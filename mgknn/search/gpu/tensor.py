@@ -6,6 +6,7 @@ import cupy as cp
 import numpy as np
 
 from mgknn.arrays import Array
+from mgknn.search.frame import sample_of
 from mgknn.search.gpu import schedule
 from mgknn.search.gpu.compiler import C_TYPES, row_defines
 from mgknn.search.gpu.launch import architecture, kernel
@@ -19,8 +20,11 @@ from mgknn.search.pace import Pace
 
 
 def fits_int8(rows: Array, metric: Metric) -> bool:
-    """Other metrics normalise a side, which then is no longer whole numbers."""
-    return rows.dtype.itemsize == 1 and metric.name in ("euclidean", "sqeuclidean")
+    """Other metrics normalise a side, which then is no longer whole numbers. Where most columns
+    vary little, rounding a fractional query to whole numbers would blur too much."""
+    if rows.dtype.itemsize > 1 or metric.name not in ("euclidean", "sqeuclidean"):
+        return False
+    return bool(np.median(sample_of(rows).std(axis=0)) >= 16)
 
 
 def tensor_shape(rows: Array, metric: Metric) -> Shape | None:

@@ -12,7 +12,7 @@ KERNEL void sweep(const double* queries, const ROW* rows, int width, double p, c
   const i64 list = (i64)query * capacity;
   for (int row = start + blockIdx.y * teams + threadIdx.x / team.size; row < stop; row += gridDim.y * teams) {
     const double key = Pair{queries + (i64)query * width, rows + (i64)row * width, width, team}.key(p, weights);
-    if (team.lane || (k && key >= keys[list + k - 1])) continue;
+    if (team.lane || (k && !(key < keys[list + k - 1]))) continue;
     const int at = atomicAdd(counts + query, 1);
     found[list + at] = row;
     keys[list + at] = key;
