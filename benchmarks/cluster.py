@@ -21,10 +21,10 @@ def cost_of_tracing(search):
     """Rounds alternate, so that the GPU's clock drifts alike for both."""
     plain, traced = [], []
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(5):
-            plain.append(timed(search, 5)[0])
+        for _ in range(15):
+            plain.append(timed(search, 3)[0])
             with mgknn.trace(Path(folder, "run.json")):
-                traced.append(timed(search, 5)[0])
+                traced.append(timed(search, 3)[0])
     without, within = statistics.median(plain) * 1e3, statistics.median(traced) * 1e3
     print(f"  {QUERIES:,} queries: {without:.1f} ms; traced {within / without - 1:+.1%}")
 
@@ -38,8 +38,8 @@ def rate(model, Q, callers):
 
 
 def measure(model, Q):
-    seconds = timed(partial(model.kneighbors, Q), 3)[0]
-    predicting = timed(partial(model.predict, Q), 3)[0]
+    seconds = timed(partial(model.kneighbors, Q), 5)[0]
+    predicting = timed(partial(model.predict, Q), 5)[0]
     print(f"  {len(Q):,} queries: {seconds * 1e3:.0f} ms; predict {predicting / seconds - 1:+.0%}")
     cost_of_tracing(partial(model.kneighbors, Q[:QUERIES]))
     latency = timed(partial(model.kneighbors, Q[:1]), 101)[0]

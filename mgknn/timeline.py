@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from mgknn.search.pace import Pace
+from mgknn.search.pace import NO_SPAN, Pace
 
 
 class Span(NamedTuple):
@@ -80,4 +80,4 @@ class RecordingPace(Pace):
             self._recorder.settle()
 
     def span(self, name: str, *, gpu: bool = False) -> AbstractContextManager[None]:
-        return self._recorder.span(name, gpu) if self._recorder else nullcontext()
+        return self._recorder.span(name, gpu) if self._recorder else NO_SPAN

@@ -59,7 +59,13 @@ def _tallies(codes: Array, weight: Array, n_classes: int) -> Iterator[Array]:
     xp, step = namespace(codes), max(1, TALLY // n_classes)
     for start in range(0, len(codes), step):
         votes, shares = codes[start : start + step], weight[start : start + step]
-        queries, tally = xp.arange(len(votes)), xp.zeros((len(votes), n_classes))
+        queries = xp.arange(len(votes))
+        if xp is np:
+            # It adds in the same order as the loop does. On a GPU it would not.
+            cells = (votes + queries[:, None] * n_classes).ravel()
+            yield np.bincount(cells, shares.ravel(), len(votes) * n_classes).reshape(-1, n_classes)
+            continue
+        tally = xp.zeros((len(votes), n_classes))
         for j in range(votes.shape[1]):
             tally[queries, votes[:, j]] += shares[:, j]
         yield tally

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+NO_SPAN = nullcontext()
+
 
 class Pace:
     """Work is cut into steps of a fraction of a second, and reports each one here."""
@@ -17,7 +19,7 @@ class Pace:
 
     def span(self, name: str, *, gpu: bool = False) -> AbstractContextManager[None]:
         """Surrounds what a timeline shows as one span. `gpu` work is queued, not waited for."""
-        return nullcontext()
+        return NO_SPAN
 
     @contextmanager
     def slow_step(self) -> Iterator[None]:

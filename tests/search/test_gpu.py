@@ -87,9 +87,9 @@ def _check_intervals(cp, X, Q, metric):
     screen = Resident(Block(cp.asarray(X)), Metric(metric), pace).screens[0]
     lists = Lists(len(Q), 256, 1024, 1, pace)
     screen.open(cp.asarray(Q, np.float64), lists, pace)((1, 3), cp.arange(8, dtype=np.int32))
-    counts, slots, values, _ = lists.arguments
+    _, slots, values, _ = lists.arguments
     slots, values = (cp.ndarray((len(Q), 1024), t, m) for t, m in [("i4", slots), ("f8", values)])
-    opened = counts.get()[: len(Q)] == 1024
+    opened = lists.counts.get() == 1024
     assert opened.sum() > len(Q) / 2
     y, z = screen.frame.rows(X)[0], screen.frame.queries(Q.astype(np.float64))
     true = z[opened].astype(np.longdouble) @ y.T.astype(np.longdouble)

@@ -45,12 +45,12 @@ class DirectScreen:
         self._metric = {"METRIC": frame.metric.name.upper()}
 
     def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
-        padded, (n_rows, width), scale = len(lists.counts), self._rows.shape, self.frame.scale
+        padded, (n_rows, width), scale = lists.padded, self._rows.shape, self.frame.scale
         queries = widened(queries, pace)
         rounded, slacks = cp.empty((padded, width), np.float32), cp.empty(padded, np.float32)
         kernel("round_queries", self._metric, pace)(
             padded * TEAM // 256, 256, queries, len(queries), width, self.centre, scale,
-            self._slack, rounded, slacks, lists.counts, lists.thresholds,
+            self._slack, rounded, slacks, lists.count_memory, lists.thresholds,
         )  # fmt: skip
         relative = np.float32((width + 8) * 2.0**-23)
         pruning = self._pruning(queries, lists, pace)
@@ -108,11 +108,11 @@ class PrunedScreen(DirectScreen):
 
     def _pruning(self, queries: Array, lists: Lists, pace: Pace) -> tuple[Array | None, ...]:
         pivots, boxes = self._boxed = self._boxed or self._box_rows(pace)
-        padded = len(lists.counts)
+        padded = lists.padded
         spots, keys = cp.empty((padded, 2, _PIVOTS), np.float32), cp.empty(padded, np.float32)
         kernel("box_queries", self._metric, pace)(
             padded * TEAM // 256, 256, queries, *queries.shape, self.centre, self.frame.scale,
-            pivots, lists.counts, spots, keys,
+            pivots, lists.count_memory, spots, keys,
         )  # fmt: skip
         with pace.slow_step():
             order = cp.argsort(keys) if padded > self.query_block else cp.arange(padded)

@@ -15,6 +15,7 @@ from mgknn.search.gpu.compiler import cubin_path
 from mgknn.search.pace import Pace
 
 _loaded: dict[tuple[object, ...], Kernel] = {}
+_c_int, _NULL = functools.lru_cache(maxsize=1024)(np.int32), np.uint64(0)
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,7 @@ class Kernel:
 
     def __call__(self, grid: int | tuple[int, int], threads: int, *arguments: object) -> None:
         """Launch. An ``int`` is passed as a C int, a ``float`` as a double, None as a pointer."""
-        passed = [
-            np.int32(a) if type(a) is int else np.uint64(0) if a is None else a for a in arguments
-        ]
+        passed = [_c_int(a) if type(a) is int else _NULL if a is None else a for a in arguments]
         blocks = grid if isinstance(grid, tuple) else (grid,)
         self.function(blocks, (threads,), tuple(passed), shared_mem=self.shared)
 
@@ -55,7 +54,7 @@ def kernel(
     """The kernel of ``kernels/<name>.cu``, with `shared` bytes of dynamic shared memory."""
     defines = defines or {}
     key = (cp.cuda.runtime.getDevice(), name, *defines.items())
-    if key not in _loaded:
+    if (loaded := _loaded.get(key)) is None:
         with (pace or Pace()).slow_step():
             path = cubin_path(name, architecture(), defines)
             try:
@@ -66,8 +65,8 @@ def kernel(
                 raise
             if shared:
                 function.max_dynamic_shared_size_bytes = shared
-        _loaded[key] = Kernel(function, shared)
-    return _loaded[key]
+        loaded = _loaded[key] = Kernel(function, shared)
+    return loaded
 
 
 def probe() -> None:

@@ -18,11 +18,16 @@ class Lists:
 
     def __init__(self, n_queries: int, padded: int, capacity: int, k: int, pace: Pace) -> None:
         self.n_queries, self.capacity, self.k, self._pace = n_queries, capacity, k, pace
-        self.counts = cp.empty(padded, np.int32)
-        self.thresholds = cp.empty(padded, np.float32)
-        rows, values = (cp.cuda.alloc(n_queries * capacity * size) for size in (4, 8))
+        # Bare memory is quicker to come by than arrays are, which counts for a single query.
+        self.padded, alloc = padded, cp.cuda.alloc
+        self.count_memory, self.thresholds = alloc(4 * padded), alloc(4 * padded)
+        rows, values = alloc(4 * n_queries * capacity), alloc(8 * n_queries * capacity)
         #: What every kernel that works on lists takes.
-        self.arguments = self.counts, rows, values, capacity
+        self.arguments = self.count_memory, rows, values, capacity
+
+    @property
+    def counts(self) -> Array:
+        return cp.ndarray((self.n_queries,), np.int32, self.count_memory)
 
     def tighten(self, biases: Array | None, n_rows: int, most: int) -> None:
         """Drop the rows that k others beat. A list that keeps more than `most` is given up."""
@@ -36,6 +41,9 @@ class Lists:
 
         `length` is about how long they are, if that is not about k.
         """
-        length = length or self.k
-        threads = 64 if length <= 64 else 256 if length <= 2048 else 1024
+        threads = sorting_threads(length or self.k)
         kernel("rank", pace=self._pace)(self.n_queries, threads, self.k, *self.arguments)
+
+
+def sorting_threads(length: int) -> int:
+    return 64 if length <= 64 else 256 if length <= 2048 else 1024

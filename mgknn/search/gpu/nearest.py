@@ -16,8 +16,9 @@ import numpy as np
 from mgknn.arrays import Array, to_gpu
 from mgknn.search import overflows
 from mgknn.search.gpu import schedule
+from mgknn.search.gpu.compiler import C_TYPES
 from mgknn.search.gpu.launch import Queue, kernel
-from mgknn.search.gpu.lists import ENTRY_BYTES, Lists
+from mgknn.search.gpu.lists import ENTRY_BYTES, Lists, sorting_threads
 from mgknn.search.gpu.resident import Resident
 from mgknn.search.gpu.screens import Screen, aim, widened
 from mgknn.search.neighbors import Neighbors
@@ -52,8 +53,9 @@ class NearestSearch:
     def run(self, queries: Array, bounds: Array | None = None) -> Neighbors:
         """With `bounds`, a row past its query's bound may yield to a blank that has that key."""
         queries, best = cp.ascontiguousarray(to_gpu(queries)), None
-        if len(self._parts) > 1:
-            queries = widened(queries, self._pace)  # Once, and not for each part.
+        # Each type is one more compilation, and `aim` would widen them for every part.
+        if queries.dtype != np.float32 or len(self._parts) > 1:
+            queries = widened(queries, self._pace)
         if bounds is not None:
             best = self._empty(len(queries))
             best.keys[:] = to_gpu(bounds)[:, None]
@@ -71,12 +73,11 @@ class NearestSearch:
         self, best: _Best | None, parts: Sequence[Part], queries: Array, level: int
     ) -> _Best:
         """Through each part's screen number `level`, and the next for the queries it gives up."""
-        given_up = []
-        for part in parts:
-            best, flags = self._admit(best, part, queries, level)
-            given_up.append(flags)
+        given_up = cp.cuda.alloc(len(parts) * len(queries))
+        for number, part in enumerate(parts):
+            best = self._admit(best, part, queries, level, given_up + number * len(queries))
         assert best is not None
-        failures = cp.stack(given_up).get() if len(parts) > 1 else [given_up[0].get()]
+        failures = cp.ndarray((len(parts), len(queries)), np.bool_, given_up).get()
         self._queue.drained()
         for part, failed in zip(parts, failures, strict=True):
             screens, (hard,) = part.rows.screens[level:], failed.nonzero()
@@ -92,21 +93,21 @@ class NearestSearch:
         return best
 
     def _admit(
-        self, best: _Best | None, part: Part, queries: Array, level: int
-    ) -> tuple[_Best, Array]:
-        """The best with this part's rows among them; and which queries its screen gave up."""
+        self, best: _Best | None, part: Part, queries: Array, level: int, given_up: object
+    ) -> _Best:
+        """The best with this part's rows among them. It flags the queries that are `given_up`."""
         rows, k = part.rows, min(self._k, len(part.rows.block))
         if level < len(rows.screens):
             lists = self._screen(rows, rows.screens[level], queries, k, best)
         else:
             with self._pace.span("verify", gpu=True):
                 lists = self._sweep(rows, widened(queries, self._pace), k)
-        better, given_up = self._empty(len(queries)), cp.empty(len(queries), np.bool_)
+        better = self._empty(len(queries))
         kernel("admit", pace=self._pace)(
-            len(queries), 32 if k <= 64 else 256, self._k, np.int64(part.start),
+            len(queries), sorting_threads(k), self._k, np.int64(part.start),
             *(best or (None, None)), *better, given_up, *lists.arguments,
         )  # fmt: skip
-        return better, given_up
+        return better
 
     def _screen(
         self, rows: Resident, screen: Screen, queries: Array, k: int, best: _Best | None
@@ -124,11 +125,10 @@ class NearestSearch:
                 seen = last * schedule.TILE if screen.coarse else slots
                 lists.tighten(screen.biases, n_rows, schedule.most_survivors(k, seen, slots))
         with pace.span("verify", gpu=True):
-            kernel("verify", rows.defines, pace)(
-                count, 128 if boost == 1 else 512, widened(queries, pace), rows.block.rows, width,
-                rows.metric.p, screen.order, *lists.arguments,
+            kernel("verify", rows.defines | {"QUERY": C_TYPES[queries.dtype]}, pace)(
+                count, 128 if boost == 1 else 512, queries, rows.block.rows, width, rows.metric.p,
+                screen.order, *lists.arguments,
             )  # fmt: skip
-            lists.rank()
         return lists
 
     def _sweep(self, rows: Resident, queries: Array, k: int) -> Lists:

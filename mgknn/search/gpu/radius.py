@@ -81,7 +81,7 @@ class RadiusSearch:
                 n, 128, queries, rows.block.rows, self._n_rows, self._width, screen.order,
                 bounds, hits, *lists.arguments,
             )  # fmt: skip
-            survivors = lists.counts.get()[:n]
+            survivors = lists.counts.get()
             self._collect(which, lists, hits.get())
         return survivors
 

@@ -51,7 +51,7 @@ class Resident:
 
     def scan(self, screen: Screen, scan: Scan, lists: Lists, wanted: Array, queue: Queue) -> None:
         """Screen some tiles, a step at a time."""
-        padded, width = len(lists.counts), self.block.rows.shape[1]
+        padded, width = lists.padded, self.block.rows.shape[1]
         blocks, slots = padded // screen.query_block, self._multiprocessors * screen.occupancy
         per_step = max(1, screen.step_work // (padded * schedule.TILE * max(width, 16)))
         for start in range(0, len(wanted), per_step):

@@ -50,7 +50,7 @@ def aim(screen: Screen, queries: Array, bounds: Array, lists: Lists, pace: Pace)
     kernel("aim", {"METRIC": frame.metric.name.upper()}, pace)(
         -(-count * TEAM // 256), 256, widened(queries, pace), count, width, screen.centre,
         frame.scale, bounds, bounds.shape[1], threshold_margin(width),
-        int(screen.scores_distances), lists.counts, lists.thresholds,
+        int(screen.scores_distances), lists.count_memory, lists.thresholds,
     )  # fmt: skip
 
 

@@ -68,13 +68,13 @@ class TensorScreen:
         )  # fmt: skip
 
     def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
-        padded, shape = len(lists.counts), self._shape
+        padded, shape = lists.padded, self._shape
         packed = cp.cuda.alloc(padded * shape.chunks * 128)
         facts = cp.cuda.alloc(padded * 16)
         kernel("pack_queries", self._defines | {"ROW": C_TYPES[queries.dtype]}, pace)(
             padded * TEAM // 256, 256,
             queries, len(queries), self._width, shape.chunks, self.centre, self.frame.scale,
-            self._slack, self._accumulation, packed, facts, lists.counts, lists.thresholds,
+            self._slack, self._accumulation, packed, facts, lists.count_memory, lists.thresholds,
         )  # fmt: skip
         scan = kernel(shape.kernel, shape.defines, pace, shape.shared_bytes)
         return lambda grid, tiles: scan(

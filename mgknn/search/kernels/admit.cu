@@ -1,6 +1,6 @@
-// One block a query: merge its ranked list with its best k among other rows, if there are any yet.
+// One block a query: sort its verified list, and merge that with its best k among other rows.
 // An entry's place is its own index plus the number of the other side's entries that come before it.
-#include "common.cuh"
+#include "lists.cuh"
 
 // Until k rows are known, the last places are blank. A blank sorts after every row with its key.
 constexpr i64 BLANK = 1ll << 62;
@@ -17,16 +17,18 @@ DEVICE int entries_before(double key, i64 position, const double* keys, const Po
 }
 
 // The list's rows are numbered from position `start`. One that was given up adds nothing.
+// `old_keys` is null if no rows came before.
 KERNEL void admit(int k, i64 start, const double* old_keys, const i64* old_positions, double* new_keys,
                   i64* new_positions, bool* given_up,
-                  const int* counts, const int* found, const double* keys, int capacity) {
+                  const int* counts, int* found, double* keys, int capacity) {
   const int query = blockIdx.x;
   const bool whole = counts[query] <= capacity;
-  const int count = whole ? counts[query] : 0;
+  const int length = whole ? counts[query] : 0, count = min(length, k);
   const i64 best = (i64)query * k;
   found += (i64)query * capacity;
   keys += (i64)query * capacity;
   if (threadIdx.x == 0) given_up[query] = !whole;
+  sort_list(found, keys, length);
 
   for (int i = threadIdx.x; i < k; i += blockDim.x) {
     const double key = old_keys ? old_keys[best + i] : (double)INF;

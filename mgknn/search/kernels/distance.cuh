@@ -1,9 +1,13 @@
 // The float64 sort key of one (query, row) pair: the distance, or the negated inner product.
 // Every answer on the GPU comes from here. The order of operations depends on the width alone,
 // which is why partitioning and batching cannot change a bit of it.
-// Defines: METRIC, ROW.
+// Defines: METRIC, ROW, and perhaps QUERY (the type of the queries).
 #pragma once
 #include "common.cuh"
+
+#ifndef QUERY
+#define QUERY double
+#endif
 
 DEVICE int team_size(int width) { return width < 32 ? 1 : 8; }
 
@@ -14,7 +18,7 @@ DEVICE bool in_range(double sum) { return sum >= 0x1p-450 && sum <= 0x1p450; }
 DEVICE double shrink(double most) { return scalbn(1.0, -min(ilogb(fmax(most, 0x1p-1000)), 1000)); }
 
 struct Pair {
-  const double* query;
+  const QUERY* query;
   const ROW* row;
   int width;
   Team team;
@@ -24,14 +28,14 @@ struct Pair {
   DEVICE double sum(Add add) const {
     double total = 0;
 #pragma unroll 4
-    for (int j = team.lane; j < width; j += team.size) total = add(total, query[j], (double)row[j]);
+    for (int j = team.lane; j < width; j += team.size) total = add(total, (double)query[j], (double)row[j]);
     return team.sum(total);
   }
 
   template <class Term>
   DEVICE double largest(Term term) const {
     double most = 0;
-    for (int j = team.lane; j < width; j += team.size) most = fmax(most, fabs(term(query[j], (double)row[j])));
+    for (int j = team.lane; j < width; j += team.size) most = fmax(most, fabs(term((double)query[j], (double)row[j])));
     return team.max(most);
   }
 
@@ -67,7 +71,7 @@ struct Pair {
   DEVICE double weighted_powers(double p, const double* weights, double unit) const {
     double total = 0;
     for (int j = team.lane; j < width; j += team.size)
-      if (weights[j] > 0) total += weights[j] * pow(fabs(query[j] - (double)row[j]) / unit, p);
+      if (weights[j] > 0) total += weights[j] * pow(fabs((double)query[j] - (double)row[j]) / unit, p);
     return team.sum(total);
   }
 
@@ -76,7 +80,7 @@ struct Pair {
     if (in_range(plain)) return pow(plain, 1 / p);
     double most = 0;
     for (int j = team.lane; j < width; j += team.size)
-      if (weights[j] > 0) most = fmax(most, fabs(query[j] - (double)row[j]));
+      if (weights[j] > 0) most = fmax(most, fabs((double)query[j] - (double)row[j]));
     most = team.max(most);
     if (most == 0 || isinf(most)) return most;
     return most * pow(weighted_powers(p, weights, most), 1 / p);
@@ -105,13 +109,13 @@ struct Pair {
   // Each vector is brought near 1 and loses its first value before its mean, so that a constant
   // one becomes exactly zero.
   DEVICE double correlation() const {
-    const double a = shrink(largest([](double q, double) { return q; })), q_first = query[0] * a;
+    const double a = shrink(largest([](double q, double) { return q; })), q_first = (double)query[0] * a;
     const double b = shrink(largest([](double, double x) { return x; })), x_first = (double)row[0] * b;
     const double q_mean = sum([=](double s, double q, double) { return s + (q * a - q_first); }) / width;
     const double x_mean = sum([=](double s, double, double x) { return s + (x * b - x_first); }) / width;
     double qx = 0, qq = 0, xx = 0;
     for (int j = team.lane; j < width; j += team.size) {
-      const double q = query[j] * a - q_first - q_mean, x = (double)row[j] * b - x_first - x_mean;
+      const double q = (double)query[j] * a - q_first - q_mean, x = (double)row[j] * b - x_first - x_mean;
       qx = fma(q, x, qx), qq = fma(q, q, qq), xx = fma(x, x, xx);
     }
     qx = team.sum(qx), qq = team.sum(qq), xx = team.sum(xx);
@@ -136,8 +140,8 @@ struct Pair {
 
   DEVICE double haversine() const {
     const double latitude = row[0], longitude = row[1];
-    const double north = sin(query[0] / 2 - latitude / 2), east = sin(query[1] / 2 - longitude / 2);
-    return 2 * asin(sqrt(fmin(fmax(north * north + cos(query[0]) * cos(latitude) * east * east, 0.0), 1.0)));
+    const double north = sin((double)query[0] / 2 - latitude / 2), east = sin((double)query[1] / 2 - longitude / 2);
+    return 2 * asin(sqrt(fmin(fmax(north * north + cos((double)query[0]) * cos(latitude) * east * east, 0.0), 1.0)));
   }
 
   // `weights` is null unless a minkowski metric has some.

@@ -12,3 +12,24 @@ DEVICE void open_list(bool open, int* count, float* threshold) {
   *count = open ? 0 : GIVEN_UP;
   *threshold = open ? -INF : INF;
 }
+
+// The whole block sorts a verified list by (key, row).
+DEVICE void sort_list(int* found, double* keys, int count) {
+  // A bitonic network whose comparators all point one way, so the list needs no padding.
+  for (int half = 1; half < count; half *= 2) {
+    for (int gap = half; gap; gap /= 2) {
+      for (int pair = threadIdx.x;; pair += blockDim.x) {
+        const int low = 2 * pair - (pair & (gap - 1));
+        if (low >= count) break;
+        const int high = low ^ (gap == half ? 2 * gap - 1 : gap);
+        if (high >= count) continue;
+        const double a = keys[low], b = keys[high];
+        const int a_row = found[low], b_row = found[high];
+        if (a < b || (a == b && a_row < b_row)) continue;
+        keys[low] = b, found[low] = b_row;
+        keys[high] = a, found[high] = a_row;
+      }
+      __syncthreads();
+    }
+  }
+}

@@ -1,9 +1,9 @@
 // One block a query: replace each surviving candidate's interval with its float64 key.
-// Defines: METRIC, ROW.
+// Defines: METRIC, ROW, QUERY.
 #include "distance.cuh"
 
 // `order` maps a screening copy's slots to rows, and is null when the lists hold rows already.
-KERNEL void verify(const double* queries, const ROW* rows, int width, double p, const int* order,
+KERNEL void verify(const QUERY* queries, const ROW* rows, int width, double p, const int* order,
                    const int* counts, int* found, double* keys, int capacity) {
   const int query = blockIdx.x, count = counts[query];
   if (count > capacity) return;
