@@ -8,7 +8,6 @@ A fault's delay is the duration of the slowest query that was under way when it 
 """
 
 import argparse
-import gc
 import logging
 import os
 import random
@@ -24,10 +23,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import dask
-import psutil
 
 from tests import transports
-from tests.faults import exits, injection
+from tests.faults import exits, footprint, injection
 from tests.faults.injection import Trap, alive, pids
 from tests.faults.problem import Problem
 from tests.support import another_client, plain_cluster, wait_until
@@ -38,6 +36,8 @@ SIGNALS[injection.freeze] = signal.SIGSTOP
 STALLS = [*injection.STALLS, injection.endless_kernel]
 #: A call that takes this many seconds is taken to hang.
 HANG = 120
+#: Live Python allocations that come and go, and those that Dask may keep from each dead worker.
+CHURN, PER_FAULT = 4000, 25
 #: Dask's histories are bounded, but take many minutes to fill, and would hide a leak meanwhile.
 NO_HISTORIES = {
     "distributed.admin.log-length": 10,
@@ -45,6 +45,7 @@ NO_HISTORIES = {
     "distributed.admin.system-monitor.log-length": 10,
     "distributed.diagnostics.computations.max-history": 1,
     "distributed.scheduler.dashboard.tasks.task-stream-length": 10,
+    "distributed.scheduler.events-cleanup-delay": "1s",
     "distributed.worker.profile.enabled": False,
 }
 
@@ -56,30 +57,42 @@ class User(threading.Thread):
         super().__init__(daemon=True)
         self.kind, self.client, self.problem = kind, client, problem
         self.model, self.stopping = problem.fit(client), threading.Event()
-        self.calls, self.failures, self.began = [], [], time.monotonic()
+        self.calls, self.failures = [], []
+        self.count, self.calling = 0, threading.Lock()
 
     def call(self):
         if self.kind == "lazy":
             self.problem.check_lazy(self.client, self.problem.lazy_result(self.model))
         elif self.kind == "fit":
             self.problem.close()
-            self.problem.check(self.problem.fit(self.client, lazy=len(self.calls) % 2))
+            self.problem.check(self.problem.fit(self.client, lazy=self.count % 2))
         else:
             self.problem.check(self.model)
 
     def run(self):
         while not self.stopping.wait(0.02):
-            self.began = time.monotonic()
-            try:
-                self.call()
-            except Exception as error:
-                self.failures.append(f"{self.kind}: {type(error).__name__}: {error}")
-            self.calls.append((self.began, time.monotonic()))
+            with self.calling:
+                began = time.monotonic()
+                try:
+                    self.call()
+                except Exception as error:
+                    self.failures.append(f"{self.kind}: {type(error).__name__}: {error}")
+                self.calls = [*self.calls[-499:], (began, time.monotonic())]
+                self.count += 1
+
+    @contextmanager
+    def resting(self):
+        assert self.calling.acquire(timeout=HANG), f"a {self.kind} call hangs"
+        self.calls = []  # Or they would count as growth.
+        try:
+            yield
+        finally:
+            self.calling.release()
 
     def first_call_after(self, moment):
         """Waits for it. Returns the longest of it and the call that spanned the moment."""
         wait_until(lambda: self.calls and self.calls[-1][0] > moment, HANG)
-        recent = [end - began for began, end in self.calls[-500:] if end > moment]
+        recent = [end - began for began, end in self.calls if end > moment]
         return max(recent[:2])
 
 
@@ -121,33 +134,35 @@ class Soak:
         print(f"{self.tally.total()}: {fault.__name__} in {phase}, {delay:.2f} s", file=sys.stderr)
         return True
 
+    def run_in_both(self, function):
+        """In this process, and on the spared worker."""
+        spared = [worker for worker, pid in pids(self.client).items() if pid == self.spared]
+        (there,) = self.client.run(function, workers=spared).values()
+        return {"scheduler": function(), "worker": there}
+
     def usage(self):
         """Memory and descriptors at rest, of this process (clients, scheduler and nannies) and of
         the spared worker; and the disk that copies take."""
         wait_until(lambda: len(self.healthy()) == len(pids(self.client)), HANG)
         for user in self.users:
             user.first_call_after(time.monotonic())
-        gc.collect()
-        processes = {"scheduler": psutil.Process(), "worker": psutil.Process(self.spared)}
-        used = {f"{name} MiB": p.memory_info().rss / 2**20 for name, p in processes.items()}
-        used |= {f"{name} descriptors": p.num_fds() for name, p in processes.items()}
-        return used | {"disk MiB": disk_usage(self.folder) / 2**20}
+        with ExitStack() as stack:
+            for user in self.users:
+                stack.enter_context(user.resting())
+            time.sleep(2)  # For the last call's tasks and timers to go.
+            used = {"disk MiB": round(disk_usage(self.folder) / 2**20, 1)}
+            for process, figures in self.run_in_both(footprint.measure).items():
+                used |= {f"{process} {name}": figure for name, figure in figures.items()}
+        return used
 
     def report(self):
         print(f"{self.tally.total()} faults: {dict(self.tally)}")
         for kind, delays in sorted(self.delays.items()):
             figures = f"median {statistics.median(delays):.2f} s, worst {max(delays):.2f} s"
             print(f"delay after a {kind} ({len(delays)}): {figures}")
-        print("calls checked:", *(f"{len(user.calls)} {user.kind}" for user in self.users))
+        print("calls checked:", *(f"{user.count} {user.kind}" for user in self.users))
         problems = [failure for user in self.users for failure in user.failures]
         return problems + [f"process {pid} was not replaced" for pid in self.struck if alive(pid)]
-
-
-def empty_old_spans(dask_scheduler):
-    """Dask keeps a summary of every graph for good, and has no setting against that."""
-    for span in [*dask_scheduler.extensions["spans"].spans.values()][:-20]:
-        span.groups.clear()
-        span._cumulative_worker_metrics.clear()
 
 
 def disk_usage(folder):
@@ -162,12 +177,14 @@ def disk_usage(folder):
 
 
 @contextmanager
-def soaking(device, n_workers, settings):
+def soaking(device, n_workers, settings, spans=True):
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         settings = {**settings, "mgknn.kill-limit": 10_000, "temporary-directory": folder}
         stack.enter_context(dask.config.set(settings))
         client = stack.enter_context(plain_cluster(n_workers))
+        if not spans:
+            client.run_on_scheduler(footprint.turn_spans_off)
         users = []
         for seed, kind in enumerate(["query", "query", "lazy", "fit"]):
             own = stack.enter_context(another_client(client))
@@ -206,22 +223,23 @@ def matrix(options):
 def random_faults(options):
     rng, choices = random.Random(options.seed), combinations(options.device)
     count = options.count or (50 if options.device == "gpu" else 300)
-    with soaking(options.device, 5, {"mgknn.stall-timeout": options.stall, **NO_HISTORIES}) as soak:
+    settings = {"mgknn.stall-timeout": options.stall, **NO_HISTORIES}
+    with soaking(options.device, 5, settings, spans=False) as soak:
         usages = []
         for target in count // 3, count:
             while soak.tally.total() < target:
                 # The next fault need not wait for the last one's victim to be back.
                 soak.strike(*rng.choice(choices), rng, healthy=4)
-                soak.client.run_on_scheduler(empty_old_spans)
+                soak.run_in_both(footprint.forget_task_names)
             usages.append(soak.usage())
         problems = soak.report()
         for name, early in usages[0].items():
-            print(
-                f"{name}: {early:.0f} after a third of the faults, {usages[1][name]:.0f} at the end"
-            )
+            late, faults = usages[1][name], count - count // 3
+            print(f"{name}: {early:g} after a third of the faults, {late:g} at the end")
             # Connection pools, and the index that is being refitted, come and go.
             spare = 20 if "descriptors" in name else 1 if "disk" in name else 0
-            if usages[1][name] > 1.15 * early + spare:
+            leaks = "allocations" in name and late - early > CHURN + PER_FAULT * faults
+            if leaks or late > 1.15 * early + spare:
                 problems.append(f"{name} grew")
         for user in soak.users:
             user.stopping.set()
