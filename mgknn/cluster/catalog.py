@@ -80,6 +80,7 @@ class Catalog(SchedulerPlugin):
 
     def remove_worker(self, scheduler: Any, worker: str, **_: Any) -> None:
         self._watchdog.left(worker)
+        dask_api.forget_dead_workers(scheduler)
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         for entry in self._roster.entries.values():

@@ -92,6 +92,14 @@ def keep_workers(scheduler: Any, least: Callable[[], int]) -> None:
     scheduler.adaptive_target = scheduler.handlers["adaptive_target"] = target
 
 
+def forget_dead_workers(scheduler: Any) -> None:
+    """Dask's work stealing keeps the state of every worker that it has seen, under a count of 0."""
+    if stealing := scheduler.extensions.get("stealing"):
+        for counts in stealing.in_flight_tasks, stealing.in_flight_occupancy:
+            for worker in [worker for worker, count in counts.items() if not count]:
+                del counts[worker]
+
+
 def scheduler_address(node: Any) -> str:
     return str(node.scheduler.address)
 
@@ -118,7 +126,17 @@ async def connection(node: Any, address: str, timeout: float) -> AsyncIterator[A
         node.rpc.reuse(address, comm)
 
 
+def _forget_dead_addresses(pool: Any) -> None:
+    """Dask tells no client's pool that a worker has gone, so it would keep the closed comms."""
+    for address in {*pool.available, *pool.occupied}:
+        in_use = pool.occupied.get(address) or pool._connecting.get(address)
+        if not in_use and all(comm.closed() for comm in pool.available.get(address, ())):
+            pool.remove(address)
+
+
 async def _connect(pool: Any, address: str, timeout: float) -> Any:
+    if address not in pool.available:
+        _forget_dead_addresses(pool)
     if not is_ucx(address):
         return await pool.connect(address, timeout=timeout)
 

@@ -116,7 +116,8 @@ class Link:
     def _not_foreign(self) -> AbstractContextManager[None]:
         """A task that only waits for us is no excuse for a stall of ours."""
         plugin = getattr(self.node, "plugins", {}).get(agent.NAME)
-        return plugin.ledger.counting_others(-1) if plugin else nullcontext()
+        ledger = getattr(plugin, "ledger", None)  # Dask lists a plugin before it sets it up.
+        return ledger.counting_others(-1) if ledger else nullcontext()
 
     def _to_scheduler(self, silence: float) -> Line:
         # A large graph can keep a scheduler silent for a while, so it gets longer than a worker.

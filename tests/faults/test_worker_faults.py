@@ -5,12 +5,15 @@ import logging
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import dask
 import pytest
 from distributed import wait
 
 import mgknn
+from mgknn.cluster import agent, link
+from mgknn.settings import Limits
 from tests import transports
 from tests.faults import injection as faults
 from tests.faults.injection import alive, pids
@@ -41,6 +44,26 @@ def test_a_crash_in_a_query(client, problem, trap, caplog, phase, fault):
     for event in events:
         assert f"mgknn: {event['message']}" in caplog.messages
         assert event in [logged for _, logged in client.get_events("mgknn")]
+
+
+def test_a_task_may_start_while_the_plugin_is_set_up():
+    joining = SimpleNamespace(plugins={agent.NAME: agent.Agent(None, Limits.current())})
+    with link.Link._not_foreign(SimpleNamespace(node=joining)):
+        pass
+
+
+def test_dead_workers_are_forgotten(client, problem):
+    scheduler, model = client.cluster.scheduler, problem.fit(client)
+    problem.check(model)
+    victim = min(client.rpc.available.keys() & pids(client).keys())
+    stealing = scheduler.extensions["stealing"]
+    stealing.in_flight_tasks[scheduler.workers[victim]] += 0  # As balancing does.
+    os.kill(pids(client)[victim], signal.SIGKILL)
+    wait_until(lambda: victim not in scheduler.workers)
+    faults.wait_for_replacements(client)
+    # The pool is swept when a new address is dialled.
+    wait_until(lambda: problem.check(problem.fit(client)) or victim not in client.rpc.available)
+    assert victim not in [worker.address for worker in list(stealing.in_flight_tasks)]
 
 
 @pytest.mark.parametrize("fault", faults.STALLS)
