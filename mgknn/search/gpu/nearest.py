@@ -7,7 +7,7 @@ end. So several blocks cost little more than one of their total size.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import cupy as cp
@@ -62,7 +62,8 @@ class NearestSearch:
             best.positions.fill(_BLANK)
         keys, positions = self._improve(best, self._parts, queries, 0)
         names = self._parts[0].rows.block.payload
-        payload = {name: self._gather(name, positions) for name in names}
+        allocate = cp.empty if bounds is None else cp.zeros  # A blank has no entry to gather.
+        payload = {name: self._gather(name, positions, allocate) for name in names}
         return Neighbors(keys, positions, payload, screened=not self._swept)
 
     def _empty(self, n_queries: int) -> _Best:
@@ -148,10 +149,10 @@ class NearestSearch:
             start = stop
         return lists
 
-    def _gather(self, name: str, positions: Array) -> Array:
+    def _gather(self, name: str, positions: Array, allocate: Callable[..., Array]) -> Array:
         """The neighbours' entries in a payload column."""
         model = self._parts[0].rows.block.payload[name]
-        out = cp.empty(positions.shape + model.shape[1:], model.dtype)
+        out = allocate(positions.shape + model.shape[1:], model.dtype)
         count, size = np.int64(positions.size), np.int64(model.nbytes // len(model))
         for rows, start, _ in self._parts if size else ():
             column = rows.block.payload[name]
