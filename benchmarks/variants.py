@@ -92,8 +92,9 @@ def run(top, n_rows=2**20, width=128, k=10, n_queries=QUERIES, metric="euclidean
     share = 2 * n_rows * n_queries * width / seconds / top
     cells = [f"{seconds * 1e3:.2f}", f"{share:.0%}", f"{exact_share(found, expected):.1%}"]
     ordinary = metric == "euclidean" and X.dtype == cp.float32 and not force
-    # FlashLib compiles anew for each shape, so it runs only where it might come close.
-    for peer, wanted in (peers.pytorch, width <= 768), (peers.flashlib, few or k != 10):
+    # FlashLib compiles anew for each shape, so it runs only where it might come close. With
+    # k = 1000 its first call takes minutes, if it returns.
+    for peer, wanted in (peers.pytorch, width <= 768), (peers.flashlib, few or k == 1):
         cells += ["", ""]
         if ordinary and wanted:
             try:
