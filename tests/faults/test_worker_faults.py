@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import dask
@@ -48,8 +49,7 @@ def test_a_crash_in_a_query(client, problem, trap, caplog, phase, fault):
 
 def test_a_task_may_start_while_the_plugin_is_set_up():
     joining = SimpleNamespace(plugins={agent.NAME: agent.Agent(None, Limits.current())})
-    with link.Link._not_foreign(SimpleNamespace(node=joining)):
-        pass
+    assert isinstance(link.Link._not_foreign(SimpleNamespace(node=joining)), nullcontext)
 
 
 def test_dead_workers_are_forgotten(client, problem):
