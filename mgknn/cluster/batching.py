@@ -1,4 +1,4 @@
-"""A coordinator's queue, in which small queries that arrive together become one batch."""
+"""A queue, at a caller or a coordinator, in which small queries that meet become one batch."""
 
 from __future__ import annotations
 

@@ -138,8 +138,6 @@ class Coordinator:
         if loaded[0].device.kind == "gpu":
             async with self._gpu:
                 return await search(query.queries)
-        if len(query.queries) <= _LEAST_SHARE:
-            return await search(query.queries)
         # Dask gives BLAS one thread, so a worker's cores each take some of the queries.
         shares = min(self._worker.state.nthreads, -(-len(query.queries) // _LEAST_SHARE))
         parts = await calls.together(map(search, np.array_split(query.queries, shares)))

@@ -17,6 +17,7 @@ import numpy as np
 
 from mgknn.arrays import Array, to_host
 from mgknn.cluster import calls, messages, retry, spool
+from mgknn.cluster.batching import Batcher
 from mgknn.cluster.catalog import lease_key
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.link import Link, current_limits
@@ -55,6 +56,8 @@ class RemoteRows:
         self.lease = lease_key(spec.id)
         self._route: tuple[float, Route] | None = None
         self._turns = itertools.count(random.SystemRandom().randrange(2**16))
+        #: Joins the small queries of a client's threads, which spares each a round trip of its own.
+        self._batcher = link and Batcher(partial(_send, link))
 
     def __reduce__(self) -> tuple[Any, ...]:
         limits = current_limits() if self._link else self._limits
@@ -85,24 +88,16 @@ class RemoteRows:
     ) -> Any:
         """One attempt at a batch. Only the first may use NCCL or device buffers."""
         if next(is_first, False):
-            query = replace(query, first=True, members=self._group_for(query, attempt))
-        workers = sorted(attempt.shards_of)
-        # Every caller takes an index's small queries to one worker, which joins them.
-        turn = zlib.crc32(query.spec.id.encode()) if query.joinable else next(self._turns)
-        worker = query.members[0] if query.members else workers[turn % len(workers)]
-        try:
-            answer: Answer = await link.tell(worker, attempt, "coordinate", query, attempt)
-        except Fault as fault:
-            raise fault.located(worker, "search", attempt.shards_of.get(worker, ())) from None
-        if query.members and not answer.over_nccl and query.limits.exchange == "auto":
-            _declined[self._scheduler] = time.monotonic(), query.members
-        return answer.found
+            query = replace(query, first=True, members=self._group_for(link, query, attempt))
+        if query.joinable and self._batcher:
+            return await self._batcher.join(query, attempt)
+        return await _send(link, query, attempt, None if query.joinable else next(self._turns))
 
-    def _group_for(self, query: Query, attempt: Attempt) -> tuple[str, ...]:
+    def _group_for(self, link: Link, query: Query, attempt: Attempt) -> tuple[str, ...]:
         """Every healthy worker, so that all callers and indexes agree on one group and leader."""
         mode, healthy = query.limits.exchange, self._route[1].takers[0] if self._route else ()
         members = tuple(sorted({*healthy, *attempt.shards_of}))
-        when, declined = _declined.get(self._scheduler, (0.0, ()))
+        when, declined = _declined.get(link.scheduler, (0.0, ()))
         if mode == "auto" and members == declined and time.monotonic() - when < _DECLINE_LIFE:
             return ()
         worth = rule.worth_asking(mode, query.spec.device, len(query.queries), len(members))
@@ -182,6 +177,20 @@ class RemoteRows:
             await asyncio.sleep(retry.PAUSE * repeated)
             history = history.after_fault(news, time.monotonic() - began, limits)
             news = None if repeated else news
+
+
+async def _send(link: Link, query: Query, attempt: Attempt, turn: int | None = None) -> Any:
+    """With no `turn`, to the one worker that joins all callers' small queries of the index."""
+    workers = sorted(attempt.shards_of)
+    turn = zlib.crc32(query.spec.id.encode()) if turn is None else turn
+    worker = query.members[0] if query.members else workers[turn % len(workers)]
+    try:
+        answer: Answer = await link.tell(worker, attempt, "coordinate", query, attempt)
+    except Fault as fault:
+        raise fault.located(worker, "search", attempt.shards_of.get(worker, ())) from None
+    if query.members and not answer.over_nccl and query.limits.exchange == "auto":
+        _declined[link.scheduler] = time.monotonic(), query.members
+    return answer.found
 
 
 async def _a_few_at_a_time(work: Sequence[Callable[[], Awaitable[T]]], pace: Pace) -> list[T]:

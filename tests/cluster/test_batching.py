@@ -48,15 +48,24 @@ def queued(client):
     return sum(counts.values())
 
 
-def test_queries_that_wait_together_are_searched_together(client, device):
+def gathered(index):
+    return sum(batch.callers for batch in list(index._shards.rows._batcher._gathering.values()))
+
+
+@pytest.mark.parametrize("joined_by", ["the worker", "the client"])
+def test_queries_that_wait_together_are_searched_together(client, device, joined_by):
     index = mgknn.Index.build(X, client=client, device=device)
-    expected = [index.search(query[None], 3) for query in Q]
+    expected, handles = [index.search(query[None], 3) for query in Q], [index] * len(Q)
+    if joined_by == "the worker":
+        index.publish("batched")
+        handles = [mgknn.attach("batched", client=client) for _ in Q]
     client.run(_hold_searches, most=1000)
     with ThreadPoolExecutor(len(Q)) as pool:
-        found = [pool.submit(index.search, Q[:1], 3)]
+        found = [pool.submit(handles[0].search, Q[:1], 3)]
         wait_until(lambda: all(client.run(lambda dask_worker: dask_worker.sizes).values()))
-        found += [pool.submit(index.search, query[None], 3) for query in Q[1:]]
-        wait_until(lambda: queued(client) == len(Q))
+        found += [pool.submit(handles[i].search, Q[i : i + 1], 3) for i in range(1, len(Q))]
+        waiting = (len(Q), 0) if joined_by == "the worker" else (1, len(Q) - 1)
+        wait_until(lambda: (queued(client), gathered(index)) == waiting)
         # One caller's giving up does not harm those that it was joined with.
         with pytest.raises(mgknn.DeadlineError):
             index._neighbors(Q[:2], 3, 0.3, "Index")
@@ -65,20 +74,23 @@ def test_queries_that_wait_together_are_searched_together(client, device):
             assert_identical(future.result(), wanted)
     for sizes in client.run(lambda dask_worker: dask_worker.sizes).values():
         assert sizes in ([1, len(Q) - 1], [1, len(Q) + 1])
+    if joined_by == "the worker":
+        mgknn.unpublish("batched", client=client)
 
 
 def test_a_full_queue_makes_callers_wait_and_then_says_so(client):
     index = mgknn.Index.build(X, client=client, device="cpu")
-    expected = index.search(Q, 3)
+    many = X[:100]  # Too many to be joined.
+    expected = index.search(many, 3)
     client.run(_hold_searches, most=1)
     with ThreadPoolExecutor(4) as pool:
-        found = [pool.submit(index.search, Q, 3) for _ in range(4)]
+        found = [pool.submit(index.search, many, 3) for _ in range(4)]
         wait_until(lambda: queued(client) == 2)
         with (
             dask.config.set({"mgknn.recovery-timeout": "0.3s"}),
             pytest.raises(mgknn.ClusterError, match="had a full queue"),
         ):
-            index.search(Q, 3)
+            index.search(many, 3)
         assert queued(client) == 2
         client.run(lambda dask_worker: dask_worker.gate.set())
         for future in found:
