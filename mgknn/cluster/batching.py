@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Coroutine, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from mgknn.cluster.calls import abandon
 from mgknn.cluster.faults import Fault, Kind
 from mgknn.cluster.requests import Query
 from mgknn.cluster.retry import Attempt
+from mgknn.errors import ClusterError
 
 #: Beyond these, callers are told to come back.
 MOST_REQUESTS = 2048
@@ -58,11 +59,16 @@ class Batcher:
         if batch is None or batch.size + len(query.queries) > MOST_JOINED:
             batch = self._open(key, query, attempt)
         mine = slice(batch.size, batch.size + len(query.queries))
-        batch.parts.append(query.queries)
+        # A caller who gives up may write to its array before the batch leaves.
+        batch.parts.append(query.queries.copy())
         batch.size, batch.callers = mine.stop, batch.callers + 1
         try:
             await asyncio.wait([batch.task])
-            return batch.task.result().map(lambda array: array[mine])
+            return batch.task.result().map(lambda array: array[mine].copy())
+        except Fault as fault:
+            if fault.kind is Kind.RAISED and len(batch.parts) > 1:
+                raise replace(fault, kind=Kind.SHARED) from None
+            raise
         finally:
             batch.callers -= 1
             if not batch.callers:
@@ -75,9 +81,7 @@ class Batcher:
         async def run() -> Any:
             if before is not None:
                 await asyncio.wait([before])
-                # What held that batch up would hold this one up all over again.
-                if not before.cancelled() and isinstance(before.exception(), Fault):
-                    raise Fault(Kind.BUSY)
+                _follow(None if before.cancelled() else before.exception())
             self._close(key, batch)
             return await self._run(query.of(np.concatenate(batch.parts)), attempt)
 
@@ -94,3 +98,12 @@ class Batcher:
     def _close(self, key: Hashable, batch: _Batch) -> None:
         if self._gathering.get(key) is batch:
             del self._gathering[key]
+
+
+def _follow(failure: BaseException | None) -> None:
+    """What held up the batch before, on the same route, would hold this one up all over again."""
+    if isinstance(failure, Fault):
+        # Once a worker has taken queries on, they may be the cause, and the next are not to blame.
+        raise failure if failure.kind in (Kind.SILENT, Kind.UNREACHABLE) else Fault(Kind.BUSY)
+    if isinstance(failure, ClusterError):
+        raise failure

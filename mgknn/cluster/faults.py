@@ -16,6 +16,8 @@ class Kind(enum.Enum):
     RAISED = "raised an exception"
     #: Nothing against the worker: the request goes over Dask's comms next.
     UNGROUPED = "dropped out of its NCCL group"
+    #: Nothing against the request: it goes by itself next.
+    SHARED = "raised an exception on several callers' queries"
     BUSY = "had a full queue"
     #: The request is wrong, and would be wrong anywhere.
     REFUSED = "refused"

@@ -167,7 +167,7 @@ class RemoteRows:
                 news = fault.located("")
             if news.kind is Kind.REFUSED:
                 raise ValueError(f"Worker {news.worker}: {news.detail}")
-            if news.kind in (Kind.UNGROUPED, Kind.BUSY):
+            if news.kind in (Kind.UNGROUPED, Kind.SHARED, Kind.BUSY):
                 # Nobody is to blame. The pause lets word of any culprit reach the catalog first.
                 await asyncio.sleep(retry.PAUSE)
                 history = replace(history.after_wait(time.monotonic() - began, limits), last=news)

@@ -29,7 +29,8 @@ class Query:
     @property
     def joinable(self) -> bool:
         """Whether it may share a batch. A retry may be poison, and a radius search be refused."""
-        small = len(self.queries) <= 64 and len(self.queries) * self.reply_bytes <= 2**16
+        count, size = len(self.queries), self.queries.nbytes
+        small = count <= 64 and count * self.reply_bytes <= 2**16 and size <= count * 2**17
         return small and self.first and not self.members and isinstance(self.goal, Nearest)
 
     @property

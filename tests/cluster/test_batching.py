@@ -1,13 +1,18 @@
 """Small concurrent queries are searched together, and a coordinator's queue is bounded."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import dask
 import pytest
 
 import mgknn
 from mgknn.cluster import batching, coordinator
+from mgknn.cluster.faults import Fault, Kind
+from mgknn.cluster.requests import Query
+from mgknn.cluster.retry import Attempt
 from tests import transports
 from tests.datasets import gaussian, rows_and_queries
 from tests.oracle import assert_identical
@@ -26,6 +31,8 @@ def _hold_searches(dask_worker, most):
         dask_worker.sizes.append(len(query.queries))
         while not dask_worker.gate.wait(0.01):
             rest[-1].step()
+        if not (query.queries < 100).all():
+            raise ArithmeticError("a query that is too large")
         return original(query, *rest)
 
     def restore():
@@ -76,6 +83,54 @@ def test_queries_that_wait_together_are_searched_together(client, device, joined
         assert sizes in ([1, len(Q) - 1], [1, len(Q) + 1])
     if joined_by == "the worker":
         mgknn.unpublish("batched", client=client)
+
+
+@pytest.mark.parametrize("when", ["at once", "after giving up"])
+def test_a_bad_query_does_not_fail_those_that_it_was_joined_with(client, when):
+    index = mgknn.Index.build(X, client=client, device="cpu", replicas=1)
+    expected, other = index.search(Q[:1], 3), Q[:1].copy()
+    client.run(_hold_searches, most=1000)
+    with ThreadPoolExecutor(3) as pool:
+        found = [pool.submit(index.search, Q[:1], 3)]
+        wait_until(lambda: queued(client) == 1)
+        found.append(pool.submit(index.search, Q[:1], 3))
+        wait_until(lambda: gathered(index) == 1)
+        if when == "at once":
+            bad = pool.submit(index.search, other + 1000, 3)
+            wait_until(lambda: gathered(index) == 2)
+        else:
+            (bad := pool.submit(index._neighbors, other, 3, 0.3, "Index")).exception()
+            other += 1000
+        client.run(lambda dask_worker: dask_worker.gate.set())
+        for future in found:
+            assert_identical(future.result(), expected)
+    assert ("too large" in str(bad.exception())) == (when == "at once")
+    assert ("several callers" in str(index.status()["events"])) == (when == "at once")
+
+
+@pytest.mark.parametrize(
+    ("failure", "passed_on"),
+    [
+        (Fault(Kind.SILENT, "a"), Fault(Kind.SILENT, "a")),
+        (Fault(Kind.CRASHED, "a"), Fault(Kind.BUSY)),
+        (no_scheduler := mgknn.ClusterError(), no_scheduler),
+    ],
+)
+def test_batches_do_not_wait_out_one_failure_in_turn(failure, passed_on):
+    sent = []
+
+    async def send(query, attempt):
+        sent.append(query)
+        raise failure
+
+    async def three_batches():
+        batcher, attempt = batching.Batcher(send), Attempt({"a": (0,)}, False, 1)
+        query = Query(SimpleNamespace(id="index"), X[: batching.MOST_JOINED], None, None)
+        joined = [batcher.join(query, attempt) for _ in range(3)]
+        return await asyncio.gather(*joined, return_exceptions=True)
+
+    assert asyncio.run(three_batches()) == [failure, passed_on, passed_on]
+    assert len(sent) == 1
 
 
 def test_a_full_queue_makes_callers_wait_and_then_says_so(client):
