@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -17,16 +18,19 @@ from measuring import CASES, QUERIES, gaussian, timed
 import mgknn
 
 
-def cost_of_tracing(search):
-    """Rounds alternate, so that the GPU's clock drifts alike for both."""
-    plain, traced = [], []
+def cost_of_tracing(search, pairs=24):
+    """Each traced round is set against the plain one beside it, which goes first every other time,
+    because the GPU's clock drifts by more than tracing costs."""
+
+    def seconds(traced):
+        with mgknn.trace(Path(folder, "run.json")) if traced else nullcontext():
+            return timed(search, 5)[0]
+
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(15):
-            plain.append(timed(search, 3)[0])
-            with mgknn.trace(Path(folder, "run.json")):
-                traced.append(timed(search, 3)[0])
-    without, within = statistics.median(plain) * 1e3, statistics.median(traced) * 1e3
-    print(f"  {QUERIES:,} queries: {without:.1f} ms; traced {within / without - 1:+.1%}")
+        rounds = [{traced: seconds(traced) for traced in (n % 2, 1 - n % 2)} for n in range(pairs)]
+    costs = [pair[True] / pair[False] - 1 for pair in rounds]
+    mean, error = statistics.mean(costs), statistics.stdev(costs) / pairs**0.5
+    print(f"  {QUERIES:,} queries, traced: {mean:+.1%} with a standard error of {error:.1%}")
 
 
 def rate(model, Q, callers):
