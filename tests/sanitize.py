@@ -12,13 +12,14 @@ from mgknn.search.gpu import compiler, launch, schedule, streaming, tensor
 from mgknn.search.merge import merge
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.pace import Pace
-from tests.datasets import duplicates, gaussian, pixels, rows_and_queries, small_integers
+from tests.datasets import duplicates, gaussian, pixels, rows_and_queries, small_integers, trend
 from tests.oracle import assert_exact, assert_within
 
 CASES = [  # metric, data, rows, width, k
     ("euclidean", gaussian, 2001, 100, 10),
     ("euclidean", duplicates, 2001, 33, 3),
     ("euclidean", pixels, 900, 130, 3),
+    ("euclidean", trend, 1001, 5, 3),
     ("cosine", gaussian, 700, 300, 70),
     ("cosine", small_integers, 700, 3, 2),
     ("inner_product", gaussian, 129, 2100, 129),

@@ -150,6 +150,19 @@ def test_tiles_out_of_reach_are_skipped(cp, other_gpu, metric):
     assert np.isin(index.search(Q[:1], 4)[1], range(1000, 9000, 1000)).sum() < 4
 
 
+@pytest.mark.parametrize("span", [2**21, 1000])
+@pytest.mark.parametrize("k", [4, schedule.TWINS + 1])
+def test_rows_are_sorted_again_for_a_better_pivot(other_gpu, monkeypatch, span, k):
+    monkeypatch.setattr("mgknn.search.gpu.pruned._SORTED", span)
+    X, Q = rows_and_queries(trend, 1, 5001, 12, 300)
+    X[::7], Q[0] = X[2500], X[2500]
+    index = mgknn.Index.build(X, device="gpu")
+    assert_exact(X, Q, k, index.search(Q, k))
+    screen = index._shards._searcher._resident.screens[0]
+    assert screen._tiling.pivots[0].any()
+    assert sorted(screen._tiling.order.tolist()) == list(range(len(X)))
+
+
 @pytest.mark.parametrize("metric", [*PRODUCT_METRICS, "manhattan", "canberra"])
 @pytest.mark.parametrize("maker", HARD)
 def test_blocks_are_searched_as_one(cp, tiles, maker, metric):

@@ -10,11 +10,12 @@ from mgknn.arrays import Array
 from mgknn.search.block import Block
 from mgknn.search.gpu import schedule
 from mgknn.search.gpu.compiler import row_defines
-from mgknn.search.gpu.direct import DirectScreen, PrunedScreen
+from mgknn.search.gpu.direct import DirectScreen
 from mgknn.search.gpu.launch import Queue, kernel, multiprocessors
 from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import measure
 from mgknn.search.gpu.ordering import sort_rows
+from mgknn.search.gpu.pruned import PrunedScreen
 from mgknn.search.gpu.screens import Scan, Screen
 from mgknn.search.gpu.tensor import TensorScreen, tensor_shape
 from mgknn.search.metrics import Metric
