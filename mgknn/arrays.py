@@ -11,6 +11,8 @@ import numpy as np
 
 #: A NumPy or a CuPy array.
 Array: TypeAlias = Any
+#: So few values come to the host sooner than two kernels are launched.
+FEW_VALUES = 2**13
 
 
 def on_gpu(array: object) -> bool:
@@ -58,6 +60,5 @@ def like(array: Array, model: Array) -> Array:
 
 
 def all_finite(array: Array) -> bool:
-    # A few values come to the host sooner than two kernels are launched.
-    array = to_host(array) if array.size <= 2**13 else array
+    array = to_host(array) if array.size <= FEW_VALUES else array
     return bool(namespace(array).isfinite(array).all())

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from mgknn.arrays import Array, on_gpu
+from mgknn.arrays import FEW_VALUES, Array, on_gpu
 from mgknn.cluster import clients, loading
 from mgknn.cluster.handle import BorrowedShards, RemoteShards
 from mgknn.deadline import Deadline
@@ -239,7 +239,7 @@ class Index(Kept):
         """``finish(neighbours)`` for the queries, in their kind."""
         rows = self._open().rows
         # The screens pass only finite queries, so a few on the GPU are spared a wait for a check.
-        few = on_gpu(X) and X.size <= 2**13 and isinstance(reach, int)
+        few = on_gpu(X) and X.size <= FEW_VALUES and isinstance(reach, int)
         late = few and isinstance(rows, LocalShards) and rows.on_gpu
         question = Question(reach, finish, outputs, self._described.width, timeout, asker, late)
         if X is None or X is ITSELF:

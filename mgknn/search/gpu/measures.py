@@ -33,10 +33,11 @@ class Measures:
 def measure(rows: Array, metric: Metric, pace: Pace, integers: bool) -> Measures | None:
     """None if the rows cannot be screened. With `integers`, 8-bit rows are centred into int8."""
     n_rows, width = rows.shape
-    with pace.slow_step():
-        centre = choose_centre(rows, metric)
     if integers and rows.dtype.itemsize == 1:
-        centre[:] = 128 if rows.dtype.kind == "u" else 0
+        centre = np.full(width, 128.0 if rows.dtype.kind == "u" else 0.0)
+    else:
+        with pace.slow_step():
+            centre = choose_centre(rows, metric)
     on_device = cp.asarray(centre)
     norms, biases = cp.empty(n_rows, np.float64), cp.empty(n_rows, np.float64)
     inverses = cp.empty(n_rows, np.float64) if metric.name == "cosine" else None

@@ -7,7 +7,7 @@ end. So several blocks cost little more than one of their total size.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cupy as cp
@@ -23,9 +23,6 @@ from mgknn.search.gpu.resident import Resident
 from mgknn.search.gpu.screens import Screen, aim, widened
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.pace import Pace
-
-#: The position of a place that no row has taken, as in ``kernels/admit.cu``.
-_BLANK = 2**62
 
 
 class Part(NamedTuple):
@@ -43,32 +40,25 @@ class _Best(NamedTuple):
 
 class NearestSearch:
     def __init__(self, parts: Sequence[Part], k: int, scratch: int, pace: Pace) -> None:
-        sizes = [len(part.rows.block) for part in parts]
-        self._parts, self._k = parts, min(k, sum(sizes))
+        self._parts, self._k, most = parts, k, max(len(part.rows.block) for part in parts)
         self._pace, self._queue, self._swept = pace, Queue(pace), False
-        each = schedule.capacity(max(sizes), self._k) * ENTRY_BYTES + 64 * self._k + len(parts)
+        each = schedule.capacity(most, k) * ENTRY_BYTES + 64 * k + len(parts)
         #: How many queries one call of `run` takes within `scratch` bytes.
         self.batch_size = schedule.batch_size(each, parts[0].rows.block.rows.shape[1], scratch)
 
-    def run(self, queries: Array, bounds: Array | None = None) -> Neighbors:
-        """With `bounds`, a row past its query's bound may yield to a blank that has that key."""
-        queries, best = cp.ascontiguousarray(to_gpu(queries)), None
+    def run(self, queries: Array, earlier: Neighbors | None = None) -> Neighbors:
+        """The best k of these rows and an `earlier` result, which then must have no payload.
+
+        Until there have been k rows, the last places are blank.
+        """
+        queries = cp.ascontiguousarray(to_gpu(queries))
         # Each type is one more compilation, and `aim` would widen them for every part.
         if queries.dtype != np.float32 or len(self._parts) > 1:
             queries = widened(queries, self._pace)
-        if bounds is not None:
-            best = self._empty(len(queries))
-            best.keys[:] = to_gpu(bounds)[:, None]
-            best.positions.fill(_BLANK)
+        best = None if earlier is None else _Best(to_gpu(earlier.keys), to_gpu(earlier.positions))
         keys, positions = self._improve(best, self._parts, queries, 0)
-        names = self._parts[0].rows.block.payload
-        allocate = cp.empty if bounds is None else cp.zeros  # A blank has no entry to gather.
-        payload = {name: self._gather(name, positions, allocate) for name in names}
+        payload = {n: self._gather(n, positions) for n in self._parts[0].rows.block.payload}
         return Neighbors(keys, positions, payload, screened=not self._swept)
-
-    def _empty(self, n_queries: int) -> _Best:
-        shape = n_queries, self._k
-        return _Best(cp.empty(shape, np.float64), cp.empty(shape, np.int64))
 
     def _improve(
         self, best: _Best | None, parts: Sequence[Part], queries: Array, level: int
@@ -103,7 +93,8 @@ class NearestSearch:
         else:
             with self._pace.span("verify", gpu=True):
                 lists = self._sweep(rows, widened(queries, self._pace), k)
-        better = self._empty(len(queries))
+        shape = len(queries), self._k
+        better = _Best(cp.empty(shape, np.float64), cp.empty(shape, np.int64))
         kernel("admit", pace=self._pace)(
             len(queries), sorting_threads(k), self._k, np.int64(part.start),
             *(best or (None, None)), *better, given_up, *lists.arguments,
@@ -149,10 +140,10 @@ class NearestSearch:
             start = stop
         return lists
 
-    def _gather(self, name: str, positions: Array, allocate: Callable[..., Array]) -> Array:
+    def _gather(self, name: str, positions: Array) -> Array:
         """The neighbours' entries in a payload column."""
         model = self._parts[0].rows.block.payload[name]
-        out = allocate(positions.shape + model.shape[1:], model.dtype)
+        out = cp.empty(positions.shape + model.shape[1:], model.dtype)
         count, size = np.int64(positions.size), np.int64(model.nbytes // len(model))
         for rows, start, _ in self._parts if size else ():
             column = rows.block.payload[name]

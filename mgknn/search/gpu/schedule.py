@@ -40,14 +40,18 @@ def boost(n_queries: int, k: int, batch_size: int) -> int:
     return max(1, min(min(FEW, batch_size) // n_queries, 512 // k, 32))
 
 
+def _room(k: int) -> int:
+    """For a stage, which adds about ``GROWTH * k`` rows, several times over."""
+    return max(LEAST_CAPACITY, 4 * GROWTH * k)
+
+
 def capacity(n_rows: int, k: int, boost: int = 1) -> int:
-    """Room for a stage, which adds about ``boost * GROWTH * k`` rows, several times over."""
-    return min(tile_count(n_rows) * TILE, boost * max(LEAST_CAPACITY, 4 * GROWTH * k))
+    return min(tile_count(n_rows) * TILE, boost * _room(k))
 
 
 def most_survivors(k: int, seen: int, n_rows: int) -> int:
     """With more than this after `seen` of the rows, a query is better off on the next screen."""
-    most = max(LEAST_CAPACITY, 4 * GROWTH * k)
+    most = _room(k)
     # Among a few sparse rows, all may tie for want of k that share a column with the query.
     return most if seen < most else min(most, max(8 * k + 2 * TILE, 8 * most * seen // n_rows))
 

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from operator import itemgetter
 
 import cupy as cp
 
@@ -21,7 +22,6 @@ from mgknn.search.gpu.radius import RadiusSearch
 from mgknn.search.gpu.resident import Resident
 from mgknn.search.gpu.streaming import stream
 from mgknn.search.hits import Hits, TooMany, unite
-from mgknn.search.merge import merge
 from mgknn.search.metrics import Metric
 from mgknn.search.neighbors import Neighbors, concatenate
 from mgknn.search.pace import Pace
@@ -73,30 +73,32 @@ class GpuSearcher:
         return None
 
     def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+        k = min(k, len(self.block))
+
+        def attempt(rows: Resident) -> Neighbors | None:
+            return _in_batches([Part(rows, 0, self.answered)], queries, k, pace)
+
         with cp.cuda.Device(self._device):
-            found = self._in_place(lambda rows: self._nearest(rows, queries, k, pace, None), pace)
-            if found is not None:
+            if (found := self._in_place(attempt, pace)) is not None:
                 return found
             # The rows pass once for each batch, which stays on the GPU with its best so far.
             size = max(1, settings.size("scratch") // 4 // (queries[0].nbytes + 64 * k))
             batches = (queries[start : start + size] for start in range(0, len(queries), size))
-            parts = [self._stream_batch(batch, k, pace).like(queries) for batch in batches]
-        return concatenate(parts)
-
-    def _nearest(
-        self, rows: Resident, queries: Array, k: int, pace: Pace, best: Neighbors | None
-    ) -> Neighbors | None:
-        """The rows that could better `best`, and perhaps blanks that could not."""
-        bounds = best.keys[:, -1] if best is not None and best.keys.shape[1] == k else None
-        return _in_batches([Part(rows, 0, self.answered)], queries, k, pace, bounds)
+            parts = [self._stream_batch(batch, k, pace) for batch in batches]
+        return concatenate(parts).like(queries)
 
     def _stream_batch(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+        """The payload does not travel: the host looks up the neighbours' entries."""
+        block = self.block
+
         def run(batch: Array) -> Neighbors:
-            return self._streamed(
-                lambda rows, best: self._nearest(rows, batch, k, pace, best),
-                lambda parts: merge(parts, k),
-                pace,
-            )
+            def advance(piece: Block, start: int, best: Neighbors | None) -> Neighbors | None:
+                part = Part(Resident(piece, self._metric, pace), start, self.answered)
+                return _in_batches([part], batch, k, pace, best)
+
+            found = stream(Block(block.rows), advance, pace).map(to_host)
+            # A query that is about to be refused for a NaN has no positions.
+            return Neighbors.within(block, found.keys, found.positions.clip(0, len(block) - 1))
 
         with suppress(MemoryError):
             return run(to_gpu(queries))
@@ -112,15 +114,18 @@ class GpuSearcher:
                 if not (scratch := _less(scratch)):
                     return None
 
-        def combine(parts: list[Hits]) -> Hits:
-            if sum(len(part.keys) for part in parts) > most:
+        def advance(piece: Block, start: int, best: Hits | None) -> Hits | None:
+            found = attempt(Resident(piece, self._metric, pace))
+            if found is None or best is None:
+                return found
+            if len(best.keys) + len(found.keys) > most:
                 raise TooMany
-            return unite(parts)
+            return unite([best, found.shifted(start)])
 
         with cp.cuda.Device(self._device):
             if (found := self._in_place(attempt, pace)) is not None:
                 return found
-            return self._streamed(lambda rows, _: attempt(rows), combine, pace).like(queries)
+            return stream(self.block, advance, pace).like(queries)
 
     def _in_place(self, attempt: Callable[[Resident], F | None], pace: Pace) -> F | None:
         """None if the rows have to be streamed. So does `attempt` say that it has no memory."""
@@ -134,23 +139,6 @@ class GpuSearcher:
             self._resident, self._evicted_at = None, time.monotonic()
         return found
 
-    def _streamed(
-        self,
-        attempt: Callable[[Resident, F | None], F | None],
-        combine: Callable[[list[F]], F],
-        pace: Pace,
-    ) -> F:
-        def advance(piece: Block, start: int, best: F | None) -> F | None:
-            if (found := attempt(Resident(piece, self._metric, pace), best)) is None:
-                return None
-            return combine([found] if best is None else [best, found.shifted(start)])
-
-        # Another thread may be bringing the rows back, but then the host keeps its copy.
-        assert self._host is not None
-        if (found := stream(self._host, advance, pace)) is None:
-            raise MemoryError("The GPU has no memory left for even a small piece of the rows.")
-        return found
-
 
 def search_resident(
     searchers: Mapping[int, Searcher], queries: Array, k: int, pace: Pace
@@ -162,12 +150,13 @@ def search_resident(
         for start, searcher in searchers.items()
         if isinstance(searcher, GpuSearcher) and (rows := searcher._resident) is not None
     ]
-    found = _in_batches(parts, queries, k, pace, None) if parts else None
+    k = min(k, sum(len(part.rows.block) for part in parts))
+    found = _in_batches(parts, queries, k, pace) if parts else None
     return found, [] if found is None else [part.start for part in parts]
 
 
 def _in_batches(
-    parts: Sequence[Part], queries: Array, k: int, pace: Pace, bounds: Array | None
+    parts: Sequence[Part], queries: Array, k: int, pace: Pace, earlier: Neighbors | None = None
 ) -> Neighbors | None:
     """None if even the smallest batch runs out of memory."""
     scratch, found, start = settings.size("scratch"), [], 0
@@ -175,9 +164,9 @@ def _in_batches(
         search = NearestSearch(parts, k, scratch, pace)
         batch = slice(start, start + search.batch_size)
         with suppress(MemoryError):
-            limits = None if bounds is None else bounds[batch]
+            best = None if earlier is None else earlier.map(itemgetter(batch))
             some = queries if batch.stop >= len(queries) and not start else queries[batch]
-            found.append(search.run(some, limits).like(queries))
+            found.append(search.run(some, best).like(queries))
             start += len(found[-1])
             pace.progress(start, len(queries))
             continue

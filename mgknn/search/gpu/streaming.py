@@ -18,15 +18,13 @@ from mgknn.search.pace import Pace
 #: Bytes of rows in a piece, at most. If the least is too much, the search fails.
 _PIECE_BYTES, _LEAST_BYTES = 2**28, 2**20
 #: Each of so many threads copies so many bytes at a time, through pinned memory.
-_THREADS, _STAGING_BYTES = 3, 2**23
+_THREADS, _STAGING_BYTES = 6, 2**23
 
 
-def stream(
-    block: Block, advance: Callable[[Block, int, F | None], F | None], pace: Pace
-) -> F | None:
+def stream(block: Block, advance: Callable[[Block, int, F | None], F | None], pace: Pace) -> F:
     """``advance(piece, its first row, the result so far)`` for each piece of the host's `block`.
 
-    Both give None for want of memory.
+    It gives None for want of memory, and then gets smaller pieces.
     """
     size, start, best = max(1, _PIECE_BYTES // block.rows[0].nbytes), 0, None
     with ThreadPoolExecutor(_THREADS, "mgknn-upload") as threads:
@@ -48,11 +46,11 @@ def stream(
                 if upload:
                     upload.wait()
             present = coming = upload = None
-            if start == len(block):
+            if best is not None and start == len(block):
                 return best
             size = min(size, len(block) - start)
             if size == 1 or size * block.rows[0].nbytes <= _LEAST_BYTES:
-                return None
+                raise MemoryError("The GPU has no memory left for even a small piece of the rows.")
             size //= 2
             devices.release_memory()
 

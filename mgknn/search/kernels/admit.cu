@@ -5,17 +5,6 @@
 // Until k rows are known, the last places are blank. A blank sorts after every row with its key.
 constexpr i64 BLANK = 1ll << 62;
 
-template <class Position>
-DEVICE int entries_before(double key, i64 position, const double* keys, const Position* positions, int high) {
-  int low = 0;
-  while (low < high) {
-    const int middle = (low + high) / 2;
-    if (keys[middle] < key || (keys[middle] == key && positions[middle] < position)) low = middle + 1;
-    else high = middle;
-  }
-  return low;
-}
-
 // The list's rows are numbered from position `start`. One that was given up adds nothing.
 // `old_keys` is null if no rows came before.
 KERNEL void admit(int k, i64 start, const double* old_keys, const i64* old_positions, double* new_keys,

@@ -13,6 +13,18 @@ DEVICE void open_list(bool open, int* count, float* threshold) {
   *threshold = open ? -INF : INF;
 }
 
+// How many of the first `high` entries of a sorted list come before (key, position).
+template <class Position>
+DEVICE int entries_before(double key, i64 position, const double* keys, const Position* positions, int high) {
+  int low = 0;
+  while (low < high) {
+    const int middle = low + (high - low) / 2;
+    if (keys[middle] < key || (keys[middle] == key && positions[middle] < position)) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
 // The whole block sorts a verified list by (key, row).
 DEVICE void sort_list(int* found, double* keys, int count) {
   // A bitonic network whose comparators all point one way, so the list needs no padding.
