@@ -81,6 +81,9 @@ settings_for() {
   for file in ${own:+"$own"/*}; do
     [ ! -f "$file" ] || ln -s "$file" "$last/1-${file##*/}"
   done
+  for file in dask.yaml ${fabric:+trusted-fabric.yaml}; do
+    [ -r "$here/$file" ] || fail "cannot read $here/$file; copy the whole deploy folder"
+  done
   ln -s "$here/dask.yaml" "$folder/1.yaml"
   [ -z "$fabric" ] || ln -s "$here/trusted-fabric.yaml" "$folder/2.yaml"
   if [ "$protocol" = tls ]; then

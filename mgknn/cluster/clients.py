@@ -57,7 +57,8 @@ def connect(address: str) -> Client:
     if secure and not dask.config.get("distributed.comm.tls.client.cert"):
         raise ClusterError(
             f"{address} needs a client certificate, and Dask's settings have none. Set "
-            "DASK_CONFIG to the cluster's client.yaml, or pass a Client with its security."
+            "DASK_CONFIG to the full path of the cluster's client.yaml before Python starts, or "
+            "pass a Client with its security."
         )
     if buffers.is_ucx(address):
         buffers.check_installed()

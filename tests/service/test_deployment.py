@@ -41,10 +41,10 @@ def free_ports(count):
     )
 
 
-def script(*arguments, cwd):
+def script(*arguments, cwd, path=SCRIPT):
     env = {**environment(cwd), "PYTHON": sys.executable}
     return subprocess.run(
-        ["bash", SCRIPT, *arguments], cwd=cwd, env=env, capture_output=True, text=True, timeout=60
+        ["bash", path, *arguments], cwd=cwd, env=env, capture_output=True, text=True, timeout=60
     )
 
 
@@ -210,6 +210,11 @@ def test_the_script_refuses_what_is_wrong(tmp_path):
         port = str(taken.getsockname()[1])
         done = script("scheduler", "--port", port, "--metrics", "127.0.0.1:0", cwd=tmp_path)
     assert (done.returncode, "could not start" in done.stderr) == (2, True), done.stderr
+
+
+def test_the_script_does_not_start_without_its_settings(tmp_path):
+    done = script("scheduler", cwd=tmp_path, path=shutil.copy(SCRIPT, tmp_path))
+    assert (done.returncode, "whole deploy folder" in done.stderr) == (2, True), done.stderr
 
 
 def test_the_settings_exist():
