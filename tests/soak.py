@@ -34,6 +34,8 @@ PHASES = ["store", "copy", "repair", "load", "search", "idle"]
 SIGNALS = {injection.segfault: signal.SIGSEGV, injection.kill: signal.SIGKILL}
 SIGNALS[injection.freeze] = signal.SIGSTOP
 STALLS = [*injection.STALLS, injection.endless_kernel]
+#: Their victims live on.
+EXCEPTIONS = [injection.exception, injection.allocation_fails]
 #: A call that takes this many seconds is taken to hang.
 HANG = 120
 #: Live Python allocations that come and go, and those that Dask may keep from each dead worker.
@@ -126,7 +128,7 @@ class Soak:
             if not trap.sprung:
                 return False
             moment = trap.time
-        if fault is not injection.exception:
+        if fault not in EXCEPTIONS:
             self.struck.add(pid)
         delay = max(user.first_call_after(moment) for user in self.users if user.kind == "query")
         self.delays["stall" if fault in STALLS else "crash or exception"].append(delay)
@@ -201,7 +203,7 @@ def soaking(device, n_workers, settings, spans=True):
 
 
 def combinations(device):
-    faults = [*injection.CRASHES, *injection.STALLS, injection.exception]
+    faults = [*injection.CRASHES, *injection.STALLS, *EXCEPTIONS]
     faults += injection.GPU_FAULTS * (device == "gpu")
     phases = [*PHASES, *(["broadcast", "exchange"] if transports.is_nccl() else ["merge"])]
     return [(f, phase) for f in faults for phase in phases if phase != "idle" or f in SIGNALS]

@@ -77,7 +77,10 @@ def decide(
     # A copy that is down just now, or that another worker is about to get, is worth waiting for.
     exhausted = any(out_of_time or len(w) >= min(spec.replicas, n_workers) for w in tried)
     if exhausted or len(history.errors) >= ERROR_BUDGET:
-        return ClusterError(f"No other worker could take over after {history.errors[-1]}")
+        return ClusterError(
+            f"No other worker could take over after {str(history.errors[-1]).rstrip()}\n"
+            "Remove that cause, or restart that worker, and call again."
+        )
     stranded = [shard for shard, workers in choices.items() if not workers]
     gone = [shard for shard in stranded if shard in missing]
     if n_workers and gone and (out_of_time or max(missing[s] for s in gone) >= limits.recovery):

@@ -2,7 +2,9 @@
 
 import gc
 import importlib
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import dask
 import dask.array as da
@@ -98,6 +100,22 @@ def test_the_workers_memory_and_files_are_freed(client, device, how):
             wait_until(lambda: [i for i, e in [*entries.items()] if e.owner == owner.id] == [index])
             return
         wait_until(lambda: index not in indexes_on_workers(client))
+
+
+async def _order_to_forget(index, age, dask_worker):
+    """Returns whether the worker obeyed."""
+    agent, obeyed = dask_worker.plugins["mgknn"], []
+    with patch.object(agent._store, "obey", lambda *given: obeyed.append(given)):
+        orders = messages.Orders(forget=frozenset([index]))
+        await agent._sync(orders, time.monotonic() - age * agent._limits.stall, agent._limits)
+    return bool(obeyed)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_orders_that_come_late_are_void(client, late):
+    with mgknn.Index.build(X, client=client, device="cpu") as index:
+        obeyed = client.run(_order_to_forget, id_of(index), 2 * late)
+    assert set(obeyed.values()) == {not late}
 
 
 def _gpu_bytes():

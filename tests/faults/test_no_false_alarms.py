@@ -123,6 +123,7 @@ def test_with_kills_off_a_frozen_worker_is_routed_around_until_it_returns(client
     assert pids(client) == before
 
 
+@pytest.mark.filterwarnings("ignore:Couldn't detect a suitable IP")
 @pytest.mark.skipif(transports.default() != "tcp", reason="its cluster uses in-process comms")
 def test_a_worker_with_no_nanny_is_routed_around(problem):
     release = threading.Event()
