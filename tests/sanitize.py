@@ -36,6 +36,11 @@ CASES = [  # metric, data, rows, width, k
 ]
 
 
+def predict_each_rows_number(X):
+    model = mgknn.KNeighborsRegressor(1, device="gpu").fit(X, np.arange(len(X)))
+    assert (model.predict(X) == np.arange(len(X))).all()
+
+
 def main():
     # With no pool, every array has bounds of its own for the sanitizer to guard.
     cp.cuda.set_allocator(None)
@@ -58,19 +63,21 @@ def main():
     model = mgknn.NearestNeighbors(metric_params={"w": weights}, device="gpu").fit(X)
     assert_exact(X * weights**0.5, Q * weights**0.5, 5, model.kneighbors(Q))
     assert_within(X * weights**0.5, Q * weights**0.5, 25, model.radius_neighbors(Q, 25))
+    predict_each_rows_number(X)
     with (
         patch("mgknn.search.gpu.resident.MAX_ROWS", 0),
         patch.object(streaming, "_PIECE_BYTES", 2**14),
     ):
-        model = mgknn.KNeighborsRegressor(1, device="gpu").fit(X, np.arange(len(X)))
-        assert (model.predict(X) == np.arange(len(X))).all()
+        predict_each_rows_number(X)
     positions = np.tile(np.arange(12), (3, 1))
     parts = [Neighbors(p // 2 * 1.0, p, {}) for p in (positions[:, 1::2], positions[:, ::2])]
     assert (merge([p.map(cp.asarray) for p in parts], 9).positions.get() == np.arange(9)).all()
     unused = {n[:-3] for n in compiler._sources() if n.endswith(".cu")} - {
         k[1] for k in launch._loaded
     }
-    print("Kernels that did not run:", ", ".join(sorted(unused)) or "none")
+    # Only Hopper has wgmma.
+    assert unused <= {"scan_wgmma"}, f"kernels that did not run: {sorted(unused)}"
+    print("Kernels that did not run:", ", ".join(unused) or "none")
 
 
 if __name__ == "__main__":
