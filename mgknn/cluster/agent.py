@@ -23,7 +23,7 @@ from mgknn.cluster.meter import Meter
 from mgknn.cluster.requests import Query
 from mgknn.cluster.spool import Spool
 from mgknn.cluster.store import Store
-from mgknn.exchange import buffers, handshake
+from mgknn.exchange import buffers, listeners, ucx
 from mgknn.search.block import Block
 from mgknn.search.pace import Pace
 from mgknn.settings import Limits
@@ -36,7 +36,7 @@ NAME = "mgknn"
 async def enrol(limits: Limits, dask_worker: Any) -> None:
     """Run by the catalog on each worker. Repeating it is harmless."""
     buffers.check_allowed(dask_worker.address, dask_worker.security.require_encryption)
-    handshake.make_safe()
+    ucx.make_safe()
     folder = None
     if dask_worker.nanny:
         folder = Path(await Line(dask_worker, dask_worker.nanny, limits).run(warden.folder))
@@ -72,7 +72,7 @@ class Agent(WorkerPlugin):
 
     async def teardown(self, worker: Any) -> None:
         if worker.nanny:
-            dask_api.keep_ucx_listeners(worker)
+            listeners.keep(worker)
         else:
             await warden.hand_over(worker, self.folder, self._limits)
         await self._coordinator.close()

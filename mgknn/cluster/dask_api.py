@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import os
 import pickle
 import weakref
@@ -18,7 +17,7 @@ from distributed.deploy.cluster import Cluster
 from distributed.protocol.serialize import Serialize, Serialized, ToPickle, deserialize
 from distributed.utils import thread_state
 
-from mgknn.exchange import handshake
+from mgknn.exchange import ucx
 from mgknn.exchange.buffers import Parcel, is_ucx
 
 #: What a handler returns when there is nobody left to answer.
@@ -145,29 +144,13 @@ async def _connect(pool: Any, address: str, timeout: float) -> Any:
             pool.reuse(address, done.result())
 
     # UCX's handshake is slow on a busy machine, so one that outlasts the caller serves the next.
-    handshake.make_safe()
+    ucx.make_safe()
     task = asyncio.ensure_future(pool.connect(address, timeout=max(timeout, 10)))
     try:
         return await asyncio.wait_for(asyncio.shield(task), timeout)
     except BaseException:
         task.add_done_callback(keep)
         raise
-
-
-def keep_ucx_listeners(worker: Any) -> None:
-    """For a closing worker, whose process is about to end: never free them.
-
-    UCX and UCXX both use a listener that is being freed if someone dials it just then.
-    """
-
-    def stop(listener: Any, server: Any) -> None:
-        type(listener).stop(listener)
-        listener.ucxx_server = server  # It asks for the port before it hangs up on a caller.
-
-    for listener in worker.listeners:
-        if server := getattr(listener, "ucxx_server", None):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(server))
-            listener.stop = partial(stop, listener, server)
 
 
 async def end_heartbeats(worker: Any) -> None:

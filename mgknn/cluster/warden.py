@@ -19,7 +19,7 @@ from mgknn.cluster.calls import Line
 from mgknn.cluster.eviction import Look
 from mgknn.cluster.faults import Fault
 from mgknn.cluster.ledger import Ledger
-from mgknn.exchange import handshake
+from mgknn.exchange import ucx
 from mgknn.settings import Limits
 
 NAME = "mgknn"
@@ -27,7 +27,7 @@ NAME = "mgknn"
 
 class Warden(NannyPlugin):
     def setup(self, nanny: Any) -> None:
-        handshake.make_safe()
+        ucx.make_safe()
         self._directory = dask_api.work_directory(nanny)
         self.folder = Path(self._directory.dir_path)
 

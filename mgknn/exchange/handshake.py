@@ -12,7 +12,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import importlib
-import sys
 from collections import deque
 from typing import Any
 
@@ -20,14 +19,8 @@ from typing import Any
 _failures: deque[BaseException] = deque(maxlen=64)
 
 
-def make_safe() -> None:
-    """If this process uses UCX. Repeating it is harmless."""
-    if "ucxx" in sys.modules:
-        _patch()
-
-
 @functools.cache
-def _patch() -> None:
+def patch() -> None:
     for name in ("application_context", "listener"):
         module: Any = importlib.import_module(f"ucxx._lib_async.{name}")
         module.exchange_peer_info = functools.partial(_shake, module.exchange_peer_info)

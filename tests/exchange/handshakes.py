@@ -7,11 +7,11 @@ import asyncio
 
 import ucxx
 
-from mgknn.exchange import handshake
+from mgknn.exchange import ucx
 
 
 async def main():
-    handshake.make_safe()
+    ucx.make_safe()
     listener = ucxx.create_listener(lambda endpoint: None)
     errors, canaries = [], []
     for turns in [*range(1, 25)] * 4:

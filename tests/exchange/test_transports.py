@@ -160,6 +160,10 @@ def test_a_ucx_handshake_can_be_given_up(tmp_path):
     run_with_ucx(tmp_path, "handshakes")
 
 
+def test_a_ucx_listener_can_be_stopped_while_it_is_dialled(tmp_path):
+    run_with_ucx(tmp_path, "stopping")
+
+
 def offers(hosts, gpus, trusted=False):
     return {
         f"{h}{i}": Offer(h, g, "", trusted)
