@@ -23,6 +23,7 @@ async def stopped_while_dialled(turns):
         await asyncio.sleep(0)
     listener.stop()
     listener.stop()
+    assert listener.ucxx_server is not None, "it was freed at once"
     (outcome,) = await asyncio.gather(dialling, return_exceptions=True)
     if not isinstance(outcome, OSError):
         outcome.abort()
