@@ -12,14 +12,14 @@ from mgknn import settings as settings
 from mgknn.errors import ClusterError, DataLostError, DeadlineError, WorkerCrashError
 
 if TYPE_CHECKING:
-    from mgknn.cluster.launch import local_cluster
+    from mgknn.cluster.client.launch import local_cluster
     from mgknn.estimators.classifier import KNeighborsClassifier, RadiusNeighborsClassifier
     from mgknn.estimators.graphs import kneighbors_graph, radius_neighbors_graph
     from mgknn.estimators.nearest import NearestNeighbors
     from mgknn.estimators.regressor import KNeighborsRegressor, RadiusNeighborsRegressor
     from mgknn.estimators.transformers import KNeighborsTransformer, RadiusNeighborsTransformer
     from mgknn.index import Index
-    from mgknn.service import attach, load, published, unpublish
+    from mgknn.index.service import attach, load, published, unpublish
     from mgknn.tracing import trace
 
 __version__ = "0.1.0"
@@ -58,11 +58,11 @@ _HOMES = {
     "RadiusNeighborsRegressor": "estimators.regressor",
     "kneighbors_graph": "estimators.graphs",
     "radius_neighbors_graph": "estimators.graphs",
-    "local_cluster": "cluster.launch",
-    "attach": "service",
-    "load": "service",
-    "published": "service",
-    "unpublish": "service",
+    "local_cluster": "cluster.client.launch",
+    "attach": "index.service",
+    "load": "index.service",
+    "published": "index.service",
+    "unpublish": "index.service",
     "trace": "tracing",
 }
 

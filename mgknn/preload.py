@@ -9,10 +9,11 @@ from typing import Any
 
 import dask.config
 
-from mgknn.cluster import catalog, keeping, loading
-from mgknn.cluster.catalog import Catalog, Readiness
-from mgknn.cluster.names import check_name
-from mgknn.cluster.placement import outgrown
+from mgknn.cluster.client import files, fit
+from mgknn.cluster.scheduler import catalog
+from mgknn.cluster.scheduler.catalog import Catalog, Readiness
+from mgknn.cluster.scheduler.names import check_name
+from mgknn.cluster.scheduler.placement import outgrown
 from mgknn.settings import Limits
 from mgknn.storage import manifest
 from mgknn.storage.contents import Contents
@@ -85,11 +86,11 @@ async def _load(plugin: Catalog, index: str, contents: Contents, limits: Limits)
     """Returns the number of shards."""
     n_workers = await plugin.reserve(index, catalog.SCHEDULER, limits)
     if isinstance(n_workers, Readiness):
-        raise loading.failure(n_workers, limits)
-    spec = keeping.plan(index, contents, "auto", _REPLICAS, n_workers)
-    await plugin.define(spec, keeping.excerpts(contents, spec))
+        raise fit.failure(n_workers, limits)
+    spec = files.plan(index, contents, "auto", _REPLICAS, n_workers)
+    await plugin.define(spec, files.excerpts(contents, spec))
     if (state := await plugin.ready(index, limits)).fault:
-        raise loading.failure(state, limits)
+        raise fit.failure(state, limits)
     for warning in state.warnings:
         logger.warning("mgknn: %s", warning)
     return spec.n_shards

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from mgknn.search.pace import NO_SPAN, Pace
+from mgknn.search.monitor import NO_SPAN, Pace
 
 
 class Span(NamedTuple):

@@ -10,7 +10,7 @@ import pytest
 from distributed.utils import get_mp_context
 from hypothesis import HealthCheck, settings
 
-from mgknn.cluster import retry
+from mgknn.cluster.client import retry
 from mgknn.search import devices
 from mgknn.search.cpu import searcher as cpu_searcher
 from mgknn.search.cpu import tree

@@ -7,11 +7,11 @@ import cupy as cp
 import numpy as np
 
 import mgknn
-from mgknn.exchange.binding import Binding
+from mgknn.cluster.protocol.transports.nccl_binding import Binding
 from mgknn.search.gpu import compiler, launch, schedule, streaming, tensor
 from mgknn.search.merge import merge
+from mgknn.search.monitor import Pace
 from mgknn.search.neighbors import Neighbors
-from mgknn.search.pace import Pace
 from tests.datasets import duplicates, gaussian, pixels, rows_and_queries, small_integers, trend
 from tests.oracle import assert_exact, assert_within
 

@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster
 
 import mgknn
 from mgknn.arrays import to_host
-from mgknn.cluster import retry
+from mgknn.cluster.client import retry
 from tests import transports
 
 #: Seconds for a first connection, in tests that count attempts. The stall timeout still caps it.

@@ -68,7 +68,7 @@ def build(
       mgknn build base.fvecs base.index --scheduler tls://head:8786
     """
     from mgknn.cli import sources
-    from mgknn.cluster import keeping
+    from mgknn.cluster.client import files
     from mgknn.deadline import Deadline
     from mgknn.storage import draft
     from mgknn.storage.folder import Folder, absolute
@@ -78,7 +78,7 @@ def build(
     n_rows, pace = contents.header.described.n_rows, Deadline(None)
     with connected(scheduler) as client:
         if client:
-            keeping.convert(client, contents, folder, pace)
+            files.convert(client, contents, folder, pace)
         else:
             blocks = contents.excerpt(0, n_rows).blocks(pace)
             draft.save(folder, contents.header, lambda to: to.write(blocks, 0, pace))
@@ -143,7 +143,7 @@ def serve(index: str, name: str, scheduler: str | None, device: str, replicas: i
     Example:
       mgknn serve /data/products.index --name products --scheduler tls://head:8786
     """
-    from mgknn.cluster.names import check_name
+    from mgknn.cluster.scheduler.names import check_name
 
     check_name(name)
     with (
@@ -170,7 +170,7 @@ def status(names: tuple[str, ...], scheduler: str | None, as_json: bool) -> None
       mgknn status products --json
     """
     from mgknn.cli.overview import can_answer, describe
-    from mgknn.cluster.handle import ask_catalog
+    from mgknn.cluster.client.handle import ask_catalog
 
     with connected(common.required(scheduler)) as client:
         assert client is not None

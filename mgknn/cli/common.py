@@ -111,7 +111,7 @@ def connected(address: str | None) -> Iterator[Client | None]:
     if address is None:
         yield None
         return
-    from mgknn.cluster import clients
+    from mgknn.cluster.client import connect
 
-    with clients.connect(address) as client:
+    with connect.connect(address) as client:
         yield client

@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 
 import mgknn
 from mgknn.arrays import Array
-from mgknn.cluster import lanes
+from mgknn.cluster.worker import executor
 from mgknn.search import devices
 
 _K = 5
@@ -73,4 +73,4 @@ def _segfault_in_next_search() -> None:
         if phase == "search":
             os.kill(os.getpid(), signal.SIGSEGV)
 
-    lanes.hooks.append(hook)
+    executor.hooks.append(hook)

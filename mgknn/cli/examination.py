@@ -8,10 +8,10 @@ import click
 from distributed import Client
 
 from mgknn.arrays import Array
-from mgknn.cluster import checkup
-from mgknn.cluster.checkup import Finding, Findings
-from mgknn.cluster.faults import Fault, Kind
-from mgknn.cluster.handle import ask_catalog
+from mgknn.cluster.client.handle import ask_catalog
+from mgknn.cluster.protocol import checkup
+from mgknn.cluster.protocol.checkup import Finding, Findings
+from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.index import Index
 from mgknn.settings import Limits
 

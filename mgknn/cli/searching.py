@@ -13,14 +13,14 @@ from mgknn import settings
 from mgknn.arrays import Array
 from mgknn.cli.results import Batch
 from mgknn.cli.sources import ids_of
-from mgknn.cluster import keeping
+from mgknn.cluster.client import files
 from mgknn.deadline import Deadline
-from mgknn.index import result_columns
+from mgknn.index.index import result_columns
 from mgknn.inputs.dataset import TARGET
 from mgknn.search import devices
-from mgknn.search.goals import Nearest
+from mgknn.search.monitor import Pace
 from mgknn.search.neighbors import Neighbors
-from mgknn.search.pace import Pace
+from mgknn.search.query_types import Nearest
 from mgknn.search.searcher import Searcher, open_searcher
 from mgknn.storage import contents
 from mgknn.storage.contents import Contents
@@ -57,7 +57,7 @@ def batches(
 @contextmanager
 def _on_cluster(rows: Contents, client: Client, device: str) -> Iterator[Search]:
     # One copy is enough, since a lost shard is read from the files again.
-    shards = keeping.load(client, rows, device, 1, Deadline(None))
+    shards = files.load(client, rows, device, 1, Deadline(None))
     try:
         yield lambda queries, goal: shards.rows.search(queries, goal, Deadline(None))
     finally:

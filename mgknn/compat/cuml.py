@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mgknn.cluster import clients
+from mgknn.cluster.client import connect
 from mgknn.compat.results import in_kind_of, squeezed
 from mgknn.estimators import classifier, nearest, regressor
+from mgknn.index.request import ITSELF
 from mgknn.inputs.lazy import header
-from mgknn.queries import ITSELF
 
 __all__ = ["KNeighborsClassifier", "KNeighborsRegressor", "NearestNeighbors"]
 
@@ -61,7 +61,7 @@ class NearestNeighbors:
     ) -> None:
         if not isinstance(batch_size, Integral) or batch_size < 1:
             raise ValueError(f"batch_size must be a positive integer, not {batch_size!r}.")
-        self.client: Any = clients.resolve(client, use_current=True)
+        self.client: Any = connect.resolve(client, use_current=True)
         self.n_neighbors: int | None = n_neighbors
         self.batch_size, self.streams_per_handle = batch_size, streams_per_handle
         self.verbose, self.algorithm = verbose, algorithm

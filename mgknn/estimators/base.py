@@ -13,12 +13,14 @@ from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from mgknn.estimators.kept import KeptEstimator
+from mgknn.estimators.saving import KeptEstimator
 from mgknn.index import Index
+from mgknn.index.outputs import Output
+from mgknn.index.radius import Radius
+from mgknn.index.request import ITSELF
 from mgknn.inputs import tables
 from mgknn.inputs.lazy import header
 from mgknn.inputs.targets import TargetKind
-from mgknn.queries import ITSELF, Output, Radius
 from mgknn.search.metrics import Metric
 
 _SHARED_PARAMETERS = """algorithm, leaf_size, n_jobs

@@ -8,8 +8,8 @@ import numpy as np
 
 from mgknn.estimators.base import NeighborsBase
 from mgknn.estimators.nearest import NearestNeighbors
+from mgknn.index.request import ITSELF
 from mgknn.inputs.lazy import is_lazy
-from mgknn.queries import ITSELF
 
 _PLACE = {"client": None, "device": "auto", "replicas": 2, "timeout": None}
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.estimators.voting import TALLY, Weights
+from mgknn.index.outputs import Ragged
+from mgknn.index.request import BadRows
 from mgknn.inputs.dataset import TARGET
-from mgknn.queries import BadRows, Ragged
 from mgknn.search.hits import Hits
 
 

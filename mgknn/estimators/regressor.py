@@ -15,9 +15,9 @@ from mgknn.estimators import radius_voting, voting
 from mgknn.estimators.searching import RadiusSearch
 from mgknn.estimators.supervised import NearestSupervised, SupervisedBase
 from mgknn.estimators.voting import Weights
+from mgknn.index.outputs import Output
 from mgknn.inputs.lazy import is_lazy
 from mgknn.inputs.targets import Values
-from mgknn.queries import Output
 
 
 class _Regressor(RegressorMixin, SupervisedBase):

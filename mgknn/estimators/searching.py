@@ -10,7 +10,8 @@ from sklearn import get_config
 
 from mgknn.arrays import Array, to_host
 from mgknn.estimators.base import NeighborsBase
-from mgknn.queries import Graph, Radius
+from mgknn.index.outputs import Graph
+from mgknn.index.radius import Radius
 from mgknn.search.hits import Hits
 from mgknn.search.neighbors import Neighbors
 

@@ -10,7 +10,7 @@ from sklearn.utils._param_validation import StrOptions
 from mgknn.estimators.base import NeighborsBase
 from mgknn.estimators.searching import NearestSearch, RadiusSearch
 from mgknn.index import Index
-from mgknn.queries import ITSELF
+from mgknn.index.request import ITSELF
 
 
 class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NeighborsBase):

@@ -9,7 +9,7 @@ import numpy as np
 
 from mgknn.arrays import Array, to_host
 from mgknn.search.block import Block
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 #: Hits that are sorted at a time, unless one query has more.
 _RUN = 2**16

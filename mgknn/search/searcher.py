@@ -10,8 +10,8 @@ from mgknn.search.block import Block
 from mgknn.search.devices import Device
 from mgknn.search.hits import Hits
 from mgknn.search.metrics import Metric
+from mgknn.search.monitor import Pace
 from mgknn.search.neighbors import Neighbors
-from mgknn.search.pace import Pace
 
 
 class Searcher(Protocol):

@@ -14,7 +14,7 @@ import numpy as np
 from mgknn.inputs.dataset import TARGET, Description
 from mgknn.search.block import Block
 from mgknn.search.metrics import Metric
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 #: Most bytes of rows that are read or written in one step, and so in one saved shard.
 STEP_BYTES = 2**26

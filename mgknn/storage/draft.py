@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from mgknn.errors import Refusal
 from mgknn.search.block import Block
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 from mgknn.storage import contents, manifest
 from mgknn.storage.contents import Contents, Header
 from mgknn.storage.folder import Folder

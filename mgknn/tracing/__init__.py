@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from mgknn import timeline
-from mgknn.cluster import link
+from mgknn.cluster.client import link
 from mgknn.tracing.collector import Collector
 from mgknn.tracing.writer import Writer
 

@@ -10,10 +10,10 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-from mgknn.cluster.faults import Fault
-from mgknn.cluster.link import Link
-from mgknn.cluster.outbox import TOPIC
-from mgknn.cluster.retry import Attempt
+from mgknn.cluster.client.link import Link
+from mgknn.cluster.client.retry import Attempt
+from mgknn.cluster.protocol.faults import Fault
+from mgknn.cluster.worker.span_exporter import TOPIC
 from mgknn.deadline import Deadline
 from mgknn.timeline import Span
 from mgknn.tracing.writer import Writer

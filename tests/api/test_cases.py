@@ -8,7 +8,8 @@ import pytest
 from sklearn import neighbors
 
 import mgknn
-from mgknn.cluster import remote, roster
+from mgknn.cluster.client import dispatch
+from mgknn.cluster.scheduler import roster
 from tests.datasets import gaussian
 from tests.oracle import assert_identical
 from tests.support import chunked
@@ -121,7 +122,7 @@ def test_a_worker_with_queries_but_no_rows(device, shared_cluster, monkeypatch):
         return place(previous, {first: "host"} if first in hosts else hosts, *rest)
 
     monkeypatch.setattr(roster, "place", only_on_the_first)
-    monkeypatch.setattr(remote, "BATCH", 256)
+    monkeypatch.setattr(dispatch, "BATCH", 256)
     rng = np.random.default_rng(0)
     X, Q, y = rng.normal(size=(670, 30)), rng.normal(size=(330, 30)), rng.integers(5, size=(670, 2))
     with mgknn.KNeighborsClassifier(client=client, device=device, replicas=1) as model:

@@ -21,7 +21,9 @@ def test_pages(page, shared_cluster):
     assert not result.failed
 
 
-@pytest.mark.parametrize("name", ["index", "compat.cuml", *(f"estimators.{m}" for m in MODULES)])
+@pytest.mark.parametrize(
+    "name", ["index.index", "compat.cuml", *(f"estimators.{m}" for m in MODULES)]
+)
 def test_docstrings(name):
     result = doctest.testmod(importlib.import_module(f"mgknn.{name}"))
     assert result.attempted

@@ -38,7 +38,7 @@ def test_long_calls_show_a_bar(either, monkeypatch):
 
 
 def test_the_bar_advances_across_batches_and_is_cleared(monkeypatch):
-    monkeypatch.setattr("mgknn.queries.radius.BATCH", 600)
+    monkeypatch.setattr("mgknn.index.radius.BATCH", 600)
     index = mgknn.Index.build(X, device="cpu")
     text = shown(monkeypatch, lambda: index.radius_search(X, 0.1))
     shares = [int(share) for share in re.findall(r"(\d+)%", text)]

@@ -8,8 +8,8 @@ import pytest
 from sklearn import neighbors
 
 import mgknn
-from mgknn.cluster.remote import RemoteRows
-from mgknn.queries import own, radius
+from mgknn.cluster.client.dispatch import RemoteRows
+from mgknn.index import radius, self_join
 from tests.datasets import rows_and_queries, small_integers
 from tests.oracle import assert_same_lists, assert_within
 from tests.support import Place, chunked
@@ -42,7 +42,7 @@ def test_partitioning_and_batching_never_change_a_bit(place, monkeypatch, metric
 
 
 def test_radius_neighbors(either, monkeypatch):
-    monkeypatch.setattr(own, "ROWS", 128)
+    monkeypatch.setattr(self_join, "ROWS", 128)
     ours, theirs = pair("NearestNeighbors", either, None, radius=0.9)
     for queries, reach in (Q, None), (None, 0.5), (None, np.linspace(0, 1, 300)), (Q, 0):
         distances, positions = ours.radius_neighbors(queries, reach)
@@ -72,7 +72,7 @@ def test_the_rows_of_a_self_join_stay_on_the_workers(shared_cluster, monkeypatch
 
 
 def test_a_result_that_is_too_large_is_refused(either, monkeypatch):
-    monkeypatch.setattr(own, "ROWS", 100)
+    monkeypatch.setattr(self_join, "ROWS", 100)
     model = mgknn.NearestNeighbors(radius=100, **either.options).fit(X)
     with dask.config.set({"mgknn.result-size": 16 * 300 * 150}):
         assert len(model.radius_neighbors(X[:150])[1]) == 150

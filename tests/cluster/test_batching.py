@@ -9,10 +9,11 @@ import dask
 import pytest
 
 import mgknn
-from mgknn.cluster import batching, coordinator
-from mgknn.cluster.faults import Fault, Kind
-from mgknn.cluster.requests import Query
-from mgknn.cluster.retry import Attempt
+from mgknn.cluster.client.retry import Attempt
+from mgknn.cluster.protocol import batching
+from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.cluster.protocol.messages import Query
+from mgknn.cluster.worker import coordinator
 from tests import transports
 from tests.datasets import gaussian, rows_and_queries
 from tests.oracle import assert_identical

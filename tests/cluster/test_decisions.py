@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mgknn
-from mgknn.cluster import retry
-from mgknn.cluster.eviction import Look, reason_to_kill
-from mgknn.cluster.faults import Fault, Kind
-from mgknn.cluster.messages import Column, Report, Spec
-from mgknn.cluster.placement import outgrown, place
-from mgknn.cluster.roster import Entry, Roster, Seat
+from mgknn.cluster.client import retry
+from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.cluster.protocol.messages import Column, Report, Spec
+from mgknn.cluster.scheduler.killing import Look, reason_to_kill
+from mgknn.cluster.scheduler.placement import outgrown, place
+from mgknn.cluster.scheduler.roster import Entry, Roster, Seat
 from mgknn.search.metrics import Metric
 from mgknn.settings import Limits
 

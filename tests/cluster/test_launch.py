@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import mgknn
-from mgknn.cluster import launch
+from mgknn.cluster.client import launch
 from mgknn.search import devices
 from tests.faults.injection import alive, pids
 

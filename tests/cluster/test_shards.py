@@ -13,8 +13,9 @@ import psutil
 import pytest
 
 import mgknn
-from mgknn.cluster import link, messages, remote
-from mgknn.cluster.faults import Fault, Kind
+from mgknn.cluster.client import dispatch, link
+from mgknn.cluster.protocol import messages
+from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.deadline import Deadline
 from tests import transports
 from tests.datasets import gaussian, rows_and_queries
@@ -45,8 +46,8 @@ def test_lopsided_partitions_become_even_shards(client, device, replicas):
 
 def test_small_shards_messages_and_batches(client, device, monkeypatch):
     monkeypatch.setattr(messages, "MESSAGE_BYTES", 1000)
-    monkeypatch.setattr(remote, "BATCH", 3)
-    monkeypatch.setattr(remote, "_FIRST_BATCH", 1)
+    monkeypatch.setattr(dispatch, "BATCH", 3)
+    monkeypatch.setattr(dispatch, "_FIRST_BATCH", 1)
     with dask.config.set({"mgknn.shard-size": "4kB"}):
         index = mgknn.Index.build(X, client=client, device=device)
     assert len(index.status()["shards"]) == 12

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from distributed.protocol import dumps, loads
 
-from mgknn.cluster import dask_api
+from mgknn.cluster.protocol import dask_internals
 
 
 def sent(value):
-    frames = dumps(dask_api.wrap(value))
+    frames = dumps(dask_internals.wrap(value))
     message = loads(frames)
-    assert dask_api.is_wrapped(message)
-    return frames, dask_api.unwrap(message)
+    assert dask_internals.is_wrapped(message)
+    return frames, dask_internals.unwrap(message)
 
 
 @pytest.mark.parametrize("large", [False, True])
@@ -28,4 +28,4 @@ def test_what_plain_pickle_refuses_still_arrives():
 
 @pytest.mark.parametrize("reply", [None, {"status": "uncaught-error"}])
 def test_dasks_own_replies_are_told_apart(reply):
-    assert not dask_api.is_wrapped(reply)
+    assert not dask_internals.is_wrapped(reply)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mgknn.exchange import binding
+from mgknn.cluster.protocol.transports import nccl_binding
 
 #: For "join", "broadcast", "all_to_all" or "abort": what its next call does instead of working.
 cues = {}
@@ -19,7 +19,7 @@ offences = []
 
 def dask_setup(worker):
     FakeBinding.root = Path(worker.local_directory)
-    binding.Binding = FakeBinding
+    nccl_binding.Binding = FakeBinding
 
 
 class FakeBinding:

@@ -7,7 +7,7 @@ import asyncio
 
 import ucxx
 
-from mgknn.exchange import ucx
+from mgknn.cluster.protocol.transports import ucx
 
 
 async def main():

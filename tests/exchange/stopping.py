@@ -7,7 +7,7 @@ import asyncio
 
 from distributed.comm import connect, listen
 
-from mgknn.exchange import listeners, ucx
+from mgknn.cluster.protocol.transports import ucx
 
 
 async def serve(comm):
@@ -41,7 +41,7 @@ async def main():
     for _ in range(2):
         listener = await listen("ucx://127.0.0.1:8786", serve)
         listener.stop()
-    listeners.QUIET = 1000
+    ucx.QUIET = 1000
     return await stopped_while_dialled(0)
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 from distributed.protocol import dumps, loads, to_serialize
 
-from mgknn.exchange.buffers import Parcel
+from mgknn.cluster.protocol.transports.device_buffers import Parcel
 
 
 class OnDevice(np.ndarray):

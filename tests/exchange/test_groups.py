@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import mgknn
-from mgknn.cluster import lanes, remote
-from mgknn.exchange import rule
+from mgknn.cluster.client import dispatch
+from mgknn.cluster.protocol.transports import nccl_rule
+from mgknn.cluster.worker import executor
 from tests import transports
 from tests.exchange import fake
 from tests.exchange.timelines import nccl_ranks, traced
@@ -31,7 +32,7 @@ def clusters():
 
 
 def _tidy():
-    lanes.hooks.clear()
+    executor.hooks.clear()
     fake.cues.clear()
     return fake.offences
 
@@ -135,7 +136,7 @@ def test_a_process_whose_abort_sticks_is_replaced(client, problem):
 
 @pytest.mark.usefixtures("patient")
 def test_threads_clients_and_indexes_share_one_schedule(client, problem, device, monkeypatch):
-    monkeypatch.setattr(remote, "BATCH", 25)
+    monkeypatch.setattr(dispatch, "BATCH", 25)
     shared = problem.fit(patient_workers(client))
     old = generation(client, problem, shared)
 
@@ -156,7 +157,7 @@ def test_threads_clients_and_indexes_share_one_schedule(client, problem, device,
 
 
 def test_auto_takes_nccl_for_large_batches_with_a_gpu_a_worker(client, problem, device):
-    queries = np.zeros((rule.LEAST_BATCH, 24))
+    queries = np.zeros((nccl_rule.LEAST_BATCH, 24))
 
     def uses_nccl(queries):
         with mgknn.Index.build(problem.X, client=client) as index:

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from mgknn.exchange import handshake
+from mgknn.cluster.protocol.transports import ucx
 
 
 @pytest.mark.parametrize("outcome", [Mock(), Mock(side_effect=OSError)], ids=["done", "failed"])
@@ -19,5 +19,5 @@ def test_a_cancellation_that_the_handshake_loses_still_counts(outcome):
 
     endpoint = Mock()
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(handshake._shake(losing, endpoint, listener=False))
+        asyncio.run(ucx._shake(losing, endpoint, listener=False))
     endpoint.close_blocking.assert_called_once()

@@ -11,7 +11,7 @@ import pytest
 
 import mgknn
 from mgknn import timeline
-from mgknn.cluster import outbox
+from mgknn.cluster.worker import span_exporter
 from mgknn.deadline import Deadline
 from mgknn.tracing import writer
 from tests.datasets import gaussian, rows_and_queries
@@ -113,7 +113,7 @@ def test_what_is_dropped_is_counted(tmp_path, monkeypatch, caplog):
 
 
 def _limit_outbox(most):
-    outbox.MOST_WAITING = most
+    span_exporter.MOST_WAITING = most
 
 
 def test_so_is_what_a_worker_drops(shared_cluster, tmp_path):
@@ -125,7 +125,7 @@ def test_so_is_what_a_worker_drops(shared_cluster, tmp_path):
         with mgknn.trace(tmp_path / "run.json"):
             index.search(Q, 3)
     finally:
-        client.run(_limit_outbox, outbox.MOST_WAITING)
+        client.run(_limit_outbox, span_exporter.MOST_WAITING)
     assert read(tmp_path / "run.json")[1] == {"spans": 0, "dropped": expected}
 
 

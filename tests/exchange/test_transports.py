@@ -11,9 +11,9 @@ import pytest
 
 import mgknn
 from mgknn.arrays import on_gpu
-from mgknn.cluster import remote
-from mgknn.exchange import rule
-from mgknn.exchange.rule import Fabric, Offer
+from mgknn.cluster.client import dispatch
+from mgknn.cluster.protocol.transports import nccl_rule
+from mgknn.cluster.protocol.transports.nccl_rule import Fabric, Offer
 from mgknn.search import devices
 from tests import transports
 from tests.api import test_cases
@@ -42,7 +42,7 @@ def setting(request):
 
 def test_the_same_bits(setting, monkeypatch):
     _, place = setting
-    monkeypatch.setattr(remote, "BATCH", 40)
+    monkeypatch.setattr(dispatch, "BATCH", 40)
     y = np.random.default_rng(0).normal(size=(len(X), 3)).astype(np.float32)
     # With 2 rows some ranks have none; with 2 queries some get none; 900 is above a rank's rows.
     for metric, n_rows, n_queries, k in [
@@ -120,7 +120,7 @@ def test_a_missing_nccl_names_its_extra(monkeypatch):
             pytest.raises(ValueError, match="nccl12 or nccl13 extra"),
         ):
             index.search(Q, 3)
-        monkeypatch.setattr(rule, "LEAST_BATCH", 1)
+        monkeypatch.setattr(nccl_rule, "LEAST_BATCH", 1)
         with dask.config.set({"mgknn.exchange": "auto"}):
             assert_exact(X, Q, 3, index.search(Q, 3))
         assert index.status()["events"] == []
@@ -182,15 +182,18 @@ def offers(hosts, gpus, trusted=False):
     ],
 )
 def test_where_nccl_is_used(given, auto, forced):
-    assert (rule.fabric_for("auto", given), rule.fabric_for("nccl", given)) == (auto, forced)
+    assert (nccl_rule.fabric_for("auto", given), nccl_rule.fabric_for("nccl", given)) == (
+        auto,
+        forced,
+    )
 
 
 def test_which_batches_ask_for_nccl():
-    assert rule.worth_asking("auto", "auto", 4096, 2)
-    assert rule.worth_asking("nccl", "cpu", 1, 1)
+    assert nccl_rule.worth_asking("auto", "auto", 4096, 2)
+    assert nccl_rule.worth_asking("nccl", "cpu", 1, 1)
     for case in ("dask", "gpu", 10**6, 8), ("auto", "cpu", 10**6, 8), ("auto", "gpu", 4095, 8):
-        assert not rule.worth_asking(*case)
-    assert not rule.worth_asking("auto", "gpu", 10**6, 1)
+        assert not nccl_rule.worth_asking(*case)
+    assert not nccl_rule.worth_asking("auto", "gpu", 10**6, 1)
 
 
 def test_a_worker_that_freezes_before_its_first_handshake_is_replaced():

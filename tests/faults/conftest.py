@@ -1,7 +1,7 @@
 import dask.config
 import pytest
 
-from mgknn.cluster import lanes
+from mgknn.cluster.worker import executor
 from tests.faults import injection
 from tests.faults.problem import Problem
 from tests.support import plain_cluster
@@ -20,7 +20,7 @@ def three_workers():
 
 
 def _disarm():
-    lanes.hooks.clear()
+    executor.hooks.clear()
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 from distributed import Worker
 
-from mgknn.cluster import lanes
+from mgknn.cluster.worker import executor
 from tests.support import wait_until
 
 
@@ -98,7 +98,7 @@ def _arm(phase, fault, marker):
                 return
             fault()
 
-    lanes.hooks.append(hook)
+    executor.hooks.append(hook)
 
 
 class Trap:
@@ -140,7 +140,7 @@ def dissolve_group(dask_worker):
 
 def always(phase, fault):
     """To be run on a worker."""
-    lanes.hooks.append(lambda current: current == phase and fault())
+    executor.hooks.append(lambda current: current == phase and fault())
 
 
 def alive(pid):

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from mgknn.cluster import warden
-from mgknn.cluster.ledger import Ledger
+from mgknn.cluster.nanny import warden
+from mgknn.cluster.protocol.ledger import Ledger
 from mgknn.settings import Limits
 
 

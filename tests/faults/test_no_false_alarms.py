@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import dask
 import pytest
 
-from mgknn.cluster import coordinator, dask_api, lanes, link
-from mgknn.cluster.faults import Fault, Kind
+from mgknn.cluster.client import link
+from mgknn.cluster.protocol import dask_internals
+from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.cluster.worker import coordinator, executor
 from tests import transports
 from tests.faults import injection
 from tests.faults.injection import alive, pids
@@ -61,7 +63,7 @@ def test_long_work_is_left_alone(client, problem, how, seconds, callers):
 def _hog(marker, seconds):
     """Someone else's task, which takes the GIL while a search of ours is under way."""
     started, done = threading.Event(), threading.Event()
-    lanes.hooks.append(lambda phase: phase == "search" and (started.set(), done.wait()))
+    executor.hooks.append(lambda phase: phase == "search" and (started.set(), done.wait()))
     marker.touch()
     started.wait()
     ctypes.PyDLL(None).sleep(seconds)
@@ -137,13 +139,13 @@ def test_a_worker_with_no_nanny_is_routed_around(problem):
         2, processes=False, host=None, worker_dashboard_address="127.0.0.1:0"
     ) as client:
         model = problem.fit(client, lazy=True)
-        lanes.hooks.append(hook)
+        executor.hooks.append(hook)
         try:
             problem.check(model)
             wait_until(lambda: "evict" in actions(model))
         finally:
             release.set()
-            lanes.hooks.remove(hook)
+            executor.hooks.remove(hook)
         wait_until_whole(model, 2)
         problem.check_lazy(client, problem.lazy_result(model))
         assert "kill" not in actions(model)
@@ -165,7 +167,7 @@ def test_one_callers_stall_is_routed_around_by_all_until_the_next_report(client,
 def test_one_slow_connection_diverts_calls_through_the_scheduler_only_briefly(
     client, problem, monkeypatch
 ):
-    model, connect, dialled = problem.fit(client), dask_api._connect, []
+    model, connect, dialled = problem.fit(client), dask_internals._connect, []
 
     async def slow_at_first(pool, address, timeout):
         if pool is client.rpc and address != client.scheduler.address:
@@ -174,6 +176,6 @@ def test_one_slow_connection_diverts_calls_through_the_scheduler_only_briefly(
                 raise OSError("Timed out")
         return await connect(pool, address, timeout)
 
-    monkeypatch.setattr(dask_api, "_connect", slow_at_first)
+    monkeypatch.setattr(dask_internals, "_connect", slow_at_first)
     wait_until(lambda: problem.check(model) or len(dialled) > 1, link._LONG_SPELL / 2)
     assert actions(model) == []

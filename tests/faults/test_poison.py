@@ -12,8 +12,8 @@ import pytest
 from distributed import WorkerPlugin
 
 import mgknn
-from mgknn.cluster import coordinator, store
-from mgknn.cluster.retry import CRASH_BUDGET
+from mgknn.cluster.client.retry import CRASH_BUDGET
+from mgknn.cluster.worker import coordinator, store
 from tests.faults import injection
 from tests.faults.problem import actions, wait_until_whole
 from tests.support import plain_cluster, wait_until

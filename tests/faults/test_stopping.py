@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mgknn
-from mgknn.cluster import coordinator
+from mgknn.cluster.worker import coordinator
 from tests.faults.injection import pids
 from tests.support import wait_until
 

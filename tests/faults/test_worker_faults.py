@@ -13,7 +13,8 @@ import pytest
 from distributed import wait
 
 import mgknn
-from mgknn.cluster import agent, link
+from mgknn.cluster.client import link
+from mgknn.cluster.worker import agent
 from mgknn.settings import Limits
 from tests import transports
 from tests.faults import injection as faults

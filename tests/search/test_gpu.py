@@ -10,10 +10,10 @@ import pytest
 import mgknn
 from mgknn.search import devices
 from mgknn.search.block import Block
-from mgknn.search.goals import Nearest, search_all
 from mgknn.search.gpu import schedule
 from mgknn.search.metrics import Metric
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
+from mgknn.search.query_types import Nearest, search_all
 from mgknn.search.searcher import open_searcher
 from tests.datasets import (
     HARD,

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import mgknn
 from mgknn.deadline import Deadline
 from mgknn.search.cpu import threads
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 from tests.datasets import gaussian
 from tests.oracle import assert_exact, assert_identical
 

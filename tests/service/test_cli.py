@@ -17,7 +17,7 @@ import pytest
 
 import mgknn
 from mgknn.cli import examination, main
-from mgknn.cluster import checkup
+from mgknn.cluster.protocol import checkup
 from mgknn.search import devices
 from mgknn.storage import contents
 from tests.oracle import assert_exact, assert_identical

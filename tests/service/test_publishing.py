@@ -14,9 +14,9 @@ from distributed import Client
 from sklearn.base import clone
 
 import mgknn
-from mgknn.cluster import handle, remote
-from mgknn.kept import display
-from mgknn.service.revival import estimator_class
+from mgknn.cluster.client import dispatch, handle
+from mgknn.index import display
+from mgknn.index.models import estimator_class
 from tests.oracle import assert_exact, assert_identical
 from tests.service.scraping import scrape
 from tests.support import chunked, id_of, indexes_on_workers, wait_until
@@ -117,7 +117,7 @@ def test_calls_under_way_finish_on_the_old_index(client, data, monkeypatch, tmp_
     old = publish(client, "nn", X)
     nn = mgknn.attach("nn", client=client)
     lazy = nn.kneighbors(chunked(Q, (7, 13)))
-    began, swapped, search = threading.Event(), threading.Event(), remote.RemoteRows.search
+    began, swapped, search = threading.Event(), threading.Event(), dispatch.RemoteRows.search
 
     def held_up(self, *arguments):
         began.set()
@@ -125,7 +125,7 @@ def test_calls_under_way_finish_on_the_old_index(client, data, monkeypatch, tmp_
         return search(self, *arguments)
 
     with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
-        patch.setattr(remote.RemoteRows, "search", held_up)
+        patch.setattr(dispatch.RemoteRows, "search", held_up)
         call = pool.submit(nn.kneighbors, Q)
         assert began.wait(60)
         new = publish(client, "nn", X[::-1])
@@ -147,7 +147,7 @@ def test_calls_under_way_finish_on_the_old_index(client, data, monkeypatch, tmp_
 
 def test_no_answer_mixes_two_editions(client, data, monkeypatch):
     (X, Q), done = data, threading.Event()
-    monkeypatch.setattr(remote, "BATCH", 4)
+    monkeypatch.setattr(dispatch, "BATCH", 4)
     labels = [np.arange(300) % 3, np.array([*"abcde"] * 60)]
     answers = [mgknn.KNeighborsClassifier().fit(X, y).predict(Q).tolist() for y in labels]
     publish(client, "knn", X, labels[0])

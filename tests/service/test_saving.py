@@ -16,7 +16,7 @@ import pandas as pd
 import pytest
 
 import mgknn
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 from mgknn.storage import draft, manifest, values
 from mgknn.storage.folder import Folder
 from tests.oracle import assert_exact, assert_identical

@@ -9,7 +9,7 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.search.cpu.screens import Probe
 from mgknn.search.hits import TooMany
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 
 def sift(

@@ -14,7 +14,7 @@ from mgknn.arrays import Array
 from mgknn.search.cpu.distance import pair_keys
 from mgknn.search.frame import MAX_QUERY_NORM, MAX_SLACK, Frame, norms, verify_error
 from mgknn.search.metrics import Metric
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from mgknn.search.cpu.screens import DifferenceScreen, KeyScreen, Probe, Product
 from mgknn.search.frame import Frame, centred, choose_centre, norms
 from mgknn.search.hits import Hits, unite
 from mgknn.search.metrics import Metric
+from mgknn.search.monitor import Pace
 from mgknn.search.neighbors import Neighbors
-from mgknn.search.pace import Pace
 
 #: Queries and rows in one block of scores.
 BATCH = 512

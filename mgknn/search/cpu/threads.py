@@ -16,7 +16,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from mgknn.arrays import Array
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 
 from mgknn.arrays import Array
 from mgknn.search.metrics import Metric
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 #: The tree is used up to this width, and from this many rows.
 WIDEST = 8

@@ -11,7 +11,7 @@ from mgknn.search.gpu.launch import kernel
 from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM, Measures
 from mgknn.search.gpu.screens import Scan, widened
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 
 class DirectScreen:

@@ -12,7 +12,7 @@ import numpy as np
 
 from mgknn.search.devices import NO_MEMORY
 from mgknn.search.gpu.compiler import cubin_path
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 _loaded: dict[tuple[object, ...], Kernel] = {}
 _c_int, _NULL = functools.lru_cache(maxsize=1024)(np.int32), np.uint64(0)

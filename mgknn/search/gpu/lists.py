@@ -8,7 +8,7 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.search.gpu.launch import kernel
 from mgknn.search.gpu.schedule import FEW
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 ENTRY_BYTES = 12
 

@@ -12,7 +12,7 @@ from mgknn.search.frame import Frame, choose_centre
 from mgknn.search.gpu.compiler import row_defines
 from mgknn.search.gpu.launch import kernel
 from mgknn.search.metrics import Metric
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 #: Lanes that share one vector in the kernels that work in the frame.
 TEAM = 8

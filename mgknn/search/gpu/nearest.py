@@ -21,8 +21,8 @@ from mgknn.search.gpu.launch import Queue, kernel
 from mgknn.search.gpu.lists import ENTRY_BYTES, Lists, sorting_threads
 from mgknn.search.gpu.resident import Resident
 from mgknn.search.gpu.screens import Screen, aim, widened
+from mgknn.search.monitor import Pace
 from mgknn.search.neighbors import Neighbors
-from mgknn.search.pace import Pace
 
 
 class Part(NamedTuple):

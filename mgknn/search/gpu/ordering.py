@@ -12,7 +12,7 @@ from mgknn.search.gpu import schedule
 from mgknn.search.gpu.compiler import C_TYPES
 from mgknn.search.gpu.launch import kernel
 from mgknn.search.gpu.measures import Measures
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 
 @dataclass(frozen=True)

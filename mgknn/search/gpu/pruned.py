@@ -21,7 +21,7 @@ from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM, Measures
 from mgknn.search.gpu.ordering import Ordering
 from mgknn.search.gpu.screens import Scan
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 #: As in ``kernels/pivots.cuh``.
 _PIVOTS = 4

@@ -17,7 +17,7 @@ from mgknn.search.gpu.lists import ENTRY_BYTES, Lists
 from mgknn.search.gpu.resident import Resident
 from mgknn.search.gpu.screens import Screen, aim, widened
 from mgknn.search.hits import Hits, TooMany, unite
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 #: How many times longer a list may be at its second try, and in the float64 sweep.
 _LONGER = 16

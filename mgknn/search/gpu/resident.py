@@ -19,7 +19,7 @@ from mgknn.search.gpu.pruned import PrunedScreen
 from mgknn.search.gpu.screens import Scan, Screen
 from mgknn.search.gpu.tensor import TensorScreen, tensor_shape
 from mgknn.search.metrics import Metric
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 #: The kernels number a block's rows with 32 bits.
 MAX_ROWS = 2**30

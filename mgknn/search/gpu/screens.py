@@ -14,7 +14,7 @@ from mgknn.search.gpu.compiler import C_TYPES
 from mgknn.search.gpu.launch import kernel
 from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 #: ``scan(grid, tiles)`` appends to the lists what those tiles hold of interest.
 Scan = Callable[[tuple[int, int], Array], None]

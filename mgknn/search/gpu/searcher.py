@@ -15,7 +15,6 @@ from mgknn import settings
 from mgknn.arrays import Array, on_gpu, to_gpu, to_host
 from mgknn.search import devices
 from mgknn.search.block import Block
-from mgknn.search.goals import F
 from mgknn.search.gpu import resident
 from mgknn.search.gpu.nearest import NearestSearch, Part
 from mgknn.search.gpu.radius import RadiusSearch
@@ -23,8 +22,9 @@ from mgknn.search.gpu.resident import Resident
 from mgknn.search.gpu.streaming import stream
 from mgknn.search.hits import Hits, TooMany, unite
 from mgknn.search.metrics import Metric
+from mgknn.search.monitor import Pace
 from mgknn.search.neighbors import Neighbors, concatenate
-from mgknn.search.pace import Pace
+from mgknn.search.query_types import F
 from mgknn.search.searcher import Searcher
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.search import devices
 from mgknn.search.block import Block
-from mgknn.search.goals import F
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
+from mgknn.search.query_types import F
 
 #: Bytes of rows in a piece, at most. If the least is too much, the search fails.
 _PIECE_BYTES, _LEAST_BYTES = 2**28, 2**20

@@ -16,7 +16,7 @@ from mgknn.search.gpu.ordering import Ordering
 from mgknn.search.gpu.screens import Scan
 from mgknn.search.gpu.shapes import QUERY_BLOCK, Shape, shape_for
 from mgknn.search.metrics import Metric
-from mgknn.search.pace import Pace
+from mgknn.search.monitor import Pace
 
 
 def fits_int8(rows: Array, metric: Metric) -> bool:

@@ -1,0 +1,1 @@
+"""What runs in the caller's process, or in a task that makes a call."""

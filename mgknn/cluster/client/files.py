@@ -1,0 +1,105 @@
+"""Between files and a cluster. The workers read and write; no row passes through the client."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+
+import dask
+from distributed import Client
+
+from mgknn.cluster.client import fit
+from mgknn.cluster.client.handle import RemoteShards
+from mgknn.cluster.client.retry import Attempt
+from mgknn.cluster.protocol import calls
+from mgknn.cluster.protocol.faults import Fault
+from mgknn.cluster.protocol.messages import Spec
+from mgknn.deadline import Deadline
+from mgknn.search.monitor import Pace
+from mgknn.storage import draft
+from mgknn.storage.contents import Contents, Excerpt, Header
+from mgknn.storage.draft import Draft
+from mgknn.storage.folder import Folder
+from mgknn.storage.shardfiles import SavedShard
+
+#: Shards being saved at once, each of which takes a connection.
+_IN_FLIGHT = 64
+
+
+def plan(index: str, contents: Contents, device: str, replicas: int, n_workers: int) -> Spec:
+    header = contents.header
+    spec = fit.plan(index, header.metric, header.described, device, replicas, n_workers)
+    return replace(spec, origin=contents.url)
+
+
+def excerpts(contents: Contents, spec: Spec) -> list[Excerpt]:
+    return [contents.excerpt(*spec.span(shard)) for shard in range(spec.n_shards)]
+
+
+def load(
+    client: Client, contents: Contents, device: str, replicas: int, deadline: Deadline
+) -> RemoteShards:
+    shards = RemoteShards(client, deadline)
+    try:
+        spec = plan(shards.id, contents, device, replicas, fit.reserve(shards, deadline))
+        shards.define(spec, deadline, excerpts(contents, spec))
+        fit.await_shards(shards, deadline)
+    except BaseException:
+        shards.abandon()
+        raise
+    return shards
+
+
+def save(shards: RemoteShards, folder: Folder, header: Header, deadline: Deadline) -> None:
+    saved = draft.save(
+        folder, header, lambda d: shards.link.run(_write(shards, d, deadline), deadline)
+    )
+    if shards.spec.origin == folder.url:
+        shards.ask("saved", shards.id, excerpts(saved, shards.spec), deadline=Deadline(None))
+
+
+async def _write(shards: RemoteShards, to: Draft, pace: Pace) -> list[SavedShard]:
+    link, spec, room = shards.link, shards.spec, asyncio.Semaphore(_IN_FLIGHT)
+    done: dict[int, list[SavedShard]] = {}
+
+    async def attempt_one(shard: int, attempt: Attempt) -> list[SavedShard] | OSError:
+        (worker,) = attempt.shards_of
+        try:
+            reply: list[SavedShard] = await link.tell(worker, attempt, "save", spec, shard, to)
+        except Fault as fault:
+            raise fault.located(worker, "save", (shard,)) from None
+        return reply
+
+    async def one(shard: int) -> None:
+        async with room:
+            reply = await shards.rows._retrying(link, [shard], partial(attempt_one, shard))
+        if isinstance(reply, OSError):
+            raise reply
+        done[shard] = reply
+        pace.progress(len(done), spec.n_shards)
+
+    await calls.together(map(one, range(spec.n_shards)))
+    return [saved for shard in sorted(done) for saved in done[shard]]
+
+
+def convert(client: Client, contents: Contents, folder: Folder, deadline: Deadline) -> None:
+    """Save `contents` by Dask tasks, without loading it, so it need not fit on the cluster."""
+    shards = RemoteShards(client, deadline)
+
+    def fill(to: Draft) -> list[SavedShard]:
+        spec = plan(shards.id, contents, "cpu", 1, fit.reserve(shards, deadline))
+        tasks = []
+        for shard, excerpt in enumerate(excerpts(contents, spec)):
+            job = partial(_copy, excerpt, to, spec.span(shard)[0])
+            tasks.append(dask.delayed(job, name=f"mgknn-build-{shards.id}", pure=False)())
+        return [saved for some in shards.compute(tasks, deadline) for saved in some]
+
+    try:
+        draft.save(folder, contents.header, fill)
+    finally:
+        shards.abandon()
+
+
+def _copy(excerpt: Excerpt, to: Draft, start: int) -> list[SavedShard]:
+    return to.write(excerpt.blocks(Pace()), start, Pace())

@@ -1,0 +1,185 @@
+"""A caller's way into the cluster, over the event loop and connections of a client or a worker."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import threading
+import time
+import weakref
+from collections.abc import Coroutine
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+from distributed import Client, Reschedule, Worker, get_worker
+
+from mgknn import timeline
+from mgknn.cluster.client import connect
+from mgknn.cluster.client.retry import Attempt
+from mgknn.cluster.protocol import dask_internals
+from mgknn.cluster.protocol.calls import Line
+from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.cluster.protocol.transports import device_buffers
+from mgknn.cluster.scheduler import catalog
+from mgknn.cluster.worker import agent
+from mgknn.deadline import Deadline
+from mgknn.errors import ClusterError
+from mgknn.settings import Limits
+
+T = TypeVar("T")
+
+#: Seconds for which calls go through the scheduler once a worker could be reached only that way.
+#: The first spell is short, since a pause of this process looks just like a firewall.
+_SHORT_SPELL, _LONG_SPELL = 1.0, 60.0
+
+_of_clients: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
+
+
+def of_clients() -> list[Link]:
+    """The links that this process's indexes use."""
+    return [link for each in _of_clients.valuerefs() if (link := each()) and link.open]
+
+
+def current_limits() -> Limits:
+    limits, trace = Limits.current(), timeline.active
+    return replace(limits, trace=trace.id) if trace else limits
+
+
+class Link:
+    def __init__(self, node: Any, limits: Limits | None = None) -> None:
+        """A task passes the `limits` that came with it. Otherwise each call reads the settings."""
+        self.node, self._fixed = node, limits
+        self.limits = limits or current_limits()
+        self._check_running()
+        self.scheduler = dask_internals.scheduler_address(node)
+        device_buffers.check_allowed(self.scheduler, node.security.require_encryption)
+        self._relay_until = 0.0
+        #: The workers that were last reached only through the scheduler.
+        self._hidden: set[str] = set()
+        if isinstance(node, Client):
+            _of_clients[id(self)] = self
+            if trace := timeline.active:
+                trace.watch(self)
+
+    @classmethod
+    def from_task(cls, scheduler: str, limits: Limits) -> Link:
+        try:
+            return cls(get_worker(), limits)
+        except ValueError:
+            return cls(connect.resolve(scheduler), limits)
+
+    def refresh(self) -> Limits:
+        """Read the settings again, unless they came with a task."""
+        self.limits = limits = self._fixed or current_limits()
+        return limits
+
+    @property
+    def open(self) -> bool:
+        return dask_internals.is_running(self.node)
+
+    def _check_running(self) -> None:
+        if self.node in dask_internals.inherited:
+            raise ClusterError(
+                "A Dask client does not work in a forked process. Start the process with "
+                '"spawn", and attach to the index there.'
+            )
+        if not self.open:
+            raise ClusterError(
+                "The Dask client is closed, or has lost its scheduler. Connect and fit again."
+            )
+
+    def run(self, work: Coroutine[Any, Any, T], deadline: Deadline) -> T:
+        """Wait for `work` on the event loop. However the wait ends, the work is dropped."""
+        future = None
+        try:
+            self._check_running()
+            if dask_internals.on_loop_of(self.node):
+                raise ClusterError(
+                    "This call would wait for Dask's event loop while it blocks that loop. Make it "
+                    "from another thread, or from a task."
+                )
+            self.refresh()
+            deadline.step()
+            future = asyncio.run_coroutine_threadsafe(work, dask_internals.event_loop(self.node))
+            (pending := threading.Lock()).acquire()
+            future.add_done_callback(lambda _: pending.release())
+            with self._not_foreign():
+                while not pending.acquire(timeout=0.02):
+                    deadline.step()
+                    self._check_running()
+            return future.result()
+        except concurrent.futures.CancelledError as error:
+            cause = str(error) or "Dask is shutting down."
+            raise ClusterError(f"The call was cancelled: {cause}") from None
+        finally:
+            with suppress(RuntimeError):  # The loop has been closed.
+                work.close() if future is None else future.cancel()
+
+    def _not_foreign(self) -> AbstractContextManager[None]:
+        """A task that only waits for us is no excuse for a stall of ours."""
+        plugin = getattr(self.node, "plugins", {}).get(agent.NAME)
+        ledger = getattr(plugin, "ledger", None)  # Dask lists a plugin before it sets it up.
+        return ledger.counting_others(-1) if ledger else nullcontext()
+
+    def _to_scheduler(self, silence: float) -> Line:
+        # A large graph can keep a scheduler silent for a while, so it gets longer than a worker.
+        seconds = silence or max(self.limits.recovery, self.limits.stall)
+        return Line(self.node, self.scheduler, self.limits, connect=seconds, silence=seconds)
+
+    def _scheduler_error(self, fault: Fault) -> Exception:
+        if fault.kind is Kind.REFUSED:
+            return ValueError(fault.detail)
+        # With a detail, it is the scheduler's own answer.
+        if isinstance(self.node, Worker) and not fault.detail:
+            # It may be this worker that is cut off, so Dask should run the task elsewhere.
+            return cast(Exception, Reschedule())
+        advice = fault.detail or "Check that it runs. A restart brings back only served indexes."
+        return ClusterError(f"The scheduler at {self.scheduler} {fault.kind.value}. {advice}")
+
+    async def install(self) -> None:
+        """Start the catalog, unless it is running."""
+        plugin = catalog.Catalog()
+        try:
+            line = self._to_scheduler(0)
+            await line.use(
+                lambda comm: dask_internals.add_scheduler_plugin(comm, plugin, catalog.NAME)
+            )
+        except Fault as fault:
+            raise self._scheduler_error(fault) from None
+
+    async def ask(self, op: str, *arguments: object, silence: float = 0) -> Any:
+        """Call the catalog."""
+        try:
+            return await self._to_scheduler(silence).call(op, *arguments)
+        except Fault as fault:
+            raise self._scheduler_error(fault) from None
+
+    async def tell(self, worker: str, attempt: Attempt, op: str, *arguments: object) -> Any:
+        """Call a worker, directly if that works. Raises `Fault` if the worker is to blame."""
+        alone = attempt.alone and op == "coordinate"
+        if not alone and time.monotonic() >= self._relay_until:
+            try:
+                line = Line(self.node, worker, self.limits, connect=attempt.connect)
+                reply = await line.call(op, *arguments)
+                self._hidden.discard(worker)
+            except Fault as fault:
+                if fault.kind is not Kind.UNREACHABLE or fault.worker != worker:
+                    raise
+                reply = await self._relayed(worker, attempt, False, op, arguments)
+                if (now := time.monotonic()) >= self._relay_until:
+                    self._relay_until = now + (_LONG_SPELL if self._hidden else _SHORT_SPELL)
+                    self._hidden.add(worker)
+            return reply
+        return await self._relayed(worker, attempt, alone, op, arguments)
+
+    async def _relayed(
+        self, worker: str, attempt: Attempt, alone: bool, op: str, arguments: tuple[object, ...]
+    ) -> Any:
+        route = worker, self.limits, attempt.connect, alone
+        try:
+            return await self._to_scheduler(0).call("relay", *route, op, *arguments)
+        except Fault as fault:
+            if fault.worker == self.scheduler:
+                raise self._scheduler_error(fault) from None
+            raise

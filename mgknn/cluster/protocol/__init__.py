@@ -1,0 +1,1 @@
+"""What the four kinds of process share: messages, calls, transports, and Dask's internals."""

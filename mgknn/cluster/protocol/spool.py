@@ -1,0 +1,166 @@
+"""Shard copies on the node's disk: ``<folder>/<index>/<shard>``.
+
+A file is the shard's arrays, each padded to 64 bytes, then their CRC-32. It is a working copy for
+one running cluster, and no format to keep.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from mgknn.arrays import Array, to_host
+from mgknn.cluster.protocol import messages
+from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.cluster.protocol.messages import ShardKey, Spec
+from mgknn.search.block import Block
+from mgknn.search.monitor import Pace
+
+_ALIGNMENT = 64
+
+
+def _extents(spec: Spec, shard: int) -> list[tuple[int, int]]:
+    """Each array's offset and length in the file, and last the checksum's."""
+    start, stop = spec.span(shard)
+    extents, offset = [], 0
+    for length in [*((stop - start) * column.nbytes for column in spec.columns), 4]:
+        extents.append((offset, length))
+        offset += length + -length % _ALIGNMENT
+    return extents
+
+
+def file_size(spec: Spec, shard: int) -> int:
+    return sum(_extents(spec, shard)[-1])
+
+
+def pieces(block: Block) -> Iterator[Array]:
+    """A shard's file as successive arrays of bytes."""
+    checksum = 0
+    for array in block.arrays:
+        flat = array.reshape(-1).view(np.uint8)
+        starts = range(0, len(flat), messages.MESSAGE_BYTES)
+        padding = [np.zeros(-len(flat) % _ALIGNMENT, np.uint8)] * bool(len(flat) % _ALIGNMENT)
+        for piece in [*(flat[start : start + starts.step] for start in starts), *padding]:
+            piece = to_host(piece)
+            checksum = zlib.crc32(piece, checksum)
+            yield piece
+    yield np.array([checksum], "<u4").view(np.uint8)
+
+
+def _intact(path: Path, size: int, pace: Pace) -> bool:
+    if path.stat().st_size != size:
+        return False
+    data = np.memmap(path, np.uint8, "r")
+    return _checksum(data[:-4], pace) == data[-4:].tobytes()
+
+
+def _checksum(data: Array, pace: Pace) -> bytes:
+    checksum = 0
+    for start in range(0, len(data), 2**24):
+        checksum = zlib.crc32(data[start : start + 2**24].data, checksum)
+        pace.step()
+    return checksum.to_bytes(4, "little")
+
+
+class Spool:
+    """A shard's file appears whole or not at all. Safe from any thread."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        for leftover in folder.glob("*/*.part"):
+            leftover.unlink()
+
+    def inventory(self) -> tuple[frozenset[str], frozenset[ShardKey]]:
+        """The indexes that have a folder, and the whole copies in them."""
+        indexes: set[str] = set()
+        held: set[ShardKey] = set()
+        with suppress(FileNotFoundError):
+            indexes = {entry.name for entry in os.scandir(self._folder) if entry.is_dir()}
+        for index in indexes:
+            with suppress(FileNotFoundError):
+                held |= {(index, int(n)) for n in os.listdir(self._folder / index) if n.isdigit()}
+        return frozenset(indexes), frozenset(held)
+
+    def _path(self, key: ShardKey, transfer: str = "") -> Path:
+        return self._folder / key[0] / (f"{key[1]}.{transfer}.part" if transfer else str(key[1]))
+
+    def write(self, spec: Spec, shard: int, transfer: str, piece: Array, pace: Pace) -> None:
+        """Append to a transfer. The piece that completes it makes it the shard's copy."""
+        path, size = self._path((spec.id, shard), transfer), file_size(spec, shard)
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with path.open("ab") as file:
+                file.write(to_host(piece).data)
+            if path.stat().st_size >= size:
+                if not _intact(path, size, pace):
+                    raise OSError(f"Shard {shard} arrived damaged: its checksum does not match.")
+                path.replace(self._path((spec.id, shard)))
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+
+    def assemble(self, spec: Spec, shard: int, blocks: Iterable[Block], pace: Pace) -> None:
+        """Make the shard's copy from its successive rows."""
+        path = self._path((spec.id, shard), uuid.uuid4().hex)
+        *offsets, end = (offset for offset, _ in _extents(spec, shard))
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with path.open("wb") as file:
+                for block in blocks:
+                    for column, array in enumerate(block.arrays):
+                        file.seek(offsets[column])
+                        offsets[column] += file.write(np.ascontiguousarray(array).data)
+                file.truncate(end)
+            checksum = _checksum(np.memmap(path, np.uint8, "r"), pace)
+            with path.open("ab") as file:
+                file.write(checksum)
+            path.replace(self._path((spec.id, shard)))
+        finally:
+            path.unlink(missing_ok=True)
+
+    def discard(self, key: ShardKey, transfer: str = "") -> None:
+        self._path(key, transfer).unlink(missing_ok=True)
+
+    def forget(self, index: str) -> None:
+        shutil.rmtree(self._folder / index, ignore_errors=True)
+
+    def _mapped(self, spec: Spec, shard: int, pace: Pace | None) -> Array:
+        """Checked against its checksum if there is a `pace`. A damaged copy is deleted."""
+        key = spec.id, shard
+        try:
+            if pace is None or _intact(self._path(key), file_size(spec, shard), pace):
+                return np.asarray(np.memmap(self._path(key), np.uint8, "r"))
+        except FileNotFoundError:
+            raise Fault(Kind.MOVED, shards=(shard,)) from None
+        self.discard(key)
+        raise Fault(Kind.MOVED, shards=(shard,), detail="Its copy was damaged, and is deleted.")
+
+    def read(self, spec: Spec, shard: int, offset: int, pace: Pace) -> Array:
+        """One piece of the file. The first piece vouches for the rest."""
+        data = self._mapped(spec, shard, None if offset else pace)
+        return data[offset : offset + messages.MESSAGE_BYTES].copy()
+
+    @staticmethod
+    def page_out(block: Block) -> None:
+        """For an open block that is not being read. Dask counts its pages as memory in use."""
+        mapping = block.rows
+        while isinstance(mapping, np.ndarray):
+            mapping = mapping.base
+        if hasattr(mmap, "MADV_DONTNEED"):
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+    def open(self, spec: Spec, shard: int, pace: Pace) -> Block:
+        data = self._mapped(spec, shard, pace)
+        rows, *payload = (
+            data[offset : offset + length].view(column.dtype).reshape(-1, *column.shape)
+            for (offset, length), column in zip(_extents(spec, shard), spec.columns, strict=False)
+        )
+        return Block(rows, dict(zip(spec.payload, payload, strict=True)))

@@ -1,0 +1,1 @@
+"""What runs in Dask's scheduler."""

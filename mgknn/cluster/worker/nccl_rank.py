@@ -1,0 +1,178 @@
+"""A worker as a member of an NCCL group. It does only what the group's leader says, in order."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from mgknn import settings
+from mgknn.cluster.protocol.calls import abandon
+from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.cluster.protocol.messages import Query
+from mgknn.cluster.protocol.transports import nccl_binding, nccl_rule
+from mgknn.cluster.protocol.transports.nccl_group import Group, Layout, Slice
+from mgknn.cluster.protocol.transports.nccl_rule import Fabric, Offer
+from mgknn.cluster.worker.executor import Lanes
+from mgknn.cluster.worker.span_exporter import Outbox
+from mgknn.search.monitor import Pace
+from mgknn.search.neighbors import Neighbors
+from mgknn.settings import Limits
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Step:
+    """A place in one generation's schedule. Its step 0 is joining."""
+
+    leader: str
+    generation: int
+    number: int
+    limits: Limits
+
+    @property
+    def group(self) -> tuple[str, int]:
+        return self.leader, self.generation
+
+    @property
+    def seconds(self) -> float:
+        """NCCL's deadline. A kernel that waits for a peer can hold up this worker's other
+        work, so a batch's ends before that would count as a stall."""
+        return self.limits.stall * (0.75 if self.number else 3)
+
+
+class Rank:
+    """Lives on the worker's event loop, and leaves all of NCCL to one lane."""
+
+    def __init__(
+        self,
+        worker: Any,
+        lane: Lanes,
+        outbox: Outbox,
+        search: Callable[[Query, tuple[int, ...]], Awaitable[Neighbors]],
+    ) -> None:
+        self._worker, self._lane, self._outbox, self._search = worker, lane, outbox, search
+        self._group: Group | None = None
+        #: The last step that was taken on; None outside a group.
+        self._at: Step | None = None
+        #: Word that a group is dissolved can overtake the invitation to it.
+        self._left: tuple[str, int] | None = None
+        self._running: asyncio.Future[Any] | None = None
+        self._aborts: set[asyncio.Future[None]] = set()
+        self._partial: Neighbors | None = None
+        steps: list[Any] = [self.offer, self.join, self.broadcast, self.exchange, self.leave]
+        self.handlers = {f"nccl-{step.__name__}": step for step in steps}
+
+    async def offer(self, device: str) -> Offer:
+        host = self._worker.ip
+        if self._worker.security.require_encryption and not settings.flag("allow-unencrypted"):
+            return Offer(host, obstacle=nccl_rule.unencrypted("NCCL"))
+
+        def attach(pace: Pace) -> Offer:
+            try:
+                with pace.slow_step():
+                    self._group = self._group or Group(nccl_binding.Binding())
+                    gpu = self._group.binding.attach(device)
+            except nccl_binding.Unusable as reason:
+                return Offer(host, obstacle=str(reason))
+            return Offer(host, gpu, trusts_fabric=settings.flag("trusted-fabric"))
+
+        return await self._lane.run("offer", attach)
+
+    @property
+    def group(self) -> Group:
+        assert self._group is not None, "A group is formed from offers."
+        return self._group
+
+    async def new_id(self, fabric: Fabric) -> bytes:
+        def make(pace: Pace) -> bytes:
+            with pace.slow_step():
+                self.group.binding.configure(fabric)
+                return self.group.binding.new_id()
+
+        return await self._lane.run("invite", make)
+
+    async def join(
+        self, step: Step, group: bytes, members: tuple[str, ...], fabric: Fabric
+    ) -> None:
+        """A worker is in one group at most, so no two can wait for each other."""
+        place = members.index(self._worker.address), len(members)
+        job = partial(self.group.join, group, *place, fabric, step.seconds)
+        await self._take(step, self._lane.run("join", job))
+
+    async def broadcast(
+        self, step: Step, query: Query, shape: tuple[int, ...], dtype: Any, shards: tuple[int, ...]
+    ) -> tuple[int, tuple[int, ...]]:
+        """Get the queries and search them. Returns their checksum, and the shards searched."""
+
+        async def work() -> tuple[int, tuple[int, ...]]:
+            size = shape[0] * shape[1] * dtype.itemsize if query.queries is None else 0
+            job = partial(self.group.broadcast, query.queries, shape, dtype, step.seconds)
+            queries, checksum = await self._on_lane("broadcast", job, step, size)
+            self._partial = await self._search(query.of(queries), shards) if shards else None
+            return checksum, shards
+
+        return await self._take(step, work())
+
+    async def exchange(self, step: Step, layout: Layout, size: int) -> Slice:
+        async def work() -> Slice:
+            mine, self._partial = self._partial, None
+            job = partial(self.group.exchange, mine, layout, step.seconds)
+            return await self._on_lane("exchange", job, step, size)
+
+        return await self._take(step, work())
+
+    async def _on_lane(self, phase: str, job: Callable[[Pace], T], step: Step, size: int) -> T:
+        details = {"transport": "nccl", "generation": step.generation, "bytes": size}
+        return await self._lane.run(phase, job, self._outbox.recorder(step.limits.trace, **details))
+
+    async def _take(self, step: Step, work: Coroutine[Any, Any, T]) -> T:
+        """Do the work if it is next in the schedule. Unless it succeeds, the group is left."""
+        at = self._at
+        in_order = at is not None and (at.group, at.number + 1) == (step.group, step.number)
+        if step.group == self._left or (step.number and not in_order):
+            work.close()
+            raise Fault(Kind.UNGROUPED, detail="It is no longer in this group.")
+        if not step.number:
+            self._quit()
+        self._at = step
+        task: asyncio.Future[T] = asyncio.ensure_future(work)
+        self._running = task
+        try:
+            await asyncio.wait([task])
+            if task.cancelled():
+                raise Fault(Kind.UNGROUPED, detail="The group was dissolved.")
+            return task.result()
+        except BaseException:
+            abandon(task)
+            await self.leave(step)
+            raise
+        finally:
+            if self._running is task:
+                self._running = None
+
+    async def leave(self, step: Step) -> None:
+        self._left = step.group
+        if self._at is not None and self._at.group == step.group:
+            self._quit()
+
+    def _quit(self) -> None:
+        """Nothing waits for the abort. If it sticks, the lane stalls and the worker is replaced."""
+        if self._running is not None:
+            abandon(self._running)
+        if self._at is not None:
+            abort = asyncio.ensure_future(self._lane.run("leave", self.group.leave))
+            self._aborts.add(abort)
+            abort.add_done_callback(self._aborts.discard)
+            abort.add_done_callback(abandon)
+        self._at = self._partial = None
+
+    async def close(self) -> None:
+        """A process that ends with NCCL under way can segfault."""
+        self._quit()
+        if self._aborts:
+            await asyncio.wait(self._aborts, timeout=3)
+        self._lane.close()

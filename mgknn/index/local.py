@@ -1,0 +1,102 @@
+"""An index's rows in this process: one shard on one device."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from functools import partial
+from typing import Any
+
+import dask
+from dask.callbacks import Callback
+
+from mgknn.arrays import Array, beside, to_host
+from mgknn.deadline import Deadline
+from mgknn.index.shards import CLOSED
+from mgknn.search import devices
+from mgknn.search.block import Block
+from mgknn.search.cpu.threads import share_out
+from mgknn.search.metrics import Metric
+from mgknn.search.query_types import F, Goal, Nearest
+from mgknn.search.searcher import Searcher, open_searcher
+
+
+def compute_here(collections: list[Any], deadline: Deadline) -> list[Any]:
+    """Compute with Dask's threads, whatever client is current."""
+
+    def report(key: object, graph: object, state: dict[str, Any]) -> None:
+        done = len(state["finished"])
+        deadline.progress(done, done + sum(len(state[s]) for s in ("ready", "waiting", "running")))
+        deadline.step()
+
+    watch = Callback(pretask=report)
+    options = {"scheduler": "threads", "optimize_graph": False, "callbacks": [watch._callback]}
+    return list(dask.compute(*collections, **options))
+
+
+class LocalShards:
+    """Pickles as its data, and prepares that on the device at hand when it is next needed."""
+
+    lease = "mgknn-lease"
+
+    def __init__(self, block: Block | None, metric: Metric, choice: str) -> None:
+        self._waiting, self._metric, self._choice = block, metric, choice
+        self._searcher: Searcher | None = None
+        self._lock = threading.Lock()
+
+    def open(self, deadline: Deadline, *, copy: bool = False) -> Searcher:
+        with self._lock:
+            if (block := self._waiting) is not None:
+                with beside(block.rows):
+                    device = self._device = devices.select(self._choice)
+                    if device.warning:
+                        warnings.warn(device.warning, RuntimeWarning, stacklevel=2)
+                    self._searcher = open_searcher(block, self._metric, device, deadline, copy=copy)
+                self._waiting = None
+            if self._searcher is None:
+                raise ValueError(CLOSED)
+            return self._searcher
+
+    def close(self) -> None:
+        """Not from a finalizer, which could run while CuPy holds the lock of its memory pool."""
+        with self._lock:
+            self._waiting = self._searcher = None
+        devices.release_memory()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Dask's event loop must not wait for the lock. `open` sets these in the other order.
+        waiting, searcher = self._waiting, self._searcher
+        block = searcher.block.map(to_host) if searcher else waiting
+        return LocalShards, (block, self._metric, self._choice)
+
+    @property
+    def rows(self) -> LocalShards:
+        return self
+
+    @property
+    def on_gpu(self) -> bool:
+        return (searcher := self._searcher) is not None and searcher.rows_on_gpu is not None
+
+    def search(self, queries: Array, goal: Goal[F], deadline: Deadline) -> F:
+        searcher = self.open(deadline)
+        # Each thread of a radius search could fill the memory that is meant for all.
+        if self._device.kind == "gpu" or not isinstance(goal, Nearest):
+            return goal.search(searcher, queries, deadline)
+        parts = share_out(partial(goal.search, searcher), to_host(queries), deadline)
+        return goal.join(parts).like(queries)
+
+    def read(self, start: int, stop: int, deadline: Deadline) -> Block:
+        return self.open(deadline).block[start:stop]
+
+    def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
+        return compute_here(collections, deadline)
+
+    def status(self) -> dict[str, Any]:
+        searcher, here = self.open(Deadline(None)), "this process"
+        worker = {"device": self._device.name, "state": "up", "answered": dict(searcher.answered)}
+        return {
+            "state": "ok",
+            "shards": [{"rows": (0, len(searcher.block)), "copies": [here], "serving": [here]}],
+            "workers": {here: worker},
+            "events": [],
+        }

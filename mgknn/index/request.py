@@ -1,0 +1,125 @@
+"""One question, and its answer for queries that are in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mgknn.arrays import Array, all_finite, beside, namespace, on_gpu, to_host
+from mgknn.index.outputs import Output
+from mgknn.index.radius import Radius
+from mgknn.index.shards import Rows
+from mgknn.inputs.matrices import check_finite
+from mgknn.progress import Progress
+from mgknn.search.query_types import Nearest
+
+#: In place of X: the index's own rows, each among its own neighbours. None leaves each one out.
+ITSELF = object()
+
+#: For each batch of queries, one part of each output.
+Parts: TypeAlias = list[Sequence[Any]]
+
+
+class BadRows(Exception):
+    """From `finish`: a message with ``{rows}`` and ``{name}`` in it, and its rows in the batch."""
+
+
+@dataclass(frozen=True)
+class Question:
+    #: How many neighbours, or how far.
+    reach: int | Radius
+    #: Turns a batch's `Neighbors`, or `Hits`, into its parts of the `outputs`.
+    finish: Callable[[Any], Sequence[Any]]
+    outputs: Sequence[Output]
+    width: int
+    timeout: float | None
+    #: What the user called: an estimator's name, or "Index".
+    asker: str
+    #: Whether the queries have yet to be shown finite.
+    unchecked: bool = False
+
+    def check_width(self, width: int, name: str = "X") -> None:
+        if width != self.width:
+            raise ValueError(
+                f"{name} has {width} features, but {self.asker} is expecting {self.width} "
+                "features as input."
+            )
+
+    def check_count(self, n_queries: float) -> None:
+        """Of radii, if each query has its own. `n_queries` is NaN for lazy queries."""
+        radii = self.reach.bounds if isinstance(self.reach, Radius) else None
+        if isinstance(radii, np.ndarray) and len(radii) != n_queries:
+            raise ValueError(
+                f"radius has {len(radii)} values, but must be one number, or one for each query in "
+                f"memory; X {'is lazy' if np.isnan(n_queries) else f'has {n_queries} rows'}."
+            )
+
+    @property
+    def keeps_hits(self) -> bool:
+        """Whether the answer's size is only known once it has been found."""
+        return isinstance(self.reach, Radius) and any(out.holds_hits for out in self.outputs)
+
+    def assemble(self, parts: Parts, model: Array) -> list[Any]:
+        return [out.assemble([p[i] for p in parts], model) for i, out in enumerate(self.outputs)]
+
+    def answer(self, rows: Rows, queries: Array, progress: Progress, name: str = "X") -> list[Any]:
+        """For a checked matrix."""
+        if not len(queries):
+            return self.assemble([], queries)
+        self.check_width(queries.shape[1], name)
+        with beside(queries):
+            return self.assemble(self._parts(rows, queries, progress, name, 0, False), queries)
+
+    def own_parts(
+        self, rows: Rows, start: int, stop: int, leave_out: bool, model: Array, progress: Progress
+    ) -> Parts:
+        """With some of the index's own rows as the queries. None are moved to a GPU, where they
+        may not fit."""
+        if start == stop:
+            return []
+        queries = rows.read(start, stop, progress).rows
+        queries = queries if on_gpu(model) else to_host(queries)
+        reach = self.reach[start:stop] if isinstance(self.reach, Radius) else self.reach
+        with beside(queries):
+            return replace(self, reach=reach)._parts(rows, queries, progress, "X", start, leave_out)
+
+    def _parts(
+        self, rows: Rows, queries: Array, progress: Progress, name: str, first: int, leave_out: bool
+    ) -> Parts:
+        """The queries are rows `first` onwards of `name`."""
+        if isinstance(self.reach, Radius):
+            parts = []
+            for start, hits in self.reach.batches(rows, queries, self.keeps_hits, progress):
+                if leave_out:
+                    hits = hits.where(hits.positions != hits.queries + first + start)
+                if not (finite := np.isfinite(hits.keys)).all():
+                    raise _overflow(first + start + hits.queries[~finite][0], name)
+                parts.append(self._finished(hits, first + start, name))
+            return parts
+        k, xp = self.reach, namespace(queries)
+        found = rows.search(queries, Nearest(k + leave_out), progress)
+        if self.unchecked and not found.screened:
+            check_finite(queries, name)
+        if leave_out:
+            # Duplicates can push a row out of its own list; then the last entry goes instead.
+            own = xp.arange(first, first + len(queries))[:, None]
+            found = found.take(xp.arange(k) + (found.positions[:, :k] == own).cumsum(axis=1))
+        if not (found.screened or all_finite(found.keys)):
+            raise _overflow(first + np.argwhere(~np.isfinite(to_host(found.keys)))[0, 0], name)
+        return [self._finished(found, first, name)]
+
+    def _finished(self, found: Any, first: int, name: str) -> Sequence[Any]:
+        try:
+            return self.finish(found)
+        except BadRows as bad:
+            message, rows = bad.args
+            raise ValueError(message.format(rows=rows + first, name=name)) from None
+
+
+def _overflow(row: int, name: str) -> ValueError:
+    return ValueError(
+        f"The distances or products for row {row} of {name} overflow float64. Scale the data down."
+    )

@@ -1,0 +1,69 @@
+"""Work on all of an index's own rows, done by tasks so that the rows stay on the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import dask
+import numpy as np
+
+from mgknn.arrays import to_host
+from mgknn.index.radius import Radius
+from mgknn.index.request import Parts, Question
+from mgknn.index.shards import Rows, Shards
+from mgknn.inputs.dataset import TARGET, Description
+from mgknn.inputs.targets import Labels
+from mgknn.progress import Progress
+
+#: Most rows that one task takes, and most bytes of them.
+ROWS = 16384
+_BYTES = 2**25
+
+
+def _tasks(function: Callable[[int, int], Any], described: Description) -> list[Any]:
+    step = max(1, min(ROWS, _BYTES // (described.width * described.dtype.itemsize)))
+    task, n_rows = dask.delayed(function, name="mgknn-own", pure=False), described.n_rows
+    return [task(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
+
+
+def self_join(
+    question: Question, shards: Shards, described: Description, leave_out: bool, progress: Progress
+) -> Parts:
+    tasks = _tasks(partial(_join, question, shards.rows, leave_out), described)
+    if isinstance(radius := question.reach, Radius) and question.keeps_hits:
+        # Nothing comes here until a running count has shown that all of it fits.
+        count, add = 0, partial(_add_hits, radius.room(), radius[:0])
+        for task in tasks:
+            count = dask.delayed(add, name="mgknn-count", pure=False)(count, task)
+        tasks = [dask.delayed(_after, pure=False)(count, task) for task in tasks]
+    return [part for parts in shards.compute(tasks, progress) for part in parts]
+
+
+def _join(question: Question, rows: Rows, leave_out: bool, start: int, stop: int) -> Parts:
+    return question.own_parts(rows, start, stop, leave_out, np.empty(0), Progress(question.timeout))
+
+
+def _add_hits(room: int, radius: Radius, count: int, parts: Parts) -> int:
+    count += sum(len(part[0][0]) for part in parts)
+    if count > room:
+        raise radius.refusal(room)
+    return count
+
+
+def _after(count: int, parts: Parts) -> Parts:
+    return parts
+
+
+def class_counts(shards: Shards, described: Description, progress: Progress) -> list[Any]:
+    """For each output, how many rows each class has."""
+    assert isinstance(described.targets, Labels)
+    sizes = [len(classes) for classes in described.targets.classes]
+    counts = shards.compute(_tasks(partial(_count, shards.rows, sizes), described), progress)
+    return [sum(parts) for parts in zip(*counts, strict=True)]
+
+
+def _count(rows: Rows, sizes: list[int], start: int, stop: int) -> list[Any]:
+    codes = to_host(rows.read(start, stop, Progress(None)).payload[TARGET])
+    return [np.bincount(column, minlength=n) for column, n in zip(codes.T, sizes, strict=True)]

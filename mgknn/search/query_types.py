@@ -1,0 +1,109 @@
+"""What a search looks for. The cluster carries a goal and its results without looking inside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeVar, cast
+
+import numpy as np
+
+from mgknn.arrays import Array, to_host
+from mgknn.search import hits
+from mgknn.search.hits import Hits, TooMany
+from mgknn.search.merge import merge
+from mgknn.search.monitor import Pace
+from mgknn.search.neighbors import Neighbors, concatenate
+from mgknn.search.searcher import Searcher
+
+
+class Found(Protocol):
+    def map(self, function: Callable[[Array], Array]) -> Self:
+        """With `function`, which only moves or copies, applied to each array."""
+
+    def like(self, model: Array) -> Self: ...
+
+    def shifted(self, start: int) -> Self:
+        """With `start` added to each position."""
+
+
+F = TypeVar("F", bound=Found)
+
+
+class Goal(Protocol[F]):
+    @property
+    def per_query(self) -> int:
+        """How many rows to expect for a query. Batches are sized by it."""
+
+    def search(self, searcher: Searcher, queries: Array, pace: Pace) -> F: ...
+
+    def merge(self, parts: Sequence[F]) -> F:
+        """Results for the same queries over disjoint rows, in any order and on any device."""
+
+    def join(self, parts: Sequence[F]) -> F:
+        """Results for successive queries."""
+
+
+@dataclass(frozen=True)
+class Nearest:
+    k: int
+
+    @property
+    def per_query(self) -> int:
+        return self.k
+
+    def search(self, searcher: Searcher, queries: Array, pace: Pace) -> Neighbors:
+        return searcher.search(queries, self.k, pace)
+
+    def merge(self, parts: Sequence[Neighbors]) -> Neighbors:
+        return merge(parts, self.k)
+
+    def join(self, parts: Sequence[Neighbors]) -> Neighbors:
+        return concatenate(parts)
+
+
+@dataclass(frozen=True)
+class Within:
+    """The rows whose keys are at most `bound`. Past `most` of them, the result is not whole."""
+
+    #: None if each query brings its own, as one more column: a goal is not split with its queries.
+    bound: float | None
+    most: int
+    #: The caller sizes the batches, from the hits that it has seen.
+    per_query = 1
+
+    def search(self, searcher: Searcher, queries: Array, pace: Pace) -> Hits:
+        if self.bound is None:
+            queries, bounds = queries[:, :-1], to_host(queries[:, -1])
+        else:
+            bounds = np.full(len(queries), self.bound)
+        try:
+            return searcher.within(queries, bounds, self.most, pace)
+        except TooMany:
+            return Hits.too_many()
+
+    def merge(self, parts: Sequence[Hits]) -> Hits:
+        return self._combine(hits.unite, parts)
+
+    def join(self, parts: Sequence[Hits]) -> Hits:
+        return self._combine(hits.concatenate, parts)
+
+    def _combine(self, how: Callable[[Sequence[Hits]], Hits], parts: Sequence[Hits]) -> Hits:
+        if all(part.whole for part in parts) and sum(len(p.keys) for p in parts) <= self.most:
+            return how([part.map(to_host) for part in parts])
+        return Hits.too_many()
+
+
+def search_all(goal: Goal[F], searchers: Mapping[int, Searcher], queries: Array, pace: Pace) -> F:
+    """Over several blocks on one device, given by the positions of their first rows."""
+    best: list[Any] = []
+    done: list[int] = []
+    if isinstance(goal, Nearest) and any(s.rows_on_gpu is not None for s in searchers.values()):
+        from mgknn.search.gpu.searcher import search_resident
+
+        found, done = search_resident(searchers, queries, goal.k, pace)
+        best = [found] if done else []
+    for start, searcher in searchers.items():
+        if start not in done:
+            best = [goal.merge([*best, goal.search(searcher, queries, pace).shifted(start)])]
+    return cast(F, best[0])
