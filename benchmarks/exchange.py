@@ -22,7 +22,7 @@ import numpy as np
 from distributed import Client, LocalCluster, Security
 
 import mgknn
-from mgknn.search.devices import gpu_count
+from mgknn.search.driver import gpu_count
 
 TRANSPORTS = ["tcp", "tls", "ucx", "nccl"]
 ROWS, WIDTH, QUERIES, RUNS = 2**20, 128, 16_384, 7

@@ -19,3 +19,6 @@ class WorkerCrashError(ClusterError):
 
 class Refusal(ValueError):
     """A request that would be wrong on any worker, so it is not retried. Users see a ValueError."""
+
+
+CLOSED = "The index has been closed. Fit or build it again."

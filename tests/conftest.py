@@ -11,7 +11,7 @@ from distributed.utils import get_mp_context
 from hypothesis import HealthCheck, settings
 
 from mgknn.cluster.client import retry
-from mgknn.search import devices
+from mgknn.search import devices, driver
 from mgknn.search.cpu import searcher as cpu_searcher
 from mgknn.search.cpu import tree
 from mgknn.search.gpu import schedule
@@ -53,14 +53,14 @@ def pytest_sessionstart():
     """Importing is most of what a small cluster costs, so its workers are forked from a process
     that has done it. The scripts and deployments that tests start use Dask's defaults."""
     dask.config.set(QUIET)
-    if not devices.gpu_count() and "forkserver" in multiprocessing.get_all_start_methods():
+    if not driver.gpu_count() and "forkserver" in multiprocessing.get_all_start_methods():
         dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
         ucx = ["distributed_ucxx", "ucxx"] * (transports.default() == "ucx")
         get_mp_context().set_forkserver_preload([*PRELOADED, *ucx])
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (not devices.gpu_count() or devices.gpu_problem()):
+    if item.get_closest_marker("gpu") and (not driver.gpu_count() or devices.gpu_problem()):
         (pytest.fail if item.config.getoption("--gpu") else pytest.skip)("no usable GPU")
 
 

@@ -12,7 +12,7 @@ import psutil
 from distributed import Security
 from distributed.utils import LoopRunner
 
-from mgknn.search import devices
+from mgknn.search import driver
 
 NAMES = ["tcp", "tls", "ucx", "nccl", "fake-nccl"]
 #: It is in the environment so that scripts which tests start follow suit.
@@ -65,7 +65,7 @@ def cluster_options(name):
     if name == "tls":
         return {"protocol": "tls", "security": Security.temporary()}
     if name == "ucx":
-        context = {"create-cuda-context": bool(devices.gpu_count())}
+        context = {"create-cuda-context": bool(driver.gpu_count())}
         return {
             "protocol": "ucx",
             "config": {"distributed-ucxx": context},

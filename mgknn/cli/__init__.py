@@ -143,7 +143,7 @@ def serve(index: str, name: str, scheduler: str | None, device: str, replicas: i
     Example:
       mgknn serve /data/products.index --name products --scheduler tls://head:8786
     """
-    from mgknn.cluster.scheduler.names import check_name
+    from mgknn.cluster.protocol.messages import check_name
 
     check_name(name)
     with (

@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 import mgknn
 from mgknn.arrays import Array
 from mgknn.cluster.worker import executor
-from mgknn.search import devices
+from mgknn.search import driver
 
 _K = 5
 _TRAINING = 1400
@@ -25,7 +25,7 @@ def run(workers: int | None, device: str) -> None:
     X, y = load_digits(return_X_y=True)
     train, labels, test, truth = X[:_TRAINING], y[:_TRAINING], X[_TRAINING:], y[_TRAINING:]
     expected = _exhaustive(train, test)
-    workers = workers or max(2, 0 if device == "cpu" else devices.gpu_count())
+    workers = workers or max(2, 0 if device == "cpu" else driver.gpu_count())
     click.echo(f"Starting {workers} workers...")
     with (
         mgknn.local_cluster(workers, device) as client,

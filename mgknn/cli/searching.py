@@ -17,11 +17,12 @@ from mgknn.cluster.client import files
 from mgknn.deadline import Deadline
 from mgknn.index.index import result_columns
 from mgknn.inputs.dataset import TARGET
-from mgknn.search import devices
+from mgknn.search import devices, driver
+from mgknn.search.engine import open_searcher
 from mgknn.search.monitor import Pace
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest
-from mgknn.search.searcher import Searcher, open_searcher
+from mgknn.search.searcher import Searcher
 from mgknn.storage import contents
 from mgknn.storage.contents import Contents
 
@@ -89,4 +90,4 @@ def _here(rows: Contents, choice: str) -> Iterator[Search]:
         yield search
     finally:
         latest.clear()
-        devices.release_memory()
+        driver.release_memory()

@@ -11,11 +11,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from mgknn.deadline import Deadline
 from mgknn.index import Index
+from mgknn.index.models import PLACE
 from mgknn.storage import values
 from mgknn.storage.contents import Header, Model
-
-#: Parameters that say where an estimator runs. Whoever loads or attaches it gives them anew.
-PLACE = ("client", "device", "replicas", "timeout")
 
 
 class KeptEstimator:

@@ -13,9 +13,9 @@ from typing import Any
 
 from mgknn.cluster.client.subscription import Edition, Subscription
 from mgknn.deadline import Deadline
-from mgknn.estimators.saving import PLACE
 from mgknn.index import models
 from mgknn.index.index import Index
+from mgknn.index.models import PLACE
 
 #: Methods that concern the handle itself, by how their names begin.
 _OWN = ("close", "fit", "set_", "get_params", "get_metadata_routing")

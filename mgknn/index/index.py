@@ -14,13 +14,14 @@ from mgknn.arrays import FEW_VALUES, Array, on_gpu
 from mgknn.cluster.client import connect, fit
 from mgknn.cluster.client.handle import BorrowedShards, RemoteShards
 from mgknn.deadline import Deadline
+from mgknn.errors import CLOSED
 from mgknn.index import lazy, self_join
 from mgknn.index.local import LocalShards, compute_here
 from mgknn.index.outputs import Output, Ragged
 from mgknn.index.radius import Radius
 from mgknn.index.request import ITSELF, Question
 from mgknn.index.saving import Kept
-from mgknn.index.shards import CLOSED, Shards
+from mgknn.index.shards import Shards
 from mgknn.inputs import dataset, partitions, tables
 from mgknn.inputs.dataset import TARGET, Description
 from mgknn.inputs.lazy import header, is_lazy, lazy_matrix, needs_cluster, warn_of_separate_shuffles
@@ -28,7 +29,7 @@ from mgknn.inputs.matrices import as_matrix, check_has_rows
 from mgknn.inputs.targets import TargetKind
 from mgknn.inputs.tensors import in_gpu_memory
 from mgknn.progress import Progress
-from mgknn.search import devices
+from mgknn.search import devices, driver
 from mgknn.search.hits import Hits
 from mgknn.search.metrics import Metric
 from mgknn.search.neighbors import Neighbors
@@ -264,7 +265,7 @@ class Index(Kept):
     def _ask_own(self, question: Question, leave_out: bool) -> Sequence[Any]:
         shards, described = self._open(), self._described
         # A pickle may have moved to a machine with no GPU.
-        to_gpu = self._on_gpu and devices.gpu_count()
+        to_gpu = self._on_gpu and driver.gpu_count()
         model = importlib.import_module("cupy" if to_gpu else "numpy").empty((0, 0))
         question.check_count(described.n_rows)
         if self._lazy:

@@ -12,13 +12,14 @@ from dask.callbacks import Callback
 
 from mgknn.arrays import Array, beside, to_host
 from mgknn.deadline import Deadline
-from mgknn.index.shards import CLOSED
-from mgknn.search import devices
+from mgknn.errors import CLOSED
+from mgknn.search import devices, driver
 from mgknn.search.block import Block
 from mgknn.search.cpu.threads import share_out
+from mgknn.search.engine import open_searcher
 from mgknn.search.metrics import Metric
-from mgknn.search.query_types import F, Goal, Nearest
-from mgknn.search.searcher import Searcher, open_searcher
+from mgknn.search.query_types import Goal, Nearest
+from mgknn.search.searcher import F, Searcher
 
 
 def compute_here(collections: list[Any], deadline: Deadline) -> list[Any]:
@@ -61,7 +62,7 @@ class LocalShards:
         """Not from a finalizer, which could run while CuPy holds the lock of its memory pool."""
         with self._lock:
             self._waiting = self._searcher = None
-        devices.release_memory()
+        driver.release_memory()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Dask's event loop must not wait for the lock. `open` sets these in the other order.

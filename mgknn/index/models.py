@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 import mgknn
-from mgknn.estimators.saving import KeptEstimator
 from mgknn.index.index import Index
 from mgknn.storage import values
 from mgknn.storage.contents import Header, Model
@@ -16,7 +15,7 @@ from mgknn.storage.contents import Header, Model
 def estimator_class(name: str) -> Any:
     """None unless it is a public estimator, so a manifest can call for nothing else."""
     kind = getattr(mgknn, name) if name in mgknn.__all__ else None
-    return kind if isinstance(kind, type) and issubclass(kind, KeptEstimator) else None
+    return kind if hasattr(kind, "_adopt") else None
 
 
 def revive(header: Header, index: Index, settings: dict[str, Any]) -> Any:
@@ -36,3 +35,7 @@ def check_known(model: Model, where: str) -> None:
     if kind is None or unknown:
         what = f"a {model.kind}" + f" with the parameters {unknown}" * bool(unknown)
         raise ValueError(f"{where} holds {what}, which this mgknn lacks. Upgrade mgknn to open it.")
+
+
+#: Parameters that say where an estimator runs. Whoever loads or attaches it gives them anew.
+PLACE = ("client", "device", "replicas", "timeout")

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from mgknn.cluster.client import files
 from mgknn.cluster.client.handle import RemoteShards
-from mgknn.cluster.scheduler.names import check_name
+from mgknn.cluster.protocol.messages import check_name
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError
 from mgknn.index import display

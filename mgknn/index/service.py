@@ -10,12 +10,12 @@ from distributed import Client
 from mgknn.cluster.client import connect, files
 from mgknn.cluster.client.handle import ask_catalog
 from mgknn.cluster.client.subscription import Subscription
-from mgknn.cluster.scheduler.names import check_name
+from mgknn.cluster.protocol.messages import check_name
 from mgknn.deadline import Deadline
-from mgknn.estimators.saving import PLACE
 from mgknn.index import attached, models
 from mgknn.index.index import Index, checked_count
 from mgknn.index.local import LocalShards
+from mgknn.index.models import PLACE
 from mgknn.index.shards import Shards
 from mgknn.search import devices
 from mgknn.storage import manifest

@@ -7,9 +7,8 @@ from typing import Any, Protocol
 from mgknn.arrays import Array
 from mgknn.deadline import Deadline
 from mgknn.search.block import Block
-from mgknn.search.query_types import F, Goal
-
-CLOSED = "The index has been closed. Fit or build it again."
+from mgknn.search.query_types import Goal
+from mgknn.search.searcher import F
 
 
 class Rows(Protocol):

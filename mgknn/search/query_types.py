@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar, cast
+from typing import Protocol
 
 import numpy as np
 
@@ -14,20 +14,7 @@ from mgknn.search.hits import Hits, TooMany
 from mgknn.search.merge import merge
 from mgknn.search.monitor import Pace
 from mgknn.search.neighbors import Neighbors, concatenate
-from mgknn.search.searcher import Searcher
-
-
-class Found(Protocol):
-    def map(self, function: Callable[[Array], Array]) -> Self:
-        """With `function`, which only moves or copies, applied to each array."""
-
-    def like(self, model: Array) -> Self: ...
-
-    def shifted(self, start: int) -> Self:
-        """With `start` added to each position."""
-
-
-F = TypeVar("F", bound=Found)
+from mgknn.search.searcher import F, Searcher
 
 
 class Goal(Protocol[F]):
@@ -92,18 +79,3 @@ class Within:
         if all(part.whole for part in parts) and sum(len(p.keys) for p in parts) <= self.most:
             return how([part.map(to_host) for part in parts])
         return Hits.too_many()
-
-
-def search_all(goal: Goal[F], searchers: Mapping[int, Searcher], queries: Array, pace: Pace) -> F:
-    """Over several blocks on one device, given by the positions of their first rows."""
-    best: list[Any] = []
-    done: list[int] = []
-    if isinstance(goal, Nearest) and any(s.rows_on_gpu is not None for s in searchers.values()):
-        from mgknn.search.gpu.searcher import search_resident
-
-        found, done = search_resident(searchers, queries, goal.k, pace)
-        best = [found] if done else []
-    for start, searcher in searchers.items():
-        if start not in done:
-            best = [goal.merge([*best, goal.search(searcher, queries, pace).shifted(start)])]
-    return cast(F, best[0])

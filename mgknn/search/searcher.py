@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, Self, TypeVar
 
-from mgknn.arrays import Array, to_host
+from mgknn.arrays import Array
 from mgknn.search.block import Block
-from mgknn.search.devices import Device
 from mgknn.search.hits import Hits
-from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Pace
 from mgknn.search.neighbors import Neighbors
 
@@ -36,17 +35,14 @@ class Searcher(Protocol):
         """
 
 
-def open_searcher(
-    block: Block, metric: Metric, device: Device, pace: Pace, *, copy: bool
-) -> Searcher:
-    """Prepare a block that is not empty. Without `copy`, the caller never changes it."""
-    metric.check_width(block.rows.shape[1])
-    if device.kind == "gpu":
-        from mgknn.search.gpu.searcher import GpuSearcher
+class Found(Protocol):
+    def map(self, function: Callable[[Array], Array]) -> Self:
+        """With `function`, which only moves or copies, applied to each array."""
 
-        return GpuSearcher(block, metric, pace, copy=copy)
-    with pace.slow_step():
-        from mgknn.search.cpu.searcher import CpuSearcher
+    def like(self, model: Array) -> Self: ...
 
-        block = block.map(lambda a: host.copy() if (host := to_host(a)) is a and copy else host)
-    return CpuSearcher(block, metric, pace)
+    def shifted(self, start: int) -> Self:
+        """With `start` added to each position."""
+
+
+F = TypeVar("F", bound=Found)

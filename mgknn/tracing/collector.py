@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from mgknn.cluster.client.link import Link
-from mgknn.cluster.client.retry import Attempt
 from mgknn.cluster.protocol.faults import Fault
+from mgknn.cluster.protocol.messages import Attempt
 from mgknn.cluster.worker.span_exporter import TOPIC
 from mgknn.deadline import Deadline
 from mgknn.timeline import Span

@@ -8,7 +8,7 @@ import scipy.sparse
 from sklearn.neighbors import KDTree
 
 import mgknn
-from mgknn.search import devices
+from mgknn.search import devices, driver
 from tests.support import chunked
 
 X = np.random.default_rng(0).normal(size=(40, 3))
@@ -132,13 +132,13 @@ def test_a_bad_setting(shared_cluster):
 
 
 def test_asking_for_a_gpu_where_there_is_none(monkeypatch):
-    monkeypatch.setattr(devices, "gpu_count", lambda: 0)
+    monkeypatch.setattr(driver, "gpu_count", lambda: 0)
     with pytest.raises(ValueError, match="no GPU is visible"):
         mgknn.Index.build(X, device="gpu")
 
 
 def test_a_gpu_that_cannot_be_used(monkeypatch):
-    monkeypatch.setattr(devices, "gpu_count", lambda: 1)
+    monkeypatch.setattr(driver, "gpu_count", lambda: 1)
     monkeypatch.setattr(devices, "gpu_problem", lambda: "No module named 'cupy'")
     with pytest.warns(RuntimeWarning, match="CPU.*cupy.*cuda12 or cuda13"):
         assert mgknn.Index.build(X).search(X[7:8], 1)[1] == 7

@@ -9,10 +9,9 @@ import dask
 import pytest
 
 import mgknn
-from mgknn.cluster.client.retry import Attempt
 from mgknn.cluster.protocol import batching
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Query
+from mgknn.cluster.protocol.messages import Attempt, Query
 from mgknn.cluster.worker import coordinator
 from tests import transports
 from tests.datasets import gaussian, rows_and_queries

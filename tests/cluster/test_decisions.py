@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import mgknn
 from mgknn.cluster.client import retry
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Column, Report, Spec
-from mgknn.cluster.scheduler.killing import Look, reason_to_kill
+from mgknn.cluster.protocol.messages import Column, Look, Report, Spec
+from mgknn.cluster.scheduler.killing import reason_to_kill
 from mgknn.cluster.scheduler.placement import outgrown, place
 from mgknn.cluster.scheduler.roster import Entry, Roster, Seat
 from mgknn.search.metrics import Metric

@@ -10,7 +10,7 @@ import pytest
 
 import mgknn
 from mgknn.cluster.client import launch
-from mgknn.search import devices
+from mgknn.search import devices, driver
 from tests.faults.injection import alive, pids
 
 
@@ -37,7 +37,7 @@ def test_cpu_workers_on_loopback_that_go_with_their_client():
 @pytest.mark.parametrize(("n_workers", "expected"), [(None, ["3", "5"]), (3, ["3", "3", "5"])])
 def test_gpus_are_handed_out_in_turn(monkeypatch, n_workers, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    monkeypatch.setattr(devices, "gpu_count", lambda: 2)
+    monkeypatch.setattr(driver, "gpu_count", lambda: 2)
     monkeypatch.setattr(devices, "select_for_workers", lambda _: devices.Device("gpu"))
     monkeypatch.setattr(launch, "_has_dask_cuda", lambda: False)
     with mgknn.local_cluster(n_workers) as client:
@@ -47,7 +47,7 @@ def test_gpus_are_handed_out_in_turn(monkeypatch, n_workers, expected):
 def test_another_process_finds_out_why_a_gpu_is_unusable(monkeypatch, tmp_path):
     (tmp_path / "cupy.py").write_text("print('noise'); raise ImportError('too old a driver')")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(devices, "gpu_count", lambda: 1)
+    monkeypatch.setattr(driver, "gpu_count", lambda: 1)
     monkeypatch.setattr(devices, "gpu_problem", None)
     with pytest.raises(ValueError, match=r"cannot be used \(ImportError: too old a driver\)"):
         mgknn.local_cluster(device="gpu")
@@ -57,7 +57,7 @@ def test_another_process_finds_out_why_a_gpu_is_unusable(monkeypatch, tmp_path):
 def test_one_worker_a_gpu():
     with mgknn.local_cluster() as client:
         firsts = [visible.split(",")[0] for visible in client.run(_visible).values()]
-        assert len(set(firsts)) == len(firsts) == devices.gpu_count()
+        assert len(set(firsts)) == len(firsts) == driver.gpu_count()
         status = mgknn.Index.build(np.eye(99), client=client).status()
         assert "CPU" not in [worker["device"] for worker in status["workers"].values()]
 

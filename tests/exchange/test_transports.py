@@ -14,7 +14,7 @@ from mgknn.arrays import on_gpu
 from mgknn.cluster.client import dispatch
 from mgknn.cluster.protocol.transports import nccl_rule
 from mgknn.cluster.protocol.transports.nccl_rule import Fabric, Offer
-from mgknn.search import devices
+from mgknn.search import driver
 from tests import transports
 from tests.api import test_cases
 from tests.datasets import half_identical, rows_and_queries
@@ -34,7 +34,7 @@ def setting(request):
     name, device = request.param
     if problem := transports.obstacle(name):
         pytest.skip(problem)
-    if device == "gpu" and not devices.gpu_count():
+    if device == "gpu" and not driver.gpu_count():
         pytest.skip("no usable GPU")
     with plain_cluster(3, transport=name) as client:
         yield name, Place(device, patient_workers(client))

@@ -12,7 +12,7 @@ import pytest
 from distributed import WorkerPlugin
 
 import mgknn
-from mgknn.cluster.client.retry import CRASH_BUDGET
+from mgknn.cluster.protocol.faults import CRASH_BUDGET
 from mgknn.cluster.worker import coordinator, store
 from tests.faults import injection
 from tests.faults.problem import actions, wait_until_whole

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import mgknn
-from mgknn.search import devices
+from mgknn.search import devices, driver
 from mgknn.search.block import Block
+from mgknn.search.engine import open_searcher, search_all
 from mgknn.search.gpu import schedule
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Pace
-from mgknn.search.query_types import Nearest, search_all
-from mgknn.search.searcher import open_searcher
+from mgknn.search.query_types import Nearest
 from tests.datasets import (
     HARD,
     far_blobs,
@@ -306,7 +306,7 @@ def test_a_self_join_of_rows_that_do_not_fit(cp):
 @pytest.mark.parametrize("of_queries", [0, 1])
 @pytest.mark.parametrize("current", [0, 1])
 def test_data_on_another_gpu(cp, of_queries, current):
-    if devices.gpu_count() < 2:
+    if driver.gpu_count() < 2:
         pytest.skip("needs two GPUs")
     X, Q = rows_and_queries(gaussian, 6, 700, 20)
     y = np.arange(len(X)) % 3

@@ -18,7 +18,7 @@ import pytest
 import mgknn
 from mgknn.cli import examination, main
 from mgknn.cluster.protocol import checkup
-from mgknn.search import devices
+from mgknn.search import devices, driver
 from mgknn.storage import contents
 from tests.oracle import assert_exact, assert_identical
 from tests.support import chunked
@@ -353,7 +353,7 @@ def test_doctor_finds_nothing_wrong(cli, client, device):
 
 
 def test_doctor_gives_the_fix(cli, monkeypatch):
-    monkeypatch.setattr(devices, "gpu_count", lambda: 1)
+    monkeypatch.setattr(driver, "gpu_count", lambda: 1)
     monkeypatch.setattr(devices, "gpu_problem", lambda: "No module named 'cupy'")
     monkeypatch.setitem(checkup._TRANSPORTS, "NCCL", ("mgknn_absent.core", "nccl"))
     monkeypatch.setitem(checkup._TRANSPORTS, "UCX", ("mgknn.absent", "ucx"))

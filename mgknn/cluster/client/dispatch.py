@@ -18,17 +18,25 @@ import numpy as np
 from mgknn.arrays import Array, to_host
 from mgknn.cluster.client import retry
 from mgknn.cluster.client.link import Link, current_limits
-from mgknn.cluster.client.retry import Attempt, History
-from mgknn.cluster.protocol import calls, messages, spool
+from mgknn.cluster.client.retry import History
+from mgknn.cluster.protocol import calls, messages, shard_file
 from mgknn.cluster.protocol.batching import Batcher
-from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Answer, Query, Route, Spec, reply_bytes
+from mgknn.cluster.protocol.faults import PAUSE, Fault, Kind
+from mgknn.cluster.protocol.messages import (
+    Answer,
+    Attempt,
+    Query,
+    Route,
+    Spec,
+    lease_key,
+    reply_bytes,
+)
 from mgknn.cluster.protocol.transports import nccl_rule
-from mgknn.cluster.scheduler.catalog import lease_key
 from mgknn.deadline import Deadline
 from mgknn.search.block import Block
 from mgknn.search.monitor import Pace
-from mgknn.search.query_types import F, Goal, Nearest
+from mgknn.search.query_types import Goal, Nearest
+from mgknn.search.searcher import F
 from mgknn.settings import Limits
 
 T = TypeVar("T")
@@ -125,7 +133,7 @@ class RemoteRows:
 
         async def send(shard: int, attempt: Attempt) -> None:
             (worker,), transfer = attempt.shards_of, uuid.uuid4().hex
-            pieces = spool.pieces(blocks[shard])
+            pieces = shard_file.pieces(blocks[shard])
             try:
                 while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
                     await link.tell(worker, attempt, "write", spec, shard, transfer, piece)
@@ -158,7 +166,7 @@ class RemoteRows:
             if isinstance(step, Exception):
                 raise step
             if step is None:
-                await asyncio.sleep(retry.PAUSE)
+                await asyncio.sleep(PAUSE)
                 history = history.after_wait(time.monotonic() - began, limits)
                 continue
             try:
@@ -169,12 +177,12 @@ class RemoteRows:
                 raise ValueError(f"Worker {news.worker}: {news.detail}")
             if news.kind in (Kind.UNGROUPED, Kind.SHARED, Kind.BUSY):
                 # Nobody is to blame. The pause lets word of any culprit reach the catalog first.
-                await asyncio.sleep(retry.PAUSE)
+                await asyncio.sleep(PAUSE)
                 history = replace(history.after_wait(time.monotonic() - began, limits), last=news)
                 news = None if news.kind is Kind.BUSY else news
                 continue
             repeated = history.last == news
-            await asyncio.sleep(retry.PAUSE * repeated)
+            await asyncio.sleep(PAUSE * repeated)
             history = history.after_fault(news, time.monotonic() - began, limits)
             news = None if repeated else news
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import replace
 from functools import partial
 
 import dask
@@ -11,10 +10,9 @@ from distributed import Client
 
 from mgknn.cluster.client import fit
 from mgknn.cluster.client.handle import RemoteShards
-from mgknn.cluster.client.retry import Attempt
-from mgknn.cluster.protocol import calls
+from mgknn.cluster.protocol import calls, sharding
 from mgknn.cluster.protocol.faults import Fault
-from mgknn.cluster.protocol.messages import Spec
+from mgknn.cluster.protocol.messages import Attempt
 from mgknn.deadline import Deadline
 from mgknn.search.monitor import Pace
 from mgknn.storage import draft
@@ -27,23 +25,15 @@ from mgknn.storage.shardfiles import SavedShard
 _IN_FLIGHT = 64
 
 
-def plan(index: str, contents: Contents, device: str, replicas: int, n_workers: int) -> Spec:
-    header = contents.header
-    spec = fit.plan(index, header.metric, header.described, device, replicas, n_workers)
-    return replace(spec, origin=contents.url)
-
-
-def excerpts(contents: Contents, spec: Spec) -> list[Excerpt]:
-    return [contents.excerpt(*spec.span(shard)) for shard in range(spec.n_shards)]
-
-
 def load(
     client: Client, contents: Contents, device: str, replicas: int, deadline: Deadline
 ) -> RemoteShards:
     shards = RemoteShards(client, deadline)
     try:
-        spec = plan(shards.id, contents, device, replicas, fit.reserve(shards, deadline))
-        shards.define(spec, deadline, excerpts(contents, spec))
+        spec = sharding.plan_contents(
+            shards.id, contents, device, replicas, fit.reserve(shards, deadline)
+        )
+        shards.define(spec, deadline, sharding.excerpts(contents, spec))
         fit.await_shards(shards, deadline)
     except BaseException:
         shards.abandon()
@@ -56,7 +46,9 @@ def save(shards: RemoteShards, folder: Folder, header: Header, deadline: Deadlin
         folder, header, lambda d: shards.link.run(_write(shards, d, deadline), deadline)
     )
     if shards.spec.origin == folder.url:
-        shards.ask("saved", shards.id, excerpts(saved, shards.spec), deadline=Deadline(None))
+        shards.ask(
+            "saved", shards.id, sharding.excerpts(saved, shards.spec), deadline=Deadline(None)
+        )
 
 
 async def _write(shards: RemoteShards, to: Draft, pace: Pace) -> list[SavedShard]:
@@ -88,9 +80,9 @@ def convert(client: Client, contents: Contents, folder: Folder, deadline: Deadli
     shards = RemoteShards(client, deadline)
 
     def fill(to: Draft) -> list[SavedShard]:
-        spec = plan(shards.id, contents, "cpu", 1, fit.reserve(shards, deadline))
+        spec = sharding.plan_contents(shards.id, contents, "cpu", 1, fit.reserve(shards, deadline))
         tasks = []
-        for shard, excerpt in enumerate(excerpts(contents, spec)):
+        for shard, excerpt in enumerate(sharding.excerpts(contents, spec)):
             job = partial(_copy, excerpt, to, spec.span(shard)[0])
             tasks.append(dask.delayed(job, name=f"mgknn-build-{shards.id}", pure=False)())
         return [saved for some in shards.compute(tasks, deadline) for saved in some]

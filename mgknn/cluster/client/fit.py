@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,22 +10,18 @@ from typing import Any
 import dask
 from distributed import Client
 
-from mgknn import settings
 from mgknn.arrays import Array
 from mgknn.cluster.client.dispatch import RemoteRows
-from mgknn.cluster.client.handle import RemoteShards, no_workers
-from mgknn.cluster.protocol.faults import Kind
-from mgknn.cluster.protocol.messages import Column, Spec
-from mgknn.cluster.scheduler.catalog import Readiness
+from mgknn.cluster.client.handle import RemoteShards
+from mgknn.cluster.protocol import sharding
+from mgknn.cluster.protocol.messages import Readiness, Spec, failure
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
 from mgknn.inputs import dataset, partitions
-from mgknn.inputs.dataset import TARGET, Description
+from mgknn.inputs.dataset import Description
 from mgknn.inputs.targets import TargetKind
 from mgknn.search.metrics import Metric
 
-#: With two, a lost worker's load is shared out, and a new worker finds some to take.
-LEAST_SHARDS_A_WORKER = 2
 #: How often shards are sent again after the workers that took them have failed.
 _ROUNDS = 5
 
@@ -67,7 +62,9 @@ class Fit:
         described, send = source or self._from_memory(
             shards, X, shards.compute([y], deadline)[0], kind
         )
-        spec = plan(shards.id, self._metric, described, self._device, self._replicas, n_workers)
+        spec = sharding.plan(
+            shards.id, self._metric, described, self._device, self._replicas, n_workers
+        )
         shards.define(spec, deadline)
         missing: Sequence[int] = range(spec.n_shards)
         for _ in range(_ROUNDS):
@@ -128,16 +125,6 @@ def _store(job: _Job, shard: int, xs: list[Array], ys: list[Array]) -> None:
     job.rows.store({shard: partitions.assemble(job.described, xs, ys)}, Deadline(None))
 
 
-def plan(
-    index: str, metric: Metric, described: Description, device: str, replicas: int, n_workers: int
-) -> Spec:
-    rows, targets = Column((described.width,), described.dtype), described.targets
-    payload = {} if targets is None else {TARGET: Column(targets.shape, targets.dtype)}
-    each = math.ceil(described.n_rows * rows.nbytes / n_workers / settings.size("shard-size"))
-    n_shards = min(described.n_rows, n_workers * max(LEAST_SHARDS_A_WORKER, each))
-    return Spec(index, metric, device, replicas, described.n_rows, n_shards, rows, payload)
-
-
 def reserve(shards: RemoteShards, deadline: Deadline) -> int:
     """Wait for workers, and count them."""
     limits = shards.link.limits
@@ -165,13 +152,3 @@ def await_shards(shards: RemoteShards, deadline: Deadline) -> tuple[int, ...]:
     for warning in state.warnings:
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return state.missing
-
-
-def failure(state: Readiness, limits: settings.Limits) -> Exception:
-    fault = state.fault
-    if fault is None or fault.kind is Kind.UNREACHABLE:
-        return ClusterError(no_workers(limits))
-    if fault.kind is Kind.REFUSED:
-        return ValueError(f"Worker {fault.worker}: {fault.detail}")
-    error = WorkerCrashError if fault.kind is Kind.CRASHED else ClusterError
-    return error(f"No worker could take the index; last, {fault}")

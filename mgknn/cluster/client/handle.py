@@ -17,12 +17,10 @@ from mgknn.cluster.client import connect
 from mgknn.cluster.client.dispatch import RemoteRows
 from mgknn.cluster.client.link import Link
 from mgknn.cluster.protocol import calls, dask_internals
-from mgknn.cluster.protocol.messages import Spec
-from mgknn.cluster.scheduler import catalog
+from mgknn.cluster.protocol.messages import PAUSED, RELEASE, Spec, no_workers
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
 from mgknn.search.monitor import Pace
-from mgknn.settings import Limits
 from mgknn.storage.contents import Excerpt
 
 #: Seconds that a dropped index is kept, for a graph on its way from another client.
@@ -80,7 +78,7 @@ class RemoteShards:
                 staffed = now if any_able or trouble else staffed
                 healthy = healthy if trouble else now
                 if now - staffed > limits.recovery:
-                    cause = f"Worker {paused[0]}: {catalog.PAUSED}" if paused else None
+                    cause = f"Worker {paused[0]}: {PAUSED}" if paused else None
                     raise ClusterError(cause or no_workers(limits))
                 if now - healthy > limits.busy + limits.recovery:
                     raise ClusterError(
@@ -169,13 +167,6 @@ def ask_catalog(client: Client, op: str, *arguments: object) -> Any:
     return RemoteShards(client, Deadline(None)).ask(op, *arguments, deadline=Deadline(None))
 
 
-def no_workers(limits: Limits) -> str:
-    return (
-        f"No worker became available within mgknn.recovery-timeout ({limits.recovery:g} s). "
-        "Start or scale the cluster."
-    )
-
-
 def _release(client: Client, index: str, grace: float, hold: str | None = None) -> None:
     with suppress(Exception):  # The client can close at any moment, and that frees the index too.
-        dask_internals.send_on_stream(client, catalog.RELEASE, index=index, grace=grace, hold=hold)
+        dask_internals.send_on_stream(client, RELEASE, index=index, grace=grace, hold=hold)

@@ -15,7 +15,7 @@ from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
 
 from mgknn.cluster.protocol.transports import device_buffers
-from mgknn.search import devices
+from mgknn.search import devices, driver
 
 
 def local_cluster(
@@ -89,7 +89,7 @@ def _has_dask_cuda() -> bool:
 
 
 def _visible_gpus() -> list[str]:
-    count, listed = devices.gpu_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count, listed = driver.gpu_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return listed.split(",")[:count] if listed else [str(number) for number in range(count)]
 
 

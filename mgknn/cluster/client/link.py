@@ -16,13 +16,12 @@ from distributed import Client, Reschedule, Worker, get_worker
 
 from mgknn import timeline
 from mgknn.cluster.client import connect
-from mgknn.cluster.client.retry import Attempt
 from mgknn.cluster.protocol import dask_internals
 from mgknn.cluster.protocol.calls import Line
+from mgknn.cluster.protocol.entry_points import PLUGIN, NewCatalog
 from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.cluster.protocol.messages import Attempt
 from mgknn.cluster.protocol.transports import device_buffers
-from mgknn.cluster.scheduler import catalog
-from mgknn.cluster.worker import agent
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError
 from mgknn.settings import Limits
@@ -118,7 +117,7 @@ class Link:
 
     def _not_foreign(self) -> AbstractContextManager[None]:
         """A task that only waits for us is no excuse for a stall of ours."""
-        plugin = getattr(self.node, "plugins", {}).get(agent.NAME)
+        plugin = getattr(self.node, "plugins", {}).get(PLUGIN)
         ledger = getattr(plugin, "ledger", None)  # Dask lists a plugin before it sets it up.
         return ledger.counting_others(-1) if ledger else nullcontext()
 
@@ -139,12 +138,10 @@ class Link:
 
     async def install(self) -> None:
         """Start the catalog, unless it is running."""
-        plugin = catalog.Catalog()
+        plugin = NewCatalog()
         try:
             line = self._to_scheduler(0)
-            await line.use(
-                lambda comm: dask_internals.add_scheduler_plugin(comm, plugin, catalog.NAME)
-            )
+            await line.use(lambda comm: dask_internals.add_scheduler_plugin(comm, plugin, PLUGIN))
         except Fault as fault:
             raise self._scheduler_error(fault) from None
 

@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Spec
+from mgknn.cluster.protocol.faults import CRASH_BUDGET, PAUSE, Fault, Kind
+from mgknn.cluster.protocol.messages import Attempt, Spec
 from mgknn.errors import ClusterError, DataLostError, WorkerCrashError
 from mgknn.settings import Limits
 
-#: A request's third crashing attempt is its last.
-CRASH_BUDGET = 3
 #: So is its third that raises, even if there are copies left to try.
 ERROR_BUDGET = 3
-#: Seconds between two looks at the route, and the least that a failed attempt is charged.
-PAUSE = 0.05
 #: Seconds allowed for connecting at first; each miss doubles it.
 FIRST_CONNECT = 0.5
 
@@ -44,16 +40,6 @@ class History:
         if fault.kind is Kind.RAISED:
             return replace(new, errors=(*self.errors, fault), waited=0.0)
         return replace(new.after_wait(seconds, limits), misses=self.misses + 1)
-
-
-@dataclass(frozen=True)
-class Attempt:
-    #: Each wanted shard appears exactly once.
-    shards_of: Mapping[str, tuple[int, ...]]
-    #: After a crash: with no other such attempt in the cluster, and on one worker first.
-    alone: bool
-    #: Seconds allowed for connecting. Short at first, because Dask keeps dialling a dead address.
-    connect: float
 
 
 def decide(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import glob
 import shutil
 import time
 from contextlib import suppress
@@ -15,14 +14,12 @@ import psutil
 from distributed import NannyPlugin
 
 from mgknn.cluster.protocol import dask_internals
-from mgknn.cluster.protocol.calls import Line
-from mgknn.cluster.protocol.faults import Fault
+from mgknn.cluster.protocol.entry_points import PLUGIN
+from mgknn.cluster.protocol.leaving import hand_over
 from mgknn.cluster.protocol.ledger import Ledger
+from mgknn.cluster.protocol.messages import Look
 from mgknn.cluster.protocol.transports import ucx
-from mgknn.cluster.scheduler.killing import Look
 from mgknn.settings import Limits
-
-NAME = "mgknn"
 
 
 class Warden(NannyPlugin):
@@ -43,24 +40,15 @@ class Warden(NannyPlugin):
             self._directory.release()
 
 
-async def hand_over(node: Any, folder: Path, limits: Limits) -> None:
-    """Before a seat closes, wait until the catalog has moved any last copies off it."""
-    # Unlike Path.glob, this passes over an index that is being deleted.
-    if glob.glob("*/*", root_dir=folder):
-        with suppress(Fault):
-            line = Line(node, dask_internals.scheduler_address(node), limits, connect=0.5)
-            await line.call("leave", node.address)
-
-
 # The functions below are run on the nanny, which Dask passes as `dask_worker`.
 
 
 async def folder(dask_worker: Any) -> str:
     if not dask_internals.is_running(dask_worker):
         raise OSError("The nanny is closing.")
-    if NAME not in dask_worker.plugins:
-        await dask_internals.add_plugin(dask_worker, Warden(), NAME)
-    return str(dask_worker.plugins[NAME].folder)
+    if PLUGIN not in dask_worker.plugins:
+        await dask_internals.add_plugin(dask_worker, Warden(), PLUGIN)
+    return str(dask_worker.plugins[PLUGIN].folder)
 
 
 def _process(nanny: Any, address: str) -> psutil.Process | None:
@@ -97,7 +85,7 @@ async def look(address: str, limits: Limits, dask_worker: Any) -> Look:
 
 def _ledger(nanny: Any, process: psutil.Process) -> Ledger | None:
     with suppress(KeyError, OSError):
-        ledger = Ledger(nanny.plugins[NAME].folder)
+        ledger = Ledger(nanny.plugins[PLUGIN].folder)
         return ledger if ledger.pid == process.pid else None
     return None
 

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.cluster.client.retry import Attempt
 from mgknn.cluster.protocol.calls import abandon
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Query
+from mgknn.cluster.protocol.messages import Attempt, Query
 from mgknn.errors import ClusterError
 
 #: Beyond these, callers are told to come back.

@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from mgknn.cluster.protocol import dask_internals
+from mgknn.cluster.protocol.entry_points import Named
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.transports.device_buffers import Parcel
 from mgknn.errors import Refusal
@@ -56,7 +57,7 @@ class Line:
             raise outcome.located(self._address)
         return outcome
 
-    async def run(self, function: Callable[..., Any], *arguments: object) -> Any:
+    async def run(self, function: Callable[..., Any] | Named, *arguments: object) -> Any:
         """Run a quick function on a worker or a nanny."""
         return await self.use(lambda comm: dask_internals.run_remotely(comm, function, *arguments))
 

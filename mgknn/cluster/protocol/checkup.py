@@ -14,11 +14,11 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.cluster.protocol.transports.nccl_binding import Binding
-from mgknn.search import devices
+from mgknn.search import devices, driver
 from mgknn.search.block import Block
+from mgknn.search.engine import open_searcher
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Pace
-from mgknn.search.searcher import open_searcher
 
 #: Each transport's module, and the stem of the extras that bring it.
 _TRANSPORTS = {"UCX": ("distributed_ucxx", "ucx"), "NCCL": ("nccl.core", "nccl")}
@@ -59,7 +59,7 @@ async def versions_only() -> Findings:
 
 
 def _gpu() -> list[Finding]:
-    if not (count := devices.gpu_count()):
+    if not (count := driver.gpu_count()):
         hint = "if there should be one, check nvidia-smi and CUDA_VISIBLE_DEVICES"
         return [Finding("GPU", f"none visible, so searches use the CPU; {hint}")]
     try:
@@ -90,7 +90,7 @@ def _transport(name: str, module: str, extra: str) -> Finding:
         return Finding(name, f"not installed (optional: {install})")
     try:
         importlib.import_module(module)
-        if extra == "nccl" and devices.gpu_count():
+        if extra == "nccl" and driver.gpu_count():
             Binding()  # It loads the library itself, and checks its version.
     except Exception as error:
         return Finding(name, _one_line(error), f"Install {install} again, to match the driver.")

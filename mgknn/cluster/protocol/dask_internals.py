@@ -198,7 +198,7 @@ def _deserialized(value: Any) -> Any:
     return value.data if isinstance(value, ToPickle | Serialize) else value
 
 
-async def run_remotely(comm: Any, function: Callable[..., Any], *arguments: object) -> Any:
+async def run_remotely(comm: Any, function: object, *arguments: object) -> Any:
     """Run an importable function on a worker or a nanny, which it receives as ``dask_worker``."""
     reply = await send_recv(
         comm, op="run", function=pickle.dumps(function), args=pickle.dumps(arguments)

@@ -56,3 +56,10 @@ class Fault(Exception):
 
     def __str__(self) -> str:
         return f"{self.headline}:\n{self.detail}" if self.detail else self.headline
+
+
+#: A request's third crashing attempt is its last.
+CRASH_BUDGET = 3
+
+#: Seconds between two looks at the route, and the least that a failed attempt is charged.
+PAUSE = 0.05

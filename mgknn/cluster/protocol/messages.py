@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.cluster.protocol.faults import Fault
-from mgknn.cluster.worker.meter import Usage
+from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.errors import ClusterError, WorkerCrashError
 from mgknn.search.metrics import Metric
 from mgknn.search.query_types import Goal, Nearest
 from mgknn.settings import Limits
@@ -98,6 +98,26 @@ class Orders:
         return {index for index, _ in (*self.fetch, *self.restore, *self.serve)}
 
 
+#: The upper ends of the latency histogram's buckets, in seconds.
+BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, math.inf)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Totals since the worker's process began."""
+
+    queries: int = 0
+    #: The batches that it coordinated, in each bucket, and the time that they took.
+    batches: tuple[int, ...] = (0,) * len(BUCKETS)
+    seconds: float = 0.0
+    #: Searches of one shard for one query, by the screen that sufficed.
+    answered: Mapping[str, int] = field(default_factory=dict)
+    #: The same, by each screen that did not.
+    overflowed: Mapping[str, int] = field(default_factory=dict)
+    #: Bytes in use on its GPU, and in all.
+    gpu_memory: tuple[int, int] | None = None
+
+
 @dataclass(frozen=True)
 class Report:
     """A worker's state, in answer to orders."""
@@ -172,3 +192,79 @@ def check_each_shard_once(spec: Spec, searched: Iterable[tuple[int, ...]]) -> No
     seen = sorted(shard for shards in searched for shard in shards)
     if seen != list(range(spec.n_shards)):
         raise RuntimeError(f"The partial results cover shards {seen}, not each shard once.")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    #: Each wanted shard appears exactly once.
+    shards_of: Mapping[str, tuple[int, ...]]
+    #: After a crash: with no other such attempt in the cluster, and on one worker first.
+    alone: bool
+    #: Seconds allowed for connecting. Short at first, because Dask keeps dialling a dead address.
+    connect: float
+
+
+@dataclass(frozen=True)
+class Look:
+    """A worker's process, as its nanny sees it from outside."""
+
+    #: Stopped by a signal.
+    stopped: bool = False
+    #: How long the slowest of our steps has been under way, and in which phase.
+    step_age: float = 0.0
+    phase: str = ""
+    #: That step may be slow through no fault of ours: it is a compilation, its thread is starved
+    #: of CPU or disk, or someone else's code is running and may hold the GIL or the GPU.
+    excused: bool = False
+
+
+RELEASE = "mgknn-release"
+
+PAUSED = (
+    "It is so near its memory limit that Dask has paused it, and runs no task there, such as a "
+    "lazy result's. Raise the limit, add workers, or close an index."
+)
+
+
+def lease_key(index: str) -> str:
+    """The key of a task that every lazy result of the index depends on."""
+    return f"mgknn-lease-{index}"
+
+
+@dataclass(frozen=True)
+class Readiness:
+    """How a fit stands once there is nothing more to wait for."""
+
+    #: Shards that have to be sent again.
+    missing: tuple[int, ...] = ()
+    warnings: tuple[str, ...] = ()
+    #: Why no worker can take the index.
+    fault: Fault | None = None
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"An index's name must be a string, not a {type(name).__name__}.")
+    if not name.strip() or not name.isprintable():
+        raise ValueError(f"An index's name must be printable and not blank, unlike {name!r}.")
+
+
+#: The phase in which a shard is read from files.
+RESTORE = "restore"
+
+
+def no_workers(limits: Limits) -> str:
+    return (
+        f"No worker became available within mgknn.recovery-timeout ({limits.recovery:g} s). "
+        "Start or scale the cluster."
+    )
+
+
+def failure(state: Readiness, limits: Limits) -> Exception:
+    fault = state.fault
+    if fault is None or fault.kind is Kind.UNREACHABLE:
+        return ClusterError(no_workers(limits))
+    if fault.kind is Kind.REFUSED:
+        return ValueError(f"Worker {fault.worker}: {fault.detail}")
+    error = WorkerCrashError if fault.kind is Kind.CRASHED else ClusterError
+    return error(f"No worker could take the index; last, {fault}")

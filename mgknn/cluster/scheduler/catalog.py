@@ -6,7 +6,6 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from distributed import SchedulerPlugin
@@ -14,39 +13,17 @@ from distributed import SchedulerPlugin
 from mgknn.cluster.protocol import calls, checkup, dask_internals
 from mgknn.cluster.protocol.calls import Line
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Route, Spec
+from mgknn.cluster.protocol.messages import PAUSED, RELEASE, Readiness, Route, Spec, lease_key
 from mgknn.cluster.scheduler import prometheus
 from mgknn.cluster.scheduler.names import Names
 from mgknn.cluster.scheduler.roster import Entry, Roster
 from mgknn.cluster.scheduler.watchdog import POLL, Watchdog
-from mgknn.index.shards import CLOSED
+from mgknn.errors import CLOSED
 from mgknn.settings import Limits
 from mgknn.storage.contents import Excerpt
 
-NAME = "mgknn"
-RELEASE = "mgknn-release"
 #: The owner of the indexes that the scheduler loads for itself.
 SCHEDULER = ""
-PAUSED = (
-    "It is so near its memory limit that Dask has paused it, and runs no task there, such as a "
-    "lazy result's. Raise the limit, add workers, or close an index."
-)
-
-
-def lease_key(index: str) -> str:
-    """The key of a task that every lazy result of the index depends on."""
-    return f"mgknn-lease-{index}"
-
-
-@dataclass(frozen=True)
-class Readiness:
-    """How a fit stands once there is nothing more to wait for."""
-
-    #: Shards that have to be sent again.
-    missing: tuple[int, ...] = ()
-    warnings: tuple[str, ...] = ()
-    #: Why no worker can take the index.
-    fault: Fault | None = None
 
 
 class Catalog(SchedulerPlugin):

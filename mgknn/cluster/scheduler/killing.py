@@ -2,23 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from mgknn.cluster.protocol.messages import Look
 from mgknn.settings import Limits
-
-
-@dataclass(frozen=True)
-class Look:
-    """A worker's process, as its nanny sees it from outside."""
-
-    #: Stopped by a signal.
-    stopped: bool = False
-    #: How long the slowest of our steps has been under way, and in which phase.
-    step_age: float = 0.0
-    phase: str = ""
-    #: That step may be slow through no fault of ours: it is a compilation, its thread is starved
-    #: of CPU or disk, or someone else's code is running and may hold the GIL or the GPU.
-    excused: bool = False
 
 
 def reason_to_kill(

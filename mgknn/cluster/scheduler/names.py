@@ -8,20 +8,12 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from mgknn.cluster.client.retry import PAUSE
-from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.cluster.protocol.faults import PAUSE, Fault, Kind
 from mgknn.cluster.protocol.messages import Spec
 from mgknn.cluster.scheduler.roster import Publication, Roster
-from mgknn.index.shards import CLOSED
+from mgknn.errors import CLOSED
 from mgknn.settings import Limits
 from mgknn.storage.contents import Header
-
-
-def check_name(name: object) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"An index's name must be a string, not a {type(name).__name__}.")
-    if not name.strip() or not name.isprintable():
-        raise ValueError(f"An index's name must be printable and not blank, unlike {name!r}.")
 
 
 class Names:

@@ -9,8 +9,8 @@ from itertools import accumulate
 from typing import Any
 
 from mgknn.cluster.protocol import dask_internals
+from mgknn.cluster.protocol.messages import BUCKETS
 from mgknn.cluster.scheduler.roster import Roster
-from mgknn.cluster.worker.meter import BUCKETS
 
 _EVENTS = {
     "retry": ("retries", "Attempts that failed and were made again"),

@@ -11,15 +11,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from mgknn.cluster.client.retry import CRASH_BUDGET
-from mgknn.cluster.nanny import warden
+from mgknn.cluster.protocol import entry_points
 from mgknn.cluster.protocol.calls import Line
-from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Report
+from mgknn.cluster.protocol.faults import CRASH_BUDGET, Fault, Kind
+from mgknn.cluster.protocol.messages import RESTORE, Report
 from mgknn.cluster.scheduler.killing import reason_to_kill
 from mgknn.cluster.scheduler.roster import Roster, Seat
-from mgknn.cluster.worker import agent
-from mgknn.cluster.worker.store import RESTORE
 from mgknn.settings import Limits
 
 logger = logging.getLogger("mgknn")
@@ -120,7 +117,7 @@ class Watchdog:
         limits, asked, poisoned = self.limits, time.monotonic(), False
         try:
             if not seat.report.stamp:
-                await Line(self._scheduler, address, limits).run(agent.enrol, limits)
+                await Line(self._scheduler, address, limits).run(entry_points.ENROL_WORKER, limits)
             orders, line = self._roster.orders(seat), Line(self._scheduler, address, limits)
             if seat.report.stamp:
                 seat.building |= orders.building
@@ -192,7 +189,9 @@ class Watchdog:
         if seat.nanny is None or not limits.kill:
             return
         with suppress(Fault):
-            look = await Line(self._scheduler, seat.nanny, limits).run(warden.look, address, limits)
+            look = await Line(self._scheduler, seat.nanny, limits).run(
+                entry_points.LOOK_AT_WORKER, address, limits
+            )
             now = time.monotonic()
             self._kills = [kill for kill in self._kills if now - kill[0] < limits.busy]
             silent_for = now - (seat.down_since or now)
@@ -200,4 +199,6 @@ class Watchdog:
             if reason := reason_to_kill(look, poisoned, silent_for, recent, limits):
                 self._kills.append((now, seat.key))
                 self.record("kill", f"killing worker {address}, because {reason}")
-                await Line(self._scheduler, seat.nanny, limits).run(warden.kill, address)
+                await Line(self._scheduler, seat.nanny, limits).run(
+                    entry_points.KILL_WORKER, address
+                )

@@ -12,25 +12,24 @@ from typing import Any
 from distributed import WorkerPlugin
 
 from mgknn.arrays import Array, to_host
-from mgknn.cluster.nanny import warden
-from mgknn.cluster.protocol import calls, dask_internals
+from mgknn.cluster.protocol import calls, dask_internals, entry_points
 from mgknn.cluster.protocol.calls import Line
+from mgknn.cluster.protocol.entry_points import PLUGIN
 from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.cluster.protocol.leaving import hand_over
 from mgknn.cluster.protocol.ledger import Ledger
 from mgknn.cluster.protocol.messages import Orders, Query, Report, Spec
-from mgknn.cluster.protocol.spool import Spool
 from mgknn.cluster.protocol.transports import device_buffers, ucx
 from mgknn.cluster.worker.coordinator import Coordinator
 from mgknn.cluster.worker.executor import Lanes
 from mgknn.cluster.worker.meter import Meter
+from mgknn.cluster.worker.spool import Spool
 from mgknn.cluster.worker.store import Store
 from mgknn.search.block import Block
 from mgknn.search.monitor import Pace
 from mgknn.settings import Limits
 from mgknn.storage.draft import Draft
 from mgknn.storage.shardfiles import SavedShard
-
-NAME = "mgknn"
 
 
 async def enrol(limits: Limits, dask_worker: Any) -> None:
@@ -39,9 +38,11 @@ async def enrol(limits: Limits, dask_worker: Any) -> None:
     ucx.make_safe()
     folder = None
     if dask_worker.nanny:
-        folder = Path(await Line(dask_worker, dask_worker.nanny, limits).run(warden.folder))
-    if NAME not in dask_worker.plugins:
-        await dask_internals.add_plugin(dask_worker, Agent(folder, limits), NAME)
+        folder = Path(
+            await Line(dask_worker, dask_worker.nanny, limits).run(entry_points.NANNY_FOLDER)
+        )
+    if PLUGIN not in dask_worker.plugins:
+        await dask_internals.add_plugin(dask_worker, Agent(folder, limits), PLUGIN)
 
 
 class Agent(WorkerPlugin):
@@ -74,7 +75,7 @@ class Agent(WorkerPlugin):
         if worker.nanny:
             ucx.keep_listeners(worker)
         else:
-            await warden.hand_over(worker, self.folder, self._limits)
+            await hand_over(worker, self.folder, self._limits)
         await self._coordinator.close()
         self._store.close()
         self._lanes.close()

@@ -11,23 +11,29 @@ from typing import Any
 import numpy as np
 
 from mgknn.arrays import Array, on_gpu, to_host
-from mgknn.cluster.client.retry import Attempt
 from mgknn.cluster.protocol import calls, messages
 from mgknn.cluster.protocol.batching import Batcher
 from mgknn.cluster.protocol.calls import Line
 from mgknn.cluster.protocol.faults import Fault
-from mgknn.cluster.protocol.messages import Answer, Partial, Query, Spec, check_each_shard_once
-from mgknn.cluster.protocol.spool import Spool
+from mgknn.cluster.protocol.messages import (
+    Answer,
+    Attempt,
+    Partial,
+    Query,
+    Spec,
+    check_each_shard_once,
+)
 from mgknn.cluster.protocol.transports import device_buffers
 from mgknn.cluster.protocol.transports.device_buffers import Parcel
 from mgknn.cluster.worker.executor import Lanes
 from mgknn.cluster.worker.nccl_leader import Leader
 from mgknn.cluster.worker.nccl_rank import Rank
 from mgknn.cluster.worker.span_exporter import Outbox
+from mgknn.cluster.worker.spool import Spool
 from mgknn.cluster.worker.store import Loaded, Store
 from mgknn.search.devices import Device
+from mgknn.search.engine import search_all
 from mgknn.search.monitor import Pace
-from mgknn.search.query_types import search_all
 
 #: Queries that are worth a CPU thread of their own.
 _LEAST_SHARE = 128

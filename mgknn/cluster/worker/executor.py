@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from mgknn.cluster.protocol.calls import as_fault
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.ledger import MAX_LANES, Ledger
-from mgknn.search import devices
+from mgknn.search import driver
 from mgknn.search.monitor import Pace
 from mgknn.timeline import Recorder, RecordingPace
 
@@ -124,7 +124,7 @@ class Lanes:
 
     def check_context(self) -> Fault | None:
         """From a lane, since a CUDA call can block."""
-        if cause := devices.context_fault():
+        if cause := driver.context_fault():
             self.poisoned = Fault(Kind.CRASHED, detail=f"Its CUDA context is ruined: {cause}")
         return self.poisoned
 

@@ -3,34 +3,16 @@
 from __future__ import annotations
 
 import bisect
-import math
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
+from mgknn.cluster.protocol.messages import BUCKETS, Usage
 from mgknn.search import overflows
 
-#: The upper ends of the latency histogram's buckets, in seconds.
-BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, math.inf)
 #: Seconds between two readings of the GPU's memory on a worker that is never idle.
 _READING_INTERVAL = 5.0
-
-
-@dataclass(frozen=True)
-class Usage:
-    """Totals since the worker's process began."""
-
-    queries: int = 0
-    #: The batches that it coordinated, in each bucket, and the time that they took.
-    batches: tuple[int, ...] = (0,) * len(BUCKETS)
-    seconds: float = 0.0
-    #: Searches of one shard for one query, by the screen that sufficed.
-    answered: Mapping[str, int] = field(default_factory=dict)
-    #: The same, by each screen that did not.
-    overflowed: Mapping[str, int] = field(default_factory=dict)
-    #: Bytes in use on its GPU, and in all.
-    gpu_memory: tuple[int, int] | None = None
 
 
 class Meter:

@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from mgknn.cluster.client.retry import Attempt
 from mgknn.cluster.protocol import calls
 from mgknn.cluster.protocol.calls import Line
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Query, check_each_shard_once
+from mgknn.cluster.protocol.messages import Attempt, Query, check_each_shard_once
 from mgknn.cluster.protocol.transports import nccl_group, nccl_rule
 from mgknn.cluster.protocol.transports.nccl_rule import Offer
 from mgknn.cluster.worker.nccl_rank import Rank, Step

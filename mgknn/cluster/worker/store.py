@@ -12,21 +12,20 @@ from functools import partial
 from typing import Any
 
 from mgknn.arrays import Array
-from mgknn.cluster.protocol import spool
+from mgknn.cluster.protocol import shard_file
 from mgknn.cluster.protocol.calls import Line, abandon
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Orders, Report, ShardKey, Spec
+from mgknn.cluster.protocol.messages import RESTORE, Orders, Report, ShardKey, Spec
 from mgknn.cluster.protocol.transports import device_buffers
+from mgknn.cluster.worker import spool
 from mgknn.cluster.worker.executor import Lanes
-from mgknn.search import devices
+from mgknn.search import devices, driver
 from mgknn.search.devices import Device
+from mgknn.search.engine import open_searcher
 from mgknn.search.monitor import Pace
-from mgknn.search.searcher import Searcher, open_searcher
+from mgknn.search.searcher import Searcher
 from mgknn.settings import Limits
 from mgknn.storage.contents import Excerpt
-
-#: The phase in which a shard is read from files.
-RESTORE = "restore"
 
 
 @dataclass
@@ -91,7 +90,7 @@ class Store:
                 direct = (
                     device_buffers.can_travel(self._worker.address) and not self._fetches_failed
                 )
-                while offset < spool.file_size(spec, shard):
+                while offset < shard_file.file_size(spec, shard):
                     line = Line(self._worker, source, limits, connect=min(limits.stall, 2))
                     piece = await line.call("copy", spec, shard, offset, direct)
                     if not len(piece):
@@ -116,7 +115,7 @@ class Store:
     async def _delete(self, index: str, shard: int | None) -> None:
         def delete(pace: Pace) -> None:
             with pace.slow_step():
-                devices.release_memory()
+                driver.release_memory()
                 self._files.forget(index) if shard is None else self._files.discard((index, shard))
 
         await self._lanes.run("drop", delete)
@@ -154,7 +153,7 @@ class Store:
                 self._answered_by_unloaded.update(dict(self._loaded.pop(key).searcher.answered))
             if resting:
                 self._ensure(
-                    "drop", key, self._lanes.run("drop", lambda _: devices.release_memory())
+                    "drop", key, self._lanes.run("drop", lambda _: driver.release_memory())
                 )
         for index in orders.forget:
             self._ensure("drop", (index, -1), self._delete(index, None))

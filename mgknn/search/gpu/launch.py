@@ -10,7 +10,7 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
-from mgknn.search.devices import NO_MEMORY
+from mgknn.search.driver import NO_MEMORY
 from mgknn.search.gpu.compiler import cubin_path
 from mgknn.search.monitor import Pace
 

@@ -13,7 +13,7 @@ import cupy as cp
 
 from mgknn import settings
 from mgknn.arrays import Array, on_gpu, to_gpu, to_host
-from mgknn.search import devices
+from mgknn.search import driver
 from mgknn.search.block import Block
 from mgknn.search.gpu import resident
 from mgknn.search.gpu.nearest import NearestSearch, Part
@@ -24,8 +24,7 @@ from mgknn.search.hits import Hits, TooMany, unite
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Pace
 from mgknn.search.neighbors import Neighbors, concatenate
-from mgknn.search.query_types import F
-from mgknn.search.searcher import Searcher
+from mgknn.search.searcher import F, Searcher
 
 logger = logging.getLogger(__name__)
 
@@ -178,7 +177,7 @@ def _in_batches(
 def _less(scratch: int) -> int:
     """What to try after `scratch` bytes were too many, or 0."""
     # Kernels are loaded into memory that is outside CuPy's pool.
-    devices.release_memory()
+    driver.release_memory()
     return scratch // 4 if scratch // 4 >= _LEAST_BYTES else 0
 
 

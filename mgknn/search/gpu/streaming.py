@@ -10,10 +10,10 @@ import cupy as cp
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search import devices
+from mgknn.search import driver
 from mgknn.search.block import Block
 from mgknn.search.monitor import Pace
-from mgknn.search.query_types import F
+from mgknn.search.searcher import F
 
 #: Bytes of rows in a piece, at most. If the least is too much, the search fails.
 _PIECE_BYTES, _LEAST_BYTES = 2**28, 2**20
@@ -52,7 +52,7 @@ def stream(block: Block, advance: Callable[[Block, int, F | None], F | None], pa
             if size == 1 or size * block.rows[0].nbytes <= _LEAST_BYTES:
                 raise MemoryError("The GPU has no memory left for even a small piece of the rows.")
             size //= 2
-            devices.release_memory()
+            driver.release_memory()
 
 
 class _Upload:
@@ -80,7 +80,7 @@ def _copy(source: Array, target: Array) -> None:
             queue = cp.cuda.Stream(non_blocking=True)
             memory = cp.cuda.alloc_pinned_memory(source.nbytes)
         except cp.cuda.runtime.CUDARuntimeError as error:
-            if error.status != devices.NO_MEMORY:
+            if error.status != driver.NO_MEMORY:
                 raise
             queue, memory = cp.cuda.get_current_stream(), bytearray(source.nbytes)
         staging = np.frombuffer(memory, source.dtype, source.size).reshape(source.shape)

@@ -17,7 +17,7 @@ from mgknn import settings
 from mgknn.arrays import on_gpu
 from mgknn.cluster.protocol.transports import nccl_rule
 from mgknn.errors import Refusal
-from mgknn.search import devices
+from mgknn.search import driver
 
 
 def is_ucx(address: str) -> bool:
@@ -46,7 +46,7 @@ def can_travel(address: str) -> bool:
 @functools.cache
 def _ucx_has_cuda() -> bool:
     ucxx = sys.modules.get("ucxx")
-    return bool(ucxx and devices.gpu_count() and "cuda_copy" in ucxx.get_active_transports())
+    return bool(ucxx and driver.gpu_count() and "cuda_copy" in ucxx.get_active_transports())
 
 
 class Parcel:

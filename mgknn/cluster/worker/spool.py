@@ -1,8 +1,4 @@
-"""Shard copies on the node's disk: ``<folder>/<index>/<shard>``.
-
-A file is the shard's arrays, each padded to 64 bytes, then their CRC-32. It is a working copy for
-one running cluster, and no format to keep.
-"""
+"""Shard copies on the node's disk: ``<folder>/<index>/<shard>``."""
 
 from __future__ import annotations
 
@@ -11,7 +7,7 @@ import os
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,38 +17,9 @@ from mgknn.arrays import Array, to_host
 from mgknn.cluster.protocol import messages
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import ShardKey, Spec
+from mgknn.cluster.protocol.shard_file import extents, file_size
 from mgknn.search.block import Block
 from mgknn.search.monitor import Pace
-
-_ALIGNMENT = 64
-
-
-def _extents(spec: Spec, shard: int) -> list[tuple[int, int]]:
-    """Each array's offset and length in the file, and last the checksum's."""
-    start, stop = spec.span(shard)
-    extents, offset = [], 0
-    for length in [*((stop - start) * column.nbytes for column in spec.columns), 4]:
-        extents.append((offset, length))
-        offset += length + -length % _ALIGNMENT
-    return extents
-
-
-def file_size(spec: Spec, shard: int) -> int:
-    return sum(_extents(spec, shard)[-1])
-
-
-def pieces(block: Block) -> Iterator[Array]:
-    """A shard's file as successive arrays of bytes."""
-    checksum = 0
-    for array in block.arrays:
-        flat = array.reshape(-1).view(np.uint8)
-        starts = range(0, len(flat), messages.MESSAGE_BYTES)
-        padding = [np.zeros(-len(flat) % _ALIGNMENT, np.uint8)] * bool(len(flat) % _ALIGNMENT)
-        for piece in [*(flat[start : start + starts.step] for start in starts), *padding]:
-            piece = to_host(piece)
-            checksum = zlib.crc32(piece, checksum)
-            yield piece
-    yield np.array([checksum], "<u4").view(np.uint8)
 
 
 def _intact(path: Path, size: int, pace: Pace) -> bool:
@@ -110,7 +77,7 @@ class Spool:
     def assemble(self, spec: Spec, shard: int, blocks: Iterable[Block], pace: Pace) -> None:
         """Make the shard's copy from its successive rows."""
         path = self._path((spec.id, shard), uuid.uuid4().hex)
-        *offsets, end = (offset for offset, _ in _extents(spec, shard))
+        *offsets, end = (offset for offset, _ in extents(spec, shard))
         try:
             path.parent.mkdir(exist_ok=True)
             with path.open("wb") as file:
@@ -161,6 +128,6 @@ class Spool:
         data = self._mapped(spec, shard, pace)
         rows, *payload = (
             data[offset : offset + length].view(column.dtype).reshape(-1, *column.shape)
-            for (offset, length), column in zip(_extents(spec, shard), spec.columns, strict=False)
+            for (offset, length), column in zip(extents(spec, shard), spec.columns, strict=False)
         )
         return Block(rows, dict(zip(spec.payload, payload, strict=True)))

@@ -1,0 +1,45 @@
+"""Opening blocks on a device, and searching several of them as one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from mgknn.arrays import Array, to_host
+from mgknn.search.block import Block
+from mgknn.search.devices import Device
+from mgknn.search.metrics import Metric
+from mgknn.search.monitor import Pace
+from mgknn.search.query_types import Goal, Nearest
+from mgknn.search.searcher import F, Searcher
+
+
+def open_searcher(
+    block: Block, metric: Metric, device: Device, pace: Pace, *, copy: bool
+) -> Searcher:
+    """Prepare a block that is not empty. Without `copy`, the caller never changes it."""
+    metric.check_width(block.rows.shape[1])
+    if device.kind == "gpu":
+        from mgknn.search.gpu.searcher import GpuSearcher
+
+        return GpuSearcher(block, metric, pace, copy=copy)
+    with pace.slow_step():
+        from mgknn.search.cpu.searcher import CpuSearcher
+
+        block = block.map(lambda a: host.copy() if (host := to_host(a)) is a and copy else host)
+    return CpuSearcher(block, metric, pace)
+
+
+def search_all(goal: Goal[F], searchers: Mapping[int, Searcher], queries: Array, pace: Pace) -> F:
+    """Over several blocks on one device, given by the positions of their first rows."""
+    best: list[Any] = []
+    done: list[int] = []
+    if isinstance(goal, Nearest) and any(s.rows_on_gpu is not None for s in searchers.values()):
+        from mgknn.search.gpu.searcher import search_resident
+
+        found, done = search_resident(searchers, queries, goal.k, pace)
+        best = [found] if done else []
+    for start, searcher in searchers.items():
+        if start not in done:
+            best = [goal.merge([*best, goal.search(searcher, queries, pace).shifted(start)])]
+    return cast(F, best[0])
