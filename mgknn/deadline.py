@@ -8,7 +8,7 @@ from numbers import Real
 
 from mgknn import timeline
 from mgknn.errors import DeadlineError
-from mgknn.timeline import Recorder, RecordingPace
+from mgknn.timeline import Recorder, RecordingMonitor
 
 
 def check_timeout(timeout: object) -> None:
@@ -16,7 +16,7 @@ def check_timeout(timeout: object) -> None:
         raise ValueError(f"timeout must be None or a positive number of seconds, not {timeout!r}.")
 
 
-class Deadline(RecordingPace):
+class Deadline(RecordingMonitor):
     def __init__(self, timeout: float | None) -> None:
         check_timeout(timeout)
         super().__init__(Recorder(trace.add) if (trace := timeline.active) else None)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from mgknn.search.monitor import NO_SPAN, Pace
+from mgknn.search.monitor import NO_SPAN, Monitor
 
 
 class Span(NamedTuple):
@@ -71,7 +71,7 @@ class Recorder:
             free = start + milliseconds / 1e3
 
 
-class RecordingPace(Pace):
+class RecordingMonitor(Monitor):
     def __init__(self, recorder: Recorder | None) -> None:
         self._recorder = recorder
 

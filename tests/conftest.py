@@ -125,6 +125,6 @@ def tiles(request, monkeypatch):
         monkeypatch.setattr(schedule, "FIRST_ROWS", 1)
         monkeypatch.setattr(schedule, "GROWTH", 2)
         monkeypatch.setattr(schedule, "LEAST_CAPACITY", 256)
-        monkeypatch.setattr(schedule, "TWINS", 8)
+        monkeypatch.setattr(schedule, "DUPLICATES", 8)
         monkeypatch.setattr(schedule, "FEW", 1)
         monkeypatch.setattr(tree, "LEAST_ROWS", 1)

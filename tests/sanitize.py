@@ -10,7 +10,7 @@ import mgknn
 from mgknn.cluster.protocol.transports.nccl_binding import Binding
 from mgknn.search.gpu import compiler, launch, schedule, streaming, tensor
 from mgknn.search.merge import merge
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 from tests.datasets import duplicates, gaussian, pixels, rows_and_queries, small_integers, trend
 from tests.oracle import assert_exact, assert_within
@@ -56,7 +56,9 @@ def main():
         for maker, width in (gaussian, 100), (gaussian, 200), (pixels, 200):
             X, Q = rows_and_queries(maker, 0, 1500, width, 5)
             assert_exact(X, Q, 3, mgknn.Index.build(X, device="gpu").search(Q, 3))
-    sums = Binding.checksums(SimpleNamespace(xp=cp), cp.arange(15_003).astype(np.uint8), 3, Pace())
+    sums = Binding.checksums(
+        SimpleNamespace(xp=cp), cp.arange(15_003).astype(np.uint8), 3, Monitor()
+    )
     assert len(set(sums)) == 3
     X, Q = rows_and_queries(gaussian, 0, 300, 33, 5)
     weights = np.arange(33.0)

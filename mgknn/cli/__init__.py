@@ -75,13 +75,13 @@ def build(
 
     table, folder = sources.data(data, columns, id_column), Folder(absolute(index))
     contents = table.contents(common.chosen_metric(metric, p) or sources.EUCLIDEAN)
-    n_rows, pace = contents.header.described.n_rows, Deadline(None)
+    n_rows, monitor = contents.header.described.n_rows, Deadline(None)
     with connected(scheduler) as client:
         if client:
-            files.convert(client, contents, folder, pace)
+            files.convert(client, contents, folder, monitor)
         else:
-            blocks = contents.excerpt(0, n_rows).blocks(pace)
-            draft.save(folder, contents.header, lambda to: to.write(blocks, 0, pace))
+            blocks = contents.excerpt(0, n_rows).blocks(monitor)
+            draft.save(folder, contents.header, lambda to: to.write(blocks, 0, monitor))
     click.echo(f"Saved {sources.summary(table)} to {folder.url}")
 
 
@@ -170,11 +170,11 @@ def status(names: tuple[str, ...], scheduler: str | None, as_json: bool) -> None
       mgknn status products --json
     """
     from mgknn.cli.overview import can_answer, describe
-    from mgknn.cluster.client.handle import ask_catalog
+    from mgknn.cluster.client.handle import call_catalog
 
     with connected(common.required(scheduler)) as client:
         assert client is not None
-        overview = ask_catalog(client, "overview")
+        overview = call_catalog(client, "overview")
     if names:
         absent = {"state": "missing", "reason": "Nothing is published under this name."}
         overview["indexes"] = {name: overview["indexes"].get(name, absent) for name in names}

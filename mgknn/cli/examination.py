@@ -8,7 +8,7 @@ import click
 from distributed import Client
 
 from mgknn.arrays import Array
-from mgknn.cluster.client.handle import ask_catalog
+from mgknn.cluster.client.handle import call_catalog
 from mgknn.cluster.protocol import checkup
 from mgknn.cluster.protocol.checkup import Finding, Findings
 from mgknn.cluster.protocol.faults import Fault, Kind
@@ -39,7 +39,7 @@ def here() -> Iterator[Section]:
 
 
 def cluster(client: Client) -> Iterator[Section]:
-    ours, everywhere = checkup.versions(), ask_catalog(client, "examine", Limits.current())
+    ours, everywhere = checkup.versions(), call_catalog(client, "examine", Limits.current())
     for place, found in everywhere.items():
         yield "Scheduler" if place == "scheduler" else f"Worker {place}", _findings(found, ours)
 

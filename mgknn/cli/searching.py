@@ -19,7 +19,7 @@ from mgknn.index.index import result_columns
 from mgknn.inputs.dataset import TARGET
 from mgknn.search import devices, driver
 from mgknn.search.engine import open_searcher
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest
 from mgknn.search.searcher import Searcher
@@ -40,7 +40,7 @@ def batches(
     size = max(1, contents.STEP_BYTES // max(queries.header.row_bytes, k * neighbor_bytes))
     with _on_cluster(rows, client, device) if client else _here(rows, device) as search:
         for start in range(0, n_queries, size):
-            block = queries.read(start, min(start + size, n_queries), Pace())
+            block = queries.read(start, min(start + size, n_queries), Monitor())
             found = search(block.rows, Nearest(k))
             for row, _ in np.argwhere(~np.isfinite(found.keys))[:1]:
                 raise ValueError(
@@ -60,7 +60,7 @@ def _on_cluster(rows: Contents, client: Client, device: str) -> Iterator[Search]
     # One copy is enough, since a lost shard is read from the files again.
     shards = files.load(client, rows, device, 1, Deadline(None))
     try:
-        yield lambda queries, goal: shards.rows.search(queries, goal, Deadline(None))
+        yield lambda queries, query_type: shards.rows.search(queries, query_type, Deadline(None))
     finally:
         shards.close()
 
@@ -68,22 +68,28 @@ def _on_cluster(rows: Contents, client: Client, device: str) -> Iterator[Search]
 @contextmanager
 def _here(rows: Contents, choice: str) -> Iterator[Search]:
     """One shard's worth of the rows is in memory at a time."""
-    device, pace, n_rows = devices.select(choice), Pace(), rows.header.described.n_rows
+    device, monitor, n_rows = devices.select(choice), Monitor(), rows.header.described.n_rows
     if device.warning:
         warnings.warn(device.warning, RuntimeWarning, stacklevel=2)
     starts = range(0, n_rows, max(1, settings.size("shard-size") // rows.header.row_bytes))
     latest: dict[int, Searcher] = {}
 
-    def search(queries: Array, goal: Nearest) -> Neighbors:
+    def search(queries: Array, query_type: Nearest) -> Neighbors:
         best: list[Neighbors] = []
         # Begins with the shard that the last batch ended on.
         for start in sorted(starts, key=lambda start: start not in latest):
             if start not in latest:
                 latest.clear()
-                block = rows.read(start, min(start + starts.step, n_rows), pace)
-                latest[start] = open_searcher(block, rows.header.metric, device, pace, copy=False)
+                block = rows.read(start, min(start + starts.step, n_rows), monitor)
+                latest[start] = open_searcher(
+                    block, rows.header.metric, device, monitor, copy=False
+                )
                 del block
-            best = [goal.merge([*best, goal.search(latest[start], queries, pace).shifted(start)])]
+            best = [
+                query_type.merge(
+                    [*best, query_type.search(latest[start], queries, monitor).shifted(start)]
+                )
+            ]
         return best[0]
 
     try:

@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from mgknn.estimators.saving import KeptEstimator
+from mgknn.estimators.saving import SavingEstimator
 from mgknn.index import Index
 from mgknn.index.outputs import Output
 from mgknn.index.radius import Radius
@@ -44,7 +44,7 @@ _SHARED_PARAMETERS = """algorithm, leaf_size, n_jobs
         Seconds that one call may take. Stalls are caught regardless."""
 
 
-class NeighborsBase(KeptEstimator, BaseEstimator):
+class NeighborsBase(SavingEstimator, BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "n_neighbors": [Interval(Integral, 1, None, closed="left"), None],
         "radius": [Interval(Real, 0, None, closed="both"), None],
@@ -142,14 +142,14 @@ class NeighborsBase(KeptEstimator, BaseEstimator):
             validate_data(self, _header(X), reset=False, skip_check_array=True, ensure_2d=False)
         return X
 
-    def _ask(
+    def _search(
         self,
         X: Any,
         reach: int | Radius,
         finish: Callable[[Any], Sequence[Any]],
         outputs: Sequence[Output],
     ) -> Sequence[Any]:
-        return self.index_._ask(X, reach, finish, outputs, self.timeout, type(self).__name__)
+        return self.index_._search(X, reach, finish, outputs, self.timeout, type(self).__name__)
 
     def close(self) -> None:
         """Free the fitted index's memory and files. The estimator can be fitted again."""

@@ -92,7 +92,7 @@ class KNeighborsClassifier(_Classifier, NearestSupervised):
 
     def _vote(self, X: Any, outputs: list[Output], shares: bool) -> Sequence[Any]:
         count = voting.probabilities if shares else voting.labels
-        return self._ask(
+        return self._search(
             X, self._k(X), partial(count, self.weights, _classes(self.index_)), outputs
         )
 
@@ -176,7 +176,9 @@ class RadiusNeighborsClassifier(_Classifier, RadiusSearch):
     def _vote(self, X: Any, outputs: list[Output], shares: bool) -> Sequence[Any]:
         classes, labels = _classes(self.index_), self.outlier_label_
         count = radius_voting.probabilities if shares else radius_voting.labels
-        votes = self._ask(X, self._radius(), partial(count, self.weights, classes, labels), outputs)
+        votes = self._search(
+            X, self._radius(), partial(count, self.weights, classes, labels), outputs
+        )
         for i, label in enumerate(() if labels is None or is_lazy(votes[0]) else labels):
             if (classes[i] == label).any():
                 continue

@@ -60,7 +60,7 @@ class KNeighborsRegressor(_Regressor, NearestSupervised):
     def _predict(self, X: Any) -> Any:
         output = self._output()
         finish = partial(voting.means, self.weights, output.dtype)
-        return self._ask(X, self._k(X), finish, [output])[0]
+        return self._search(X, self._k(X), finish, [output])[0]
 
 
 class RadiusNeighborsRegressor(_Regressor, RadiusSearch):
@@ -103,7 +103,7 @@ class RadiusNeighborsRegressor(_Regressor, RadiusSearch):
     def _predict(self, X: Any) -> Any:
         output = self._output()
         finish = partial(radius_voting.means, self.weights, output.dtype)
-        means = self._ask(X, self._radius(), finish, [output])[0]
+        means = self._search(X, self._radius(), finish, [output])[0]
         if not is_lazy(means) and np.isnan(to_host(means)).any():
             warnings.warn(
                 "One or more samples have no neighbors within specified radius; predicting NaN.",

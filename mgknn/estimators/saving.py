@@ -16,7 +16,7 @@ from mgknn.storage import values
 from mgknn.storage.contents import Header, Model
 
 
-class KeptEstimator:
+class SavingEstimator:
     index_: Index
     timeout: float | None
     get_params: Callable[..., dict[str, Any]]

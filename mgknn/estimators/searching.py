@@ -119,7 +119,7 @@ def _graph(estimator: NeighborsBase, X: Any, reach: int | Radius, mode: str) -> 
         )
     as_array = get_config()["sparse_interface"] == "sparray"
     output = Graph((estimator.n_samples_fit_,), as_array=as_array)
-    return estimator._ask(X, reach, partial(_edges, mode == "distance"), [output])[0]
+    return estimator._search(X, reach, partial(_edges, mode == "distance"), [output])[0]
 
 
 def _edges(weighted: bool, found: Neighbors | Hits) -> list[tuple[Array, Array, Array]]:

@@ -19,8 +19,8 @@ from mgknn.index import lazy, self_join
 from mgknn.index.local import LocalShards, compute_here
 from mgknn.index.outputs import Output, Ragged
 from mgknn.index.radius import Radius
-from mgknn.index.request import ITSELF, Question
-from mgknn.index.saving import Kept
+from mgknn.index.request import ITSELF, Request
+from mgknn.index.saving import SavingMixin
 from mgknn.index.shards import Shards
 from mgknn.inputs import dataset, partitions, tables
 from mgknn.inputs.dataset import TARGET, Description
@@ -44,7 +44,7 @@ def checked_count(value: object, name: str) -> int:
     return int(value)
 
 
-class Index(Kept):
+class Index(SavingMixin):
     """Rows prepared for exact nearest-neighbour search. Make one with `Index.build`.
 
     Examples
@@ -223,15 +223,17 @@ class Index(Kept):
     ) -> tuple[Any, ...]:
         finish = partial(result_columns, self._metric.name == "inner_product", ids)
         types = np.float64, np.int64, *([ids.decoded_type] if ids else [])
-        return tuple(self._ask(X, k, finish, [Output((k,), t) for t in types], timeout, asker))
+        return tuple(self._search(X, k, finish, [Output((k,), t) for t in types], timeout, asker))
 
     def _within(
         self, X: Any, radius: Radius, timeout: float | None, asker: str, ids: Ids | None = None
     ) -> tuple[Any, ...]:
         finish = partial(_ragged, self._metric.name == "inner_product", ids)
-        return tuple(self._ask(X, radius, finish, [Ragged()] * (3 if ids else 2), timeout, asker))
+        return tuple(
+            self._search(X, radius, finish, [Ragged()] * (3 if ids else 2), timeout, asker)
+        )
 
-    def _ask(
+    def _search(
         self,
         X: Any,
         reach: int | Radius,
@@ -245,37 +247,39 @@ class Index(Kept):
         # The screens pass only finite queries, so a few on the GPU are spared a wait for a check.
         few = on_gpu(X) and X.size <= FEW_VALUES and isinstance(reach, int)
         late = few and isinstance(rows, LocalShards) and rows.on_gpu
-        question = Question(reach, finish, outputs, self._described.width, timeout, asker, late)
+        request = Request(reach, finish, outputs, self._described.width, timeout, asker, late)
         if X is None or X is ITSELF:
-            return self._ask_own(question, leave_out=X is None)
+            return self._search_itself(request, leave_out=X is None)
         if self._columns is not None:
             tables.check_names(self._columns, tables.column_names(header(X)), self._described.width)
         if is_lazy(X):
             X = lazy_matrix(X)
             if not np.isnan(X.shape[1]):
-                question.check_width(X.shape[1])
-            question.check_count(np.nan)
-            return lazy.answer(question, rows, X)
+                request.check_width(X.shape[1])
+            request.check_count(np.nan)
+            return lazy.answer(request, rows, X)
         X = as_matrix(X, finite=not late)
         check_has_rows(X.shape, "X")
-        question.check_count(len(X))
+        request.check_count(len(X))
         with Progress(timeout, "mgknn search") as progress:
-            return question.answer(rows, X, progress)
+            return request.answer(rows, X, progress)
 
-    def _ask_own(self, question: Question, leave_out: bool) -> Sequence[Any]:
+    def _search_itself(self, request: Request, leave_out: bool) -> Sequence[Any]:
         shards, described = self._open(), self._described
         # A pickle may have moved to a machine with no GPU.
         to_gpu = self._on_gpu and driver.gpu_count()
         model = importlib.import_module("cupy" if to_gpu else "numpy").empty((0, 0))
-        question.check_count(described.n_rows)
+        request.check_count(described.n_rows)
         if self._lazy:
-            return lazy.answer_own(question, shards.rows, described.sizes, leave_out, model)
-        with Progress(question.timeout, "mgknn search") as progress:
+            return lazy.answer_self_join(request, shards.rows, described.sizes, leave_out, model)
+        with Progress(request.timeout, "mgknn search") as progress:
             if isinstance(shards, LocalShards):
-                parts = question.own_parts(shards, 0, described.n_rows, leave_out, model, progress)
+                parts = request.self_join_parts(
+                    shards, 0, described.n_rows, leave_out, model, progress
+                )
             else:
-                parts = self_join.self_join(question, shards, described, leave_out, progress)
-        return question.assemble(parts, model)
+                parts = self_join.search(request, shards, described, leave_out, progress)
+        return request.assemble(parts, model)
 
     def _compute(self, parts: list[Any], sources: list[Any], deadline: Deadline) -> list[Any]:
         """Delayed parts of the user's collections, or of results from them."""

@@ -1,4 +1,4 @@
-"""A question's answer as lazy Dask arrays."""
+"""A request's answer as lazy Dask arrays."""
 
 from __future__ import annotations
 
@@ -12,43 +12,43 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from mgknn.arrays import Array
-from mgknn.index.request import Question
+from mgknn.index.request import Request
 from mgknn.index.shards import Rows
 from mgknn.inputs.matrices import as_matrix
 from mgknn.progress import Progress
 
 
-def answer(question: Question, rows: Rows, queries: Any) -> list[Any]:
+def answer(request: Request, rows: Rows, queries: Any) -> list[Any]:
     """For a Dask array whose blocks span every column."""
     arguments = [
         (TaskRef((queries.name, i, 0)), f"X (partition {i})") for i in range(queries.npartitions)
     ]
     sizes, model = queries.chunks[0], queries._meta
-    return _arrays(_partition, question, rows, arguments, sizes, model, queries)
+    return _arrays(_partition, request, rows, arguments, sizes, model, queries)
 
 
-def answer_own(
-    question: Question, rows: Rows, sizes: Sequence[int], leave_out: bool, model: Array
+def answer_self_join(
+    request: Request, rows: Rows, sizes: Sequence[int], leave_out: bool, model: Array
 ) -> list[Any]:
     spans = zip(sizes, np.cumsum(sizes).tolist(), strict=True)
     arguments = [(stop - size, stop, leave_out, model) for size, stop in spans]
-    return _arrays(_own_partition, question, rows, arguments, tuple(sizes), model)
+    return _arrays(_self_join_partition, request, rows, arguments, tuple(sizes), model)
 
 
-def _partition(question: Question, rows: Rows, partition: Any, name: str) -> list[Any]:
-    return question.answer(rows, as_matrix(partition, name), Progress(question.timeout), name)
+def _partition(request: Request, rows: Rows, partition: Any, name: str) -> list[Any]:
+    return request.answer(rows, as_matrix(partition, name), Progress(request.timeout), name)
 
 
-def _own_partition(
-    question: Question, rows: Rows, start: int, stop: int, leave_out: bool, model: Array
+def _self_join_partition(
+    request: Request, rows: Rows, start: int, stop: int, leave_out: bool, model: Array
 ) -> list[Any]:
-    parts = question.own_parts(rows, start, stop, leave_out, model, Progress(question.timeout))
-    return question.assemble(parts, model)
+    parts = request.self_join_parts(rows, start, stop, leave_out, model, Progress(request.timeout))
+    return request.assemble(parts, model)
 
 
 def _arrays(
     function: Callable[..., list[Any]],
-    question: Question,
+    request: Request,
     rows: Rows,
     arguments: Sequence[tuple[Any, ...]],
     sizes: tuple[Any, ...],
@@ -63,11 +63,11 @@ def _arrays(
     layer: dict[Any, Any] = {index: DataNode(index, rows), rows.lease: Task(rows.lease, int)}
     for i, rest in enumerate(arguments):
         layer[name, i] = Task(
-            (name, i), _leased, TaskRef(rows.lease), function, question, TaskRef(index), *rest
+            (name, i), _leased, TaskRef(rows.lease), function, request, TaskRef(index), *rest
         )
     searched = HighLevelGraph.from_collections(name, layer, dependencies)
     arrays = []
-    for place, output in enumerate(question.outputs):
+    for place, output in enumerate(request.outputs):
         part = f"mgknn-result-{place}-{token}"
         keys = [(part, i, *(0 for _ in output.shape)) for i in range(len(sizes))]
         picks = {k: Task(k, operator.getitem, TaskRef((name, k[1])), place) for k in keys}

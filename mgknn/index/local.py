@@ -18,7 +18,7 @@ from mgknn.search.block import Block
 from mgknn.search.cpu.threads import share_out
 from mgknn.search.engine import open_searcher
 from mgknn.search.metrics import Metric
-from mgknn.search.query_types import Goal, Nearest
+from mgknn.search.query_types import Nearest, QueryType
 from mgknn.search.searcher import F, Searcher
 
 
@@ -78,13 +78,13 @@ class LocalShards:
     def on_gpu(self) -> bool:
         return (searcher := self._searcher) is not None and searcher.rows_on_gpu is not None
 
-    def search(self, queries: Array, goal: Goal[F], deadline: Deadline) -> F:
+    def search(self, queries: Array, query_type: QueryType[F], deadline: Deadline) -> F:
         searcher = self.open(deadline)
         # Each thread of a radius search could fill the memory that is meant for all.
-        if self._device.kind == "gpu" or not isinstance(goal, Nearest):
-            return goal.search(searcher, queries, deadline)
-        parts = share_out(partial(goal.search, searcher), to_host(queries), deadline)
-        return goal.join(parts).like(queries)
+        if self._device.kind == "gpu" or not isinstance(query_type, Nearest):
+            return query_type.search(searcher, queries, deadline)
+        parts = share_out(partial(query_type.search, searcher), to_host(queries), deadline)
+        return query_type.join(parts).like(queries)
 
     def read(self, start: int, stop: int, deadline: Deadline) -> Block:
         return self.open(deadline).block[start:stop]

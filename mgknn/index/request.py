@@ -1,4 +1,4 @@
-"""One question, and its answer for queries that are in memory."""
+"""One request, and its answer for queries that are in memory."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class BadRows(Exception):
 
 
 @dataclass(frozen=True)
-class Question:
+class Request:
     #: How many neighbours, or how far.
     reach: int | Radius
     #: Turns a batch's `Neighbors`, or `Hits`, into its parts of the `outputs`.
@@ -73,7 +73,7 @@ class Question:
         with beside(queries):
             return self.assemble(self._parts(rows, queries, progress, name, 0, False), queries)
 
-    def own_parts(
+    def self_join_parts(
         self, rows: Rows, start: int, stop: int, leave_out: bool, model: Array, progress: Progress
     ) -> Parts:
         """With some of the index's own rows as the queries. None are moved to a GPU, where they

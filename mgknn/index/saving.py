@@ -22,7 +22,7 @@ from mgknn.storage.folder import Folder, absolute
 from mgknn.storage.shardfiles import SavedShard
 
 
-class Kept:
+class SavingMixin:
     """A part of `Index`."""
 
     _shards: Shards
@@ -91,7 +91,7 @@ class Kept:
                 "Only an index on a cluster can be published, and this one is in this process. "
                 "Fit, build or load it with client=."
             )
-        shards.ask("publish", name, shards.id, header, deadline=deadline)
+        shards.call_catalog("publish", name, shards.id, header, deadline=deadline)
 
     def _repr_html_(self) -> str:
         try:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mgknn.arrays import to_host
 from mgknn.index.radius import Radius
-from mgknn.index.request import Parts, Question
+from mgknn.index.request import Parts, Request
 from mgknn.index.shards import Rows, Shards
 from mgknn.inputs.dataset import TARGET, Description
 from mgknn.inputs.targets import Labels
@@ -24,15 +24,15 @@ _BYTES = 2**25
 
 def _tasks(function: Callable[[int, int], Any], described: Description) -> list[Any]:
     step = max(1, min(ROWS, _BYTES // (described.width * described.dtype.itemsize)))
-    task, n_rows = dask.delayed(function, name="mgknn-own", pure=False), described.n_rows
+    task, n_rows = dask.delayed(function, name="mgknn-self-join", pure=False), described.n_rows
     return [task(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
 
 
-def self_join(
-    question: Question, shards: Shards, described: Description, leave_out: bool, progress: Progress
+def search(
+    request: Request, shards: Shards, described: Description, leave_out: bool, progress: Progress
 ) -> Parts:
-    tasks = _tasks(partial(_join, question, shards.rows, leave_out), described)
-    if isinstance(radius := question.reach, Radius) and question.keeps_hits:
+    tasks = _tasks(partial(_join, request, shards.rows, leave_out), described)
+    if isinstance(radius := request.reach, Radius) and request.keeps_hits:
         # Nothing comes here until a running count has shown that all of it fits.
         count, add = 0, partial(_add_hits, radius.room(), radius[:0])
         for task in tasks:
@@ -41,8 +41,10 @@ def self_join(
     return [part for parts in shards.compute(tasks, progress) for part in parts]
 
 
-def _join(question: Question, rows: Rows, leave_out: bool, start: int, stop: int) -> Parts:
-    return question.own_parts(rows, start, stop, leave_out, np.empty(0), Progress(question.timeout))
+def _join(request: Request, rows: Rows, leave_out: bool, start: int, stop: int) -> Parts:
+    return request.self_join_parts(
+        rows, start, stop, leave_out, np.empty(0), Progress(request.timeout)
+    )
 
 
 def _add_hits(room: int, radius: Radius, count: int, parts: Parts) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from distributed import Client
 
 from mgknn.cluster.client import connect, files
-from mgknn.cluster.client.handle import ask_catalog
+from mgknn.cluster.client.handle import call_catalog
 from mgknn.cluster.client.subscription import Subscription
 from mgknn.cluster.protocol.messages import check_name
 from mgknn.deadline import Deadline
@@ -100,7 +100,7 @@ def attach(name: str, *, client: Any = None, timeout: float | None = None) -> An
 
 def published(*, client: Any = None) -> list[str]:
     """The names that can be attached, sorted. `client` is as for `attach`."""
-    return list(ask_catalog(_cluster(client), "published"))
+    return list(call_catalog(_cluster(client), "published"))
 
 
 def unpublish(name: str, *, client: Any = None) -> None:
@@ -109,7 +109,7 @@ def unpublish(name: str, *, client: Any = None) -> None:
     The index is freed once the calls under way have ended and its publisher's handle has gone.
     """
     check_name(name)
-    ask_catalog(_cluster(client), "unpublish", name)
+    call_catalog(_cluster(client), "unpublish", name)
 
 
 def _cluster(client: Any) -> Client:

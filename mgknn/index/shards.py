@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from mgknn.arrays import Array
 from mgknn.deadline import Deadline
 from mgknn.search.block import Block
-from mgknn.search.query_types import Goal
+from mgknn.search.query_types import QueryType
 from mgknn.search.searcher import F
 
 
@@ -17,8 +17,8 @@ class Rows(Protocol):
     #: While a scheduler has a task with this key, the rows outlive their owner's handle.
     lease: str
 
-    def search(self, queries: Array, goal: Goal[F], deadline: Deadline) -> F:
-        """What the goal finds for each of at least one query, where the queries are."""
+    def search(self, queries: Array, query_type: QueryType[F], deadline: Deadline) -> F:
+        """What the search finds for each of at least one query, where the queries are."""
 
     def read(self, start: int, stop: int, deadline: Deadline) -> Block: ...
 

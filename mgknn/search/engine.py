@@ -9,37 +9,45 @@ from mgknn.arrays import Array, to_host
 from mgknn.search.block import Block
 from mgknn.search.devices import Device
 from mgknn.search.metrics import Metric
-from mgknn.search.monitor import Pace
-from mgknn.search.query_types import Goal, Nearest
+from mgknn.search.monitor import Monitor
+from mgknn.search.query_types import Nearest, QueryType
 from mgknn.search.searcher import F, Searcher
 
 
 def open_searcher(
-    block: Block, metric: Metric, device: Device, pace: Pace, *, copy: bool
+    block: Block, metric: Metric, device: Device, monitor: Monitor, *, copy: bool
 ) -> Searcher:
     """Prepare a block that is not empty. Without `copy`, the caller never changes it."""
     metric.check_width(block.rows.shape[1])
     if device.kind == "gpu":
         from mgknn.search.gpu.searcher import GpuSearcher
 
-        return GpuSearcher(block, metric, pace, copy=copy)
-    with pace.slow_step():
+        return GpuSearcher(block, metric, monitor, copy=copy)
+    with monitor.slow_step():
         from mgknn.search.cpu.searcher import CpuSearcher
 
         block = block.map(lambda a: host.copy() if (host := to_host(a)) is a and copy else host)
-    return CpuSearcher(block, metric, pace)
+    return CpuSearcher(block, metric, monitor)
 
 
-def search_all(goal: Goal[F], searchers: Mapping[int, Searcher], queries: Array, pace: Pace) -> F:
+def search_all(
+    query_type: QueryType[F], searchers: Mapping[int, Searcher], queries: Array, monitor: Monitor
+) -> F:
     """Over several blocks on one device, given by the positions of their first rows."""
     best: list[Any] = []
     done: list[int] = []
-    if isinstance(goal, Nearest) and any(s.rows_on_gpu is not None for s in searchers.values()):
+    if isinstance(query_type, Nearest) and any(
+        s.rows_on_gpu is not None for s in searchers.values()
+    ):
         from mgknn.search.gpu.searcher import search_resident
 
-        found, done = search_resident(searchers, queries, goal.k, pace)
+        found, done = search_resident(searchers, queries, query_type.k, monitor)
         best = [found] if done else []
     for start, searcher in searchers.items():
         if start not in done:
-            best = [goal.merge([*best, goal.search(searcher, queries, pace).shifted(start)])]
+            best = [
+                query_type.merge(
+                    [*best, query_type.search(searcher, queries, monitor).shifted(start)]
+                )
+            ]
     return cast(F, best[0])

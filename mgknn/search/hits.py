@@ -9,7 +9,7 @@ import numpy as np
 
 from mgknn.arrays import Array, to_host
 from mgknn.search.block import Block
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 #: Hits that are sorted at a time, unless one query has more.
 _RUN = 2**16
@@ -77,7 +77,7 @@ class Hits:
         counts = np.bincount(self.queries[kept], minlength=len(self))
         return replace(self._each_column(lambda column: column[kept]), counts=counts)
 
-    def in_order(self, pace: Pace) -> Hits:
+    def in_order(self, monitor: Monitor) -> Hits:
         if self.ordered:
             return self
         offsets, order, first = self.offsets, np.empty(len(self.keys), np.int64), 0
@@ -88,7 +88,7 @@ class Hits:
             query = np.arange(last - first).astype(np.uint16).repeat(self.counts[first:last])
             order[run] = run.start + _sorting(query, self.keys[run], self.positions[run])
             first = last
-            pace.step()
+            monitor.step()
         return replace(self._each_column(lambda column: column[order]), ordered=True)
 
 
@@ -116,7 +116,7 @@ def concatenate(parts: Sequence[Hits]) -> Hits:
 
 
 def unite(parts: Sequence[Hits]) -> Hits:
-    """Join results for the same queries. Sorting is left to `Hits.in_order`, which has a pace."""
+    """Join results for the same queries. Sorting is left to `Hits.in_order`, which takes steps."""
     if len(parts) == 1:
         return parts[0]
     counts = np.sum([part.counts for part in parts], axis=0)

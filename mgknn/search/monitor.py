@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 NO_SPAN = nullcontext()
 
 
-class Pace:
+class Monitor:
     """Work is cut into steps of a fraction of a second, and reports each one here."""
 
     def step(self) -> None:

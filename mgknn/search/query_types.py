@@ -1,4 +1,4 @@
-"""What a search looks for. The cluster carries a goal and its results without looking inside."""
+"""What a search looks for. The cluster carries it and its results without looking inside."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from mgknn.arrays import Array, to_host
 from mgknn.search import hits
 from mgknn.search.hits import Hits, TooMany
 from mgknn.search.merge import merge
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors, concatenate
 from mgknn.search.searcher import F, Searcher
 
 
-class Goal(Protocol[F]):
+class QueryType(Protocol[F]):
     @property
     def per_query(self) -> int:
         """How many rows to expect for a query. Batches are sized by it."""
 
-    def search(self, searcher: Searcher, queries: Array, pace: Pace) -> F: ...
+    def search(self, searcher: Searcher, queries: Array, monitor: Monitor) -> F: ...
 
     def merge(self, parts: Sequence[F]) -> F:
         """Results for the same queries over disjoint rows, in any order and on any device."""
@@ -39,8 +39,8 @@ class Nearest:
     def per_query(self) -> int:
         return self.k
 
-    def search(self, searcher: Searcher, queries: Array, pace: Pace) -> Neighbors:
-        return searcher.search(queries, self.k, pace)
+    def search(self, searcher: Searcher, queries: Array, monitor: Monitor) -> Neighbors:
+        return searcher.search(queries, self.k, monitor)
 
     def merge(self, parts: Sequence[Neighbors]) -> Neighbors:
         return merge(parts, self.k)
@@ -53,19 +53,19 @@ class Nearest:
 class Within:
     """The rows whose keys are at most `bound`. Past `most` of them, the result is not whole."""
 
-    #: None if each query brings its own, as one more column: a goal is not split with its queries.
+    #: None if each query brings its own, as one more column: this is not split with the queries.
     bound: float | None
     most: int
     #: The caller sizes the batches, from the hits that it has seen.
     per_query = 1
 
-    def search(self, searcher: Searcher, queries: Array, pace: Pace) -> Hits:
+    def search(self, searcher: Searcher, queries: Array, monitor: Monitor) -> Hits:
         if self.bound is None:
             queries, bounds = queries[:, :-1], to_host(queries[:, -1])
         else:
             bounds = np.full(len(queries), self.bound)
         try:
-            return searcher.within(queries, bounds, self.most, pace)
+            return searcher.within(queries, bounds, self.most, monitor)
         except TooMany:
             return Hits.too_many()
 

@@ -9,7 +9,7 @@ from typing import Protocol, Self, TypeVar
 from mgknn.arrays import Array
 from mgknn.search.block import Block
 from mgknn.search.hits import Hits
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 
 
@@ -25,10 +25,10 @@ class Searcher(Protocol):
     @property
     def rows_on_gpu(self) -> Array | None: ...
 
-    def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+    def search(self, queries: Array, k: int, monitor: Monitor) -> Neighbors:
         """The best ``min(k, len(block))`` rows for each query, where the queries are."""
 
-    def within(self, queries: Array, bounds: Array, most: int, pace: Pace) -> Hits:
+    def within(self, queries: Array, bounds: Array, most: int, monitor: Monitor) -> Hits:
         """The rows whose keys are within each query's bound; `bounds` is on the host.
 
         Raises `TooMany` before it keeps much more than `most` of them.

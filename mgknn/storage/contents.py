@@ -14,7 +14,7 @@ import numpy as np
 from mgknn.inputs.dataset import TARGET, Description
 from mgknn.search.block import Block
 from mgknn.search.metrics import Metric
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 #: Most bytes of rows that are read or written in one step, and so in one saved shard.
 STEP_BYTES = 2**26
@@ -69,11 +69,11 @@ class Excerpt:
     start: int
     stop: int
 
-    def blocks(self, pace: Pace) -> Iterator[Block]:
+    def blocks(self, monitor: Monitor) -> Iterator[Block]:
         at, blocks = 0, (block for part in self.parts for block in part.blocks())
         while at < self.stop:
-            pace.step()
-            with pace.slow_step():  # The file may be far away.
+            monitor.step()
+            with monitor.slow_step():  # The file may be far away.
                 block = next(blocks)
             if at + len(block) > self.start:
                 yield block[max(0, self.start - at) : self.stop - at]
@@ -95,9 +95,9 @@ class Contents:
         last, offset = bisect.bisect_left(self._starts, stop), self._starts[first]
         return Excerpt(self.parts[first:last], start - offset, stop - offset)
 
-    def read(self, start: int, stop: int, pace: Pace) -> Block:
+    def read(self, start: int, stop: int, monitor: Monitor) -> Block:
         whole, at = self.header.empty(stop - start), 0
-        for block in self.excerpt(start, stop).blocks(pace):
+        for block in self.excerpt(start, stop).blocks(monitor):
             for into, array in zip(whole.arrays, block.arrays, strict=True):
                 into[at : at + len(block)] = array
             at += len(block)

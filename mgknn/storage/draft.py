@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from mgknn.errors import Refusal
 from mgknn.search.block import Block
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.storage import contents, manifest
 from mgknn.storage.contents import Contents, Header
 from mgknn.storage.folder import Folder
@@ -26,13 +26,13 @@ class Draft:
     subfolder: str
     columns: tuple[str, ...]
 
-    def write(self, blocks: Iterable[Block], start: int, pace: Pace) -> list[SavedShard]:
+    def write(self, blocks: Iterable[Block], start: int, monitor: Monitor) -> list[SavedShard]:
         """Write successive rows, from any process. No two calls write to one file, so a worker
         that froze and was given up on can do no harm when it wakes."""
         shards, attempt = [], uuid.uuid4().hex[:8]
         for block in _regrouped(blocks):
-            pace.step()
-            with pace.slow_step():  # The disk may be far away.
+            monitor.step()
+            with monitor.slow_step():  # The disk may be far away.
                 self._check_wanted()
                 paths = [f"{self.subfolder}/{start:012}-{attempt}.{c}.npy" for c in self.columns]
                 pairs = zip(paths, block.arrays, strict=True)

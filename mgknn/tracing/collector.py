@@ -68,7 +68,9 @@ class Collector:
     async def _finish(self, link: Link) -> None:
         async def drain(worker: str) -> None:
             with suppress(Fault):
-                await link.tell(worker, Attempt({}, alone=False, connect=0.5), "flush", self.id)
+                await link.call_worker(
+                    worker, Attempt({}, alone=False, connect=0.5), "flush", self.id
+                )
                 while worker not in self._heard:
                     await asyncio.sleep(0.005)
 

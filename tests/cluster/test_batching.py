@@ -11,7 +11,7 @@ import pytest
 import mgknn
 from mgknn.cluster.protocol import batching
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Attempt, Query
+from mgknn.cluster.protocol.messages import Attempt, Batch
 from mgknn.cluster.worker import coordinator
 from tests import transports
 from tests.datasets import gaussian, rows_and_queries
@@ -125,7 +125,7 @@ def test_batches_do_not_wait_out_one_failure_in_turn(failure, passed_on):
 
     async def three_batches():
         batcher, attempt = batching.Batcher(send), Attempt({"a": (0,)}, False, 1)
-        query = Query(SimpleNamespace(id="index"), X[: batching.MOST_JOINED], None, None)
+        query = Batch(SimpleNamespace(id="index"), X[: batching.MOST_JOINED], None, None)
         joined = [batcher.join(query, attempt) for _ in range(3)]
         return await asyncio.gather(*joined, return_exceptions=True)
 

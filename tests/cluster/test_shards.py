@@ -181,13 +181,13 @@ def test_only_a_dask_input_goes_to_the_current_client(client):
 
 
 def test_a_client_that_reaches_only_the_scheduler(client, monkeypatch):
-    class Firewalled(link.Line):
+    class Firewalled(link.Channel):
         async def use(self, exchange):
             if self._address != client.scheduler.address:
                 raise Fault(Kind.UNREACHABLE, self._address)
             return await super().use(exchange)
 
-    monkeypatch.setattr(link, "Line", Firewalled)
+    monkeypatch.setattr(link, "Channel", Firewalled)
     index = mgknn.Index.build(X, client=client, device="cpu")
     assert_exact(X, Q, 3, index.search(Q, 3))
     assert index.status()["events"] == []

@@ -98,5 +98,5 @@ class FakeBinding:
             time.sleep(3600)
         self._folder = self._pending = None
 
-    def checksums(self, buffer, parts, pace):
+    def checksums(self, buffer, parts, monitor):
         return [zlib.crc32(part) for part in np.split(buffer, parts)]

@@ -83,12 +83,12 @@ def test_a_workers_death_and_the_clusters(device, tmp_path):
 
 def test_100_000_steps_take_no_memory(tmp_path):
     with mgknn.trace(tmp_path / "run.json"):
-        pace = Deadline(None)
+        monitor = Deadline(None)
         for step in range(100_000):
             if step == 90_000:
                 tracemalloc.start()
-            with pace.span("screen"):
-                pace.step()
+            with monitor.span("screen"):
+                monitor.step()
         # The schedulers of other tests' clusters allocate in this process too.
         ours = [
             tracemalloc.Filter(True, f"*/{part}*") for part in ("timeline", "tracing/", "json/")

@@ -211,9 +211,9 @@ def _note_pieces(dask_worker):
     files, dask_worker.pieces = dask_worker.plugins["mgknn"]._files, []
     original = files.write
 
-    def write(spec, shard, transfer, piece, pace):
+    def write(spec, shard, transfer, piece, monitor):
         dask_worker.pieces.append(on_gpu(piece))
-        original(spec, shard, transfer, piece, pace)
+        original(spec, shard, transfer, piece, monitor)
 
     files.write = write
 

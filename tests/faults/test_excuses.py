@@ -27,8 +27,8 @@ from mgknn.settings import Limits
 def test_a_loaded_machine_is_an_excuse(tmp_path, monkeypatch, status, cpu_seconds, excused):
     ledger = Ledger(tmp_path, create=True)
     ledger.mark(1, "search")
-    ledger.lanes["since"][1] -= 2
-    used = ledger.lanes["cpu"][1] + cpu_seconds
+    ledger.threads["since"][1] -= 2
+    used = ledger.threads["cpu"][1] + cpu_seconds
     thread = SimpleNamespace(id=threading.get_native_id(), user_time=used, system_time=0)
     process = SimpleNamespace(pid=os.getpid(), status=lambda: status, threads=lambda: [thread])
     seen = {**vars(psutil), "Process": lambda pid: process}

@@ -27,13 +27,13 @@ def _slow_down_searches(how, seconds):
     original = coordinator._search_shards
 
     def search(*arguments):
-        pace, end = arguments[-1], time.monotonic() + seconds
+        monitor, end = arguments[-1], time.monotonic() + seconds
         if how == "compilation":
-            with pace.slow_step():
+            with monitor.slow_step():
                 time.sleep(seconds)
         while time.monotonic() < end:
             time.sleep(0.05)
-            pace.step()
+            monitor.step()
         return original(*arguments)
 
     search.original = original

@@ -20,7 +20,7 @@ def _make_searches_endless(folder):
     original = coordinator._search_shards
 
     def search(query, *rest):
-        if query.goal.k != 7:
+        if query.query_type.k != 7:
             return original(query, *rest)
         marker = folder / f"running-{os.getpid()}"
         marker.touch()

@@ -198,7 +198,7 @@ def test_products_whose_centre_is_too_small_for_its_norm(here):
 
 def test_mass_ties_reach_the_float64_path(here, monkeypatch):
     # Otherwise the GPU sees that these rows are identical, and screens only a few of them.
-    monkeypatch.setattr("mgknn.search.gpu.schedule.TWINS", 10**6)
+    monkeypatch.setattr("mgknn.search.gpu.schedule.DUPLICATES", 10**6)
     X, Q = rows_and_queries(duplicates, 13, 30_000, 16)
     assert check(here, X, Q, 10) == {"float64": len(Q)}
 

@@ -13,7 +13,7 @@ from mgknn.search.block import Block
 from mgknn.search.engine import open_searcher, search_all
 from mgknn.search.gpu import schedule
 from mgknn.search.metrics import Metric
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.search.query_types import Nearest
 from tests.datasets import (
     HARD,
@@ -83,10 +83,10 @@ def _check_intervals(cp, X, Q, metric):
     from mgknn.search.gpu.lists import Lists
     from mgknn.search.gpu.resident import Resident
 
-    pace = Pace()
-    screen = Resident(Block(cp.asarray(X)), Metric(metric), pace).screens[0]
-    lists = Lists(len(Q), 256, 1024, 1, pace)
-    screen.open(cp.asarray(Q, np.float64), lists, pace)((1, 3), cp.arange(8, dtype=np.int32))
+    monitor = Monitor()
+    screen = Resident(Block(cp.asarray(X)), Metric(metric), monitor).screens[0]
+    lists = Lists(len(Q), 256, 1024, 1, monitor)
+    screen.open(cp.asarray(Q, np.float64), lists, monitor)((1, 3), cp.arange(8, dtype=np.int32))
     _, slots, values, _ = lists.arguments
     slots, values = (cp.ndarray((len(Q), 1024), t, m) for t, m in [("i4", slots), ("f8", values)])
     opened = lists.counts.get() == 1024
@@ -121,14 +121,14 @@ def test_every_shape_of_the_tensor_core_kernels(tensor_cores, tiles, maker, widt
 def test_many_identical_rows_stay_on_the_tensor_cores(tensor_cores, metric):
     X, Q = rows_and_queries(half_identical, 8, 30_000, 32)
     index = mgknn.Index.build(X, metric, device="gpu")
-    for k in (1, schedule.TWINS):
+    for k in (1, schedule.DUPLICATES):
         assert_exact(X, Q, k, index.search(Q, k), metric)
     assert answered(index).keys() == {"tensor-core"}
     assert_exact(X, Q, 600, index.search(Q, 600), metric)
 
 
 def test_each_query_goes_only_as_far_as_it_must(tensor_cores, monkeypatch):
-    monkeypatch.setattr(schedule, "TWINS", 10**6)
+    monkeypatch.setattr(schedule, "DUPLICATES", 10**6)
     rng = np.random.default_rng(0)
     blob = gaussian(rng, 9000, 32) + 3000
     X = np.vstack([gaussian(rng, 20_000, 32), blob, np.full((9000, 32), -500, np.float32)])
@@ -151,7 +151,7 @@ def test_tiles_out_of_reach_are_skipped(cp, other_gpu, metric):
 
 
 @pytest.mark.parametrize("span", [2**21, 1000])
-@pytest.mark.parametrize("k", [4, schedule.TWINS + 1])
+@pytest.mark.parametrize("k", [4, schedule.DUPLICATES + 1])
 def test_rows_are_sorted_again_for_a_better_pivot(other_gpu, monkeypatch, span, k):
     monkeypatch.setattr("mgknn.search.gpu.pruned._SORTED", span)
     X, Q = rows_and_queries(trend, 1, 5001, 12, 300)
@@ -167,13 +167,13 @@ def test_rows_are_sorted_again_for_a_better_pivot(other_gpu, monkeypatch, span, 
 @pytest.mark.parametrize("maker", HARD)
 def test_blocks_are_searched_as_one(cp, tiles, maker, metric):
     X, Q = rows_and_queries(maker, 3, 2000, 24)
-    labels, pace = np.arange(2 * len(X), dtype=np.int16).reshape(-1, 2), Pace()
+    labels, monitor = np.arange(2 * len(X), dtype=np.int16).reshape(-1, 2), Monitor()
     whole, device = Block(X, {"y": labels}), devices.select("gpu")
     searchers = {
-        start: open_searcher(whole[start:stop], Metric(metric), device, pace, copy=False)
+        start: open_searcher(whole[start:stop], Metric(metric), device, monitor, copy=False)
         for start, stop in [(1300, 1303), (700, 1300), (0, 700), (1303, 2000)]
     }
-    found = search_all(Nearest(9), searchers, Q, pace)
+    found = search_all(Nearest(9), searchers, Q, monitor)
     distances = -found.keys if metric == "inner_product" else found.keys
     expected = mgknn.Index.build(X, metric, device="gpu").search(Q, 9)
     assert_identical((distances, found.positions), expected)

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import mgknn
 from mgknn.deadline import Deadline
 from mgknn.search.cpu import threads
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from tests.datasets import gaussian
 from tests.oracle import assert_exact, assert_identical
 
@@ -42,20 +42,20 @@ def test_the_same_bits_as_on_one_thread(monkeypatch):
 
 @pytest.mark.parametrize(("n_queries", "expected"), [(191, [{3}]), (192, [{1}] * 3)])
 def test_too_few_queries_leave_the_threads_to_blas(n_queries, expected):
-    assert threads.share_out(lambda *_: blas_threads(), X[:n_queries], Pace()) == expected
+    assert threads.share_out(lambda *_: blas_threads(), X[:n_queries], Monitor()) == expected
 
 
 def test_a_second_search_stays_on_its_own_thread():
     def second(*_):
-        return len(threads.share_out(lambda *_: None, X, Pace()))
+        return len(threads.share_out(lambda *_: None, X, Monitor()))
 
-    assert threads.share_out(second, X, Pace()) == [1] * 3
+    assert threads.share_out(second, X, Monitor()) == [1] * 3
 
 
 def test_a_timeout_stops_every_thread():
-    def endless(queries, pace):
+    def endless(queries, monitor):
         while True:
-            pace.step()
+            monitor.step()
 
     with pytest.raises(mgknn.DeadlineError):
         threads.share_out(endless, X, Deadline(0.01))

@@ -16,7 +16,7 @@ import pandas as pd
 import pytest
 
 import mgknn
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.storage import draft, manifest, values
 from mgknn.storage.folder import Folder
 from tests.oracle import assert_exact, assert_identical
@@ -241,7 +241,7 @@ def test_of_two_saves_at_once_the_later_wins(data, tmp_path):
     earlier = manifest.read(folder)
 
     def overtaken(to):
-        shards = to.write(earlier.excerpt(0, 50).blocks(Pace()), 0, Pace())
+        shards = to.write(earlier.excerpt(0, 50).blocks(Monitor()), 0, Monitor())
         mgknn.Index.build(X).save(tmp_path)
         return shards
 

@@ -25,7 +25,7 @@ from mgknn.cluster.protocol.faults import PAUSE, Fault, Kind
 from mgknn.cluster.protocol.messages import (
     Answer,
     Attempt,
-    Query,
+    Batch,
     Route,
     Spec,
     lease_key,
@@ -34,8 +34,8 @@ from mgknn.cluster.protocol.messages import (
 from mgknn.cluster.protocol.transports import nccl_rule
 from mgknn.deadline import Deadline
 from mgknn.search.block import Block
-from mgknn.search.monitor import Pace
-from mgknn.search.query_types import Goal, Nearest
+from mgknn.search.monitor import Monitor
+from mgknn.search.query_types import Nearest, QueryType
 from mgknn.search.searcher import F
 from mgknn.settings import Limits
 
@@ -78,38 +78,40 @@ class RemoteRows:
     def forget_route(self) -> None:
         self._route = None
 
-    def search(self, queries: Array, goal: Goal[F], deadline: Deadline) -> F:
+    def search(self, queries: Array, query_type: QueryType[F], deadline: Deadline) -> F:
         link, spec, host = self._linked(), self._spec, to_host(queries)
-        limits, each = link.refresh(), max(host[0].nbytes, reply_bytes(spec, goal))
+        limits, each = link.refresh(), max(host[0].nbytes, reply_bytes(spec, query_type))
         size, work = max(1, min(BATCH, messages.MESSAGE_BYTES // each)), []
         first = size if len(host) <= size else min(size, _FIRST_BATCH)
         for start, stop in itertools.pairwise([0, *range(first, len(host), size), len(host)]):
-            query = Query(spec, host[start:stop], goal, limits)
-            batch = partial(self._coordinate, link, query, iter([True]))
-            work.append(partial(self._retrying, link, range(spec.n_shards), batch, limits=limits))
-        found = goal.join(link.run(_a_few_at_a_time(work, deadline), deadline))
+            batch = Batch(spec, host[start:stop], query_type, limits)
+            attempt_it = partial(self._coordinate, link, batch, iter([True]))
+            work.append(
+                partial(self._retrying, link, range(spec.n_shards), attempt_it, limits=limits)
+            )
+        found = query_type.join(link.run(_a_few_at_a_time(work, deadline), deadline))
         # Arrays that come straight out of a message can be unaligned or read-only.
         return found.map(lambda array: np.require(array, requirements=["A", "W"])).like(queries)
 
     async def _coordinate(
-        self, link: Link, query: Query, is_first: Iterator[bool], attempt: Attempt
+        self, link: Link, batch: Batch, is_first: Iterator[bool], attempt: Attempt
     ) -> Any:
         """One attempt at a batch. Only the first may use NCCL or device buffers."""
         if next(is_first, False):
-            query = replace(query, first=True, members=self._group_for(link, query, attempt))
-        if query.joinable and self._batcher:
-            return await self._batcher.join(query, attempt)
-        return await _send(link, query, attempt, None if query.joinable else next(self._turns))
+            batch = replace(batch, first=True, members=self._group_for(link, batch, attempt))
+        if batch.joinable and self._batcher:
+            return await self._batcher.join(batch, attempt)
+        return await _send(link, batch, attempt, None if batch.joinable else next(self._turns))
 
-    def _group_for(self, link: Link, query: Query, attempt: Attempt) -> tuple[str, ...]:
+    def _group_for(self, link: Link, batch: Batch, attempt: Attempt) -> tuple[str, ...]:
         """Every healthy worker, so that all callers and indexes agree on one group and leader."""
-        mode, healthy = query.limits.exchange, self._route[1].takers[0] if self._route else ()
+        mode, healthy = batch.limits.exchange, self._route[1].takers[0] if self._route else ()
         members = tuple(sorted({*healthy, *attempt.shards_of}))
         when, declined = _declined.get(link.scheduler, (0.0, ()))
         if mode == "auto" and members == declined and time.monotonic() - when < _DECLINE_LIFE:
             return ()
-        worth = nccl_rule.worth_asking(mode, query.spec.device, len(query.queries), len(members))
-        return members if worth and isinstance(query.goal, Nearest) else ()
+        worth = nccl_rule.worth_asking(mode, batch.spec.device, len(batch.queries), len(members))
+        return members if worth and isinstance(batch.query_type, Nearest) else ()
 
     def read(self, start: int, stop: int, deadline: Deadline) -> Block:
         link, spec, work = self._linked(), self._spec, []
@@ -117,7 +119,7 @@ class RemoteRows:
 
         async def piece(shard: int, rows: slice, attempt: Attempt) -> Block:
             (worker,) = attempt.shards_of
-            block: Block = await link.tell(worker, attempt, "read", spec, shard, rows)
+            block: Block = await link.call_worker(worker, attempt, "read", spec, shard, rows)
             return block
 
         for shard in range(spec.n_shards):
@@ -136,7 +138,7 @@ class RemoteRows:
             pieces = shard_file.pieces(blocks[shard])
             try:
                 while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
-                    await link.tell(worker, attempt, "write", spec, shard, transfer, piece)
+                    await link.call_worker(worker, attempt, "write", spec, shard, transfer, piece)
             except Fault as fault:
                 raise fault.located(worker, "store", (shard,)) from None
 
@@ -158,7 +160,7 @@ class RemoteRows:
         while True:
             began, cached = time.monotonic(), self._route
             if cached is None or began - cached[0] > _ROUTE_LIFE or history != History():
-                cached = self._route = began, await link.ask("route", self._spec.id, news)
+                cached = self._route = began, await link.call_catalog("route", self._spec.id, news)
             route, news = cached[1], None
             choices = {s: (route.takers if storing else route.holders)[s] for s in shards}
             missing = {} if storing else route.missing
@@ -187,28 +189,28 @@ class RemoteRows:
             news = None if repeated else news
 
 
-async def _send(link: Link, query: Query, attempt: Attempt, turn: int | None = None) -> Any:
+async def _send(link: Link, batch: Batch, attempt: Attempt, turn: int | None = None) -> Any:
     """With no `turn`, to the one worker that joins all callers' small queries of the index."""
     workers = sorted(attempt.shards_of)
-    turn = zlib.crc32(query.spec.id.encode()) if turn is None else turn
-    worker = query.members[0] if query.members else workers[turn % len(workers)]
+    turn = zlib.crc32(batch.spec.id.encode()) if turn is None else turn
+    worker = batch.members[0] if batch.members else workers[turn % len(workers)]
     try:
-        answer: Answer = await link.tell(worker, attempt, "coordinate", query, attempt)
+        answer: Answer = await link.call_worker(worker, attempt, "coordinate", batch, attempt)
     except Fault as fault:
         raise fault.located(worker, "search", attempt.shards_of.get(worker, ())) from None
-    if query.members and not answer.over_nccl and query.limits.exchange == "auto":
-        _declined[link.scheduler] = time.monotonic(), query.members
+    if batch.members and not answer.over_nccl and batch.limits.exchange == "auto":
+        _declined[link.scheduler] = time.monotonic(), batch.members
     return answer.found
 
 
-async def _a_few_at_a_time(work: Sequence[Callable[[], Awaitable[T]]], pace: Pace) -> list[T]:
+async def _a_few_at_a_time(work: Sequence[Callable[[], Awaitable[T]]], monitor: Monitor) -> list[T]:
     results: dict[int, T] = {}
     waiting = enumerate(work)
 
     async def drain() -> None:
         for number, item in waiting:
             results[number] = await item()
-            pace.progress(len(results), len(work))
+            monitor.progress(len(results), len(work))
 
     await calls.together(drain() for _ in work[:IN_FLIGHT])
     return [results[number] for number in range(len(work))]

@@ -14,7 +14,7 @@ from mgknn.cluster.protocol import calls, sharding
 from mgknn.cluster.protocol.faults import Fault
 from mgknn.cluster.protocol.messages import Attempt
 from mgknn.deadline import Deadline
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.storage import draft
 from mgknn.storage.contents import Contents, Excerpt, Header
 from mgknn.storage.draft import Draft
@@ -46,19 +46,21 @@ def save(shards: RemoteShards, folder: Folder, header: Header, deadline: Deadlin
         folder, header, lambda d: shards.link.run(_write(shards, d, deadline), deadline)
     )
     if shards.spec.origin == folder.url:
-        shards.ask(
+        shards.call_catalog(
             "saved", shards.id, sharding.excerpts(saved, shards.spec), deadline=Deadline(None)
         )
 
 
-async def _write(shards: RemoteShards, to: Draft, pace: Pace) -> list[SavedShard]:
+async def _write(shards: RemoteShards, to: Draft, monitor: Monitor) -> list[SavedShard]:
     link, spec, room = shards.link, shards.spec, asyncio.Semaphore(_IN_FLIGHT)
     done: dict[int, list[SavedShard]] = {}
 
     async def attempt_one(shard: int, attempt: Attempt) -> list[SavedShard] | OSError:
         (worker,) = attempt.shards_of
         try:
-            reply: list[SavedShard] = await link.tell(worker, attempt, "save", spec, shard, to)
+            reply: list[SavedShard] = await link.call_worker(
+                worker, attempt, "save", spec, shard, to
+            )
         except Fault as fault:
             raise fault.located(worker, "save", (shard,)) from None
         return reply
@@ -69,7 +71,7 @@ async def _write(shards: RemoteShards, to: Draft, pace: Pace) -> list[SavedShard
         if isinstance(reply, OSError):
             raise reply
         done[shard] = reply
-        pace.progress(len(done), spec.n_shards)
+        monitor.progress(len(done), spec.n_shards)
 
     await calls.together(map(one, range(spec.n_shards)))
     return [saved for shard in sorted(done) for saved in done[shard]]
@@ -94,4 +96,4 @@ def convert(client: Client, contents: Contents, folder: Folder, deadline: Deadli
 
 
 def _copy(excerpt: Excerpt, to: Draft, start: int) -> list[SavedShard]:
-    return to.write(excerpt.blocks(Pace()), start, Pace())
+    return to.write(excerpt.blocks(Monitor()), start, Monitor())

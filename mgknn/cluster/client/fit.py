@@ -128,7 +128,9 @@ def _store(job: _Job, shard: int, xs: list[Array], ys: list[Array]) -> None:
 def reserve(shards: RemoteShards, deadline: Deadline) -> int:
     """Wait for workers, and count them."""
     limits = shards.link.limits
-    n_workers = shards.ask("reserve", shards.id, shards.client.id, limits, deadline=deadline)
+    n_workers = shards.call_catalog(
+        "reserve", shards.id, shards.client.id, limits, deadline=deadline
+    )
     if isinstance(n_workers, Readiness):
         raise failure(n_workers, limits)
     return int(n_workers)
@@ -146,7 +148,9 @@ def compute(client: Client, collections: list[Any], deadline: Deadline) -> list[
 
 def await_shards(shards: RemoteShards, deadline: Deadline) -> tuple[int, ...]:
     """Wait until the index is in place, or return the shards that have to be sent again."""
-    state: Readiness = shards.ask("ready", shards.id, shards.link.limits, deadline=deadline)
+    state: Readiness = shards.call_catalog(
+        "ready", shards.id, shards.link.limits, deadline=deadline
+    )
     if state.fault:
         raise failure(state, shards.link.limits)
     for warning in state.warnings:

@@ -20,7 +20,7 @@ from mgknn.cluster.protocol import calls, dask_internals
 from mgknn.cluster.protocol.messages import PAUSED, RELEASE, Spec, no_workers
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.storage.contents import Excerpt
 
 #: Seconds that a dropped index is kept, for a graph on its way from another client.
@@ -39,7 +39,7 @@ class RemoteShards:
         self.link.run(self.link.install(), deadline)
 
     def define(self, spec: Spec, deadline: Deadline, origin: Sequence[Excerpt] = ()) -> None:
-        self.ask("define", spec, origin, deadline=deadline)
+        self.call_catalog("define", spec, origin, deadline=deadline)
         self.refer_to(spec)
         self._ownership = self.release_with_rows()
 
@@ -53,8 +53,8 @@ class RemoteShards:
         finalizer.atexit = False
         return finalizer
 
-    def ask(self, op: str, *arguments: object, deadline: Deadline) -> Any:
-        return self.link.run(self.link.ask(op, *arguments), deadline)
+    def call_catalog(self, op: str, *arguments: object, deadline: Deadline) -> Any:
+        return self.link.run(self.link.call_catalog(op, *arguments), deadline)
 
     def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
         """Wait for Dask tasks, for as long as the cluster is fit to run them."""
@@ -65,14 +65,14 @@ class RemoteShards:
         except KilledWorker as error:
             raise WorkerCrashError(str(error)) from error
 
-    async def _gather(self, futures: list[Any], pace: Pace) -> list[Any]:
+    async def _gather(self, futures: list[Any], monitor: Monitor) -> list[Any]:
         limits = self.link.limits
         task = asyncio.ensure_future(self.client.gather(futures, asynchronous=True))
         staffed = healthy = time.monotonic()
         try:
             while not (await asyncio.wait([task], timeout=2 * limits.tick))[0]:
-                pace.progress(sum(future.done() for future in futures), len(futures))
-                any_able, paused, trouble = await self.link.ask("outage")
+                monitor.progress(sum(future.done() for future in futures), len(futures))
+                any_able, paused, trouble = await self.link.call_catalog("outage")
                 now = time.monotonic()
                 # A silent worker may be loading the user's data, so it is given the long timeout.
                 staffed = now if any_able or trouble else staffed
@@ -95,13 +95,13 @@ class RemoteShards:
             calls.abandon(task)
 
     def status(self) -> dict[str, Any]:
-        return dict(self.ask("status", self.id, deadline=Deadline(None)))
+        return dict(self.call_catalog("status", self.id, deadline=Deadline(None)))
 
     def close(self) -> None:
         """If the scheduler is out of reach, the index goes when the client does."""
         self.rows.forget_route()
         try:
-            drop = self.link.ask("drop", self.id, silence=self.link.limits.stall)
+            drop = self.link.call_catalog("drop", self.id, silence=self.link.limits.stall)
             self.link.run(drop, Deadline(None))
         except ClusterError:
             self.abandon()
@@ -162,9 +162,11 @@ class BorrowedShards:
         return self
 
 
-def ask_catalog(client: Client, op: str, *arguments: object) -> Any:
+def call_catalog(client: Client, op: str, *arguments: object) -> Any:
     """About no index in particular."""
-    return RemoteShards(client, Deadline(None)).ask(op, *arguments, deadline=Deadline(None))
+    return RemoteShards(client, Deadline(None)).call_catalog(
+        op, *arguments, deadline=Deadline(None)
+    )
 
 
 def _release(client: Client, index: str, grace: float, hold: str | None = None) -> None:

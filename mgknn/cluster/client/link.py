@@ -17,7 +17,7 @@ from distributed import Client, Reschedule, Worker, get_worker
 from mgknn import timeline
 from mgknn.cluster.client import connect
 from mgknn.cluster.protocol import dask_internals
-from mgknn.cluster.protocol.calls import Line
+from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.entry_points import PLUGIN, NewCatalog
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import Attempt
@@ -121,10 +121,10 @@ class Link:
         ledger = getattr(plugin, "ledger", None)  # Dask lists a plugin before it sets it up.
         return ledger.counting_others(-1) if ledger else nullcontext()
 
-    def _to_scheduler(self, silence: float) -> Line:
+    def _to_scheduler(self, silence: float) -> Channel:
         # A large graph can keep a scheduler silent for a while, so it gets longer than a worker.
         seconds = silence or max(self.limits.recovery, self.limits.stall)
-        return Line(self.node, self.scheduler, self.limits, connect=seconds, silence=seconds)
+        return Channel(self.node, self.scheduler, self.limits, connect=seconds, silence=seconds)
 
     def _scheduler_error(self, fault: Fault) -> Exception:
         if fault.kind is Kind.REFUSED:
@@ -140,25 +140,27 @@ class Link:
         """Start the catalog, unless it is running."""
         plugin = NewCatalog()
         try:
-            line = self._to_scheduler(0)
-            await line.use(lambda comm: dask_internals.add_scheduler_plugin(comm, plugin, PLUGIN))
+            channel = self._to_scheduler(0)
+            await channel.use(
+                lambda comm: dask_internals.add_scheduler_plugin(comm, plugin, PLUGIN)
+            )
         except Fault as fault:
             raise self._scheduler_error(fault) from None
 
-    async def ask(self, op: str, *arguments: object, silence: float = 0) -> Any:
+    async def call_catalog(self, op: str, *arguments: object, silence: float = 0) -> Any:
         """Call the catalog."""
         try:
             return await self._to_scheduler(silence).call(op, *arguments)
         except Fault as fault:
             raise self._scheduler_error(fault) from None
 
-    async def tell(self, worker: str, attempt: Attempt, op: str, *arguments: object) -> Any:
+    async def call_worker(self, worker: str, attempt: Attempt, op: str, *arguments: object) -> Any:
         """Call a worker, directly if that works. Raises `Fault` if the worker is to blame."""
         alone = attempt.alone and op == "coordinate"
         if not alone and time.monotonic() >= self._relay_until:
             try:
-                line = Line(self.node, worker, self.limits, connect=attempt.connect)
-                reply = await line.call(op, *arguments)
+                channel = Channel(self.node, worker, self.limits, connect=attempt.connect)
+                reply = await channel.call(op, *arguments)
                 self._hidden.discard(worker)
             except Fault as fault:
                 if fault.kind is not Kind.UNREACHABLE or fault.worker != worker:

@@ -45,7 +45,7 @@ class Subscription:
             shards = copy.copy(edition.shards)
         request = self.name, hold, client.id, edition and edition.token, Limits.current()
         try:
-            news = shards.ask("hold", *request, deadline=deadline)
+            news = shards.call_catalog("hold", *request, deadline=deadline)
         except BaseException:
             shards.abandon(hold)
             raise

@@ -73,7 +73,7 @@ async def look(address: str, limits: Limits, dask_worker: Any) -> Look:
             before = ledger.overdue(limits.stall, limits.stall) if ledger else None
             await asyncio.sleep(limits.tick)
             stopped = stopped and process.status() == psutil.STATUS_STOPPED
-            if ledger is None or before is None or before["since"] not in ledger.lanes["since"]:
+            if ledger is None or before is None or before["since"] not in ledger.threads["since"]:
                 return Look(stopped)
             excused = (
                 before["slow"] or ledger.foreign_code_runs or _starved(process, before, limits)
@@ -90,12 +90,12 @@ def _ledger(nanny: Any, process: psutil.Process) -> Ledger | None:
     return None
 
 
-def _starved(process: psutil.Process, lane: np.void, limits: Limits) -> bool:
+def _starved(process: psutil.Process, slot: np.void, limits: Limits) -> bool:
     """Whether the step's thread waits for the disk, or wants a CPU and has had little of one."""
     for thread in process.threads():
-        if thread.id == lane["thread"] and psutil.LINUX:
+        if thread.id == slot["thread"] and psutil.LINUX:
             status = psutil.Process(thread.id).status()
-            used = thread.user_time + thread.system_time - float(lane["cpu"])
+            used = thread.user_time + thread.system_time - float(slot["cpu"])
             hungry = status == psutil.STATUS_RUNNING and used < limits.stall / 2
             return hungry or status == psutil.STATUS_DISK_SLEEP
     return False

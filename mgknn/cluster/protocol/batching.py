@@ -13,7 +13,7 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.cluster.protocol.calls import abandon
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Attempt, Query
+from mgknn.cluster.protocol.messages import Attempt, Batch
 from mgknn.errors import ClusterError
 
 #: Beyond these, callers are told to come back.
@@ -24,7 +24,7 @@ MOST_JOINED = 256
 
 
 @dataclass
-class _Batch:
+class _Joint:
     parts: list[Array] = field(default_factory=list)
     size: int = 0
     callers: int = 0
@@ -34,15 +34,15 @@ class _Batch:
 class Batcher:
     """No query waits for company: a batch gathers only while the one before it runs."""
 
-    def __init__(self, run: Callable[[Query, Attempt], Coroutine[Any, Any, Any]]) -> None:
+    def __init__(self, run: Callable[[Batch, Attempt], Coroutine[Any, Any, Any]]) -> None:
         self._run = run
         self._requests = self._bytes = 0
-        self._gathering: dict[Hashable, _Batch] = {}
+        self._gathering: dict[Hashable, _Joint] = {}
         self._latest: dict[Hashable, asyncio.Future[Any]] = {}
 
     @contextmanager
-    def admitting(self, query: Query) -> Iterator[None]:
-        size = query.queries.nbytes + len(query.queries) * query.reply_bytes
+    def admitting(self, batch: Batch) -> Iterator[None]:
+        size = batch.queries.nbytes + len(batch.queries) * batch.reply_bytes
         if self._requests >= MOST_REQUESTS or self._bytes >= MOST_BYTES:
             raise Fault(Kind.BUSY)
         self._requests, self._bytes = self._requests + 1, self._bytes + size
@@ -51,51 +51,51 @@ class Batcher:
         finally:
             self._requests, self._bytes = self._requests - 1, self._bytes - size
 
-    async def join(self, query: Query, attempt: Attempt) -> Any:
+    async def join(self, batch: Batch, attempt: Attempt) -> Any:
         route = tuple(attempt.shards_of.items())
-        key: Any = query.spec.id, query.goal, query.limits, query.queries.dtype, route
-        batch = self._gathering.get(key)
-        if batch is None or batch.size + len(query.queries) > MOST_JOINED:
-            batch = self._open(key, query, attempt)
-        mine = slice(batch.size, batch.size + len(query.queries))
+        key: Any = batch.spec.id, batch.query_type, batch.limits, batch.queries.dtype, route
+        joint = self._gathering.get(key)
+        if joint is None or joint.size + len(batch.queries) > MOST_JOINED:
+            joint = self._open(key, batch, attempt)
+        mine = slice(joint.size, joint.size + len(batch.queries))
         # A caller who gives up may write to its array before the batch leaves.
-        batch.parts.append(query.queries.copy())
-        batch.size, batch.callers = mine.stop, batch.callers + 1
+        joint.parts.append(batch.queries.copy())
+        joint.size, joint.callers = mine.stop, joint.callers + 1
         try:
-            await asyncio.wait([batch.task])
-            return batch.task.result().map(lambda array: array[mine].copy())
+            await asyncio.wait([joint.task])
+            return joint.task.result().map(lambda array: array[mine].copy())
         except Fault as fault:
-            if fault.kind is Kind.RAISED and len(batch.parts) > 1:
+            if fault.kind is Kind.RAISED and len(joint.parts) > 1:
                 raise replace(fault, kind=Kind.SHARED) from None
             raise
         finally:
-            batch.callers -= 1
-            if not batch.callers:
-                self._close(key, batch)
-                abandon(batch.task)
+            joint.callers -= 1
+            if not joint.callers:
+                self._close(key, joint)
+                abandon(joint.task)
 
-    def _open(self, key: Hashable, query: Query, attempt: Attempt) -> _Batch:
-        batch, before = _Batch(), self._latest.get(key)
+    def _open(self, key: Hashable, batch: Batch, attempt: Attempt) -> _Joint:
+        joint, before = _Joint(), self._latest.get(key)
 
         async def run() -> Any:
             if before is not None:
                 await asyncio.wait([before])
                 _follow(None if before.cancelled() else before.exception())
-            self._close(key, batch)
-            return await self._run(query.of(np.concatenate(batch.parts)), attempt)
+            self._close(key, joint)
+            return await self._run(batch.of(np.concatenate(joint.parts)), attempt)
 
         def finished(task: asyncio.Future[Any]) -> None:
-            self._close(key, batch)
+            self._close(key, joint)
             if self._latest.get(key) is task:
                 del self._latest[key]
 
-        self._gathering[key] = batch
-        batch.task = self._latest[key] = asyncio.ensure_future(run())
-        batch.task.add_done_callback(finished)
-        return batch
+        self._gathering[key] = joint
+        joint.task = self._latest[key] = asyncio.ensure_future(run())
+        joint.task.add_done_callback(finished)
+        return joint
 
-    def _close(self, key: Hashable, batch: _Batch) -> None:
-        if self._gathering.get(key) is batch:
+    def _close(self, key: Hashable, joint: _Joint) -> None:
+        if self._gathering.get(key) is joint:
             del self._gathering[key]
 
 

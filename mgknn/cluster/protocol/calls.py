@@ -24,7 +24,7 @@ _BEAT = "beat"
 _NOT_RUNNING = "mgknn is not running there: it has restarted, or the index is on another cluster."
 
 
-class Line:
+class Channel:
     """One exchange with one address. Every failure comes out as a `Fault`."""
 
     def __init__(

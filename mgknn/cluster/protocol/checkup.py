@@ -18,7 +18,7 @@ from mgknn.search import devices, driver
 from mgknn.search.block import Block
 from mgknn.search.engine import open_searcher
 from mgknn.search.metrics import Metric
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 #: Each transport's module, and the stem of the extras that bring it.
 _TRANSPORTS = {"UCX": ("distributed_ucxx", "ucx"), "NCCL": ("nccl.core", "nccl")}
@@ -99,8 +99,8 @@ def _transport(name: str, module: str, extra: str) -> Finding:
 
 def _search_here(rows: Array, queries: Array, k: int) -> tuple[Array, str]:
     device = devices.select("auto")
-    searcher = open_searcher(Block(rows), Metric("euclidean"), device, Pace(), copy=True)
-    return searcher.search(queries, k, Pace()).positions, f"on the {device.name}"
+    searcher = open_searcher(Block(rows), Metric("euclidean"), device, Monitor(), copy=True)
+    return searcher.search(queries, k, Monitor()).positions, f"on the {device.name}"
 
 
 def try_search(search: Callable[[Array, Array, int], tuple[Array, str]]) -> Finding:

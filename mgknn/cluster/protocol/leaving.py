@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mgknn.cluster.protocol import dask_internals
-from mgknn.cluster.protocol.calls import Line
+from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.faults import Fault
 from mgknn.settings import Limits
 
@@ -18,5 +18,5 @@ async def hand_over(node: Any, folder: Path, limits: Limits) -> None:
     # Unlike Path.glob, this passes over an index that is being deleted.
     if glob.glob("*/*", root_dir=folder):
         with suppress(Fault):
-            line = Line(node, dask_internals.scheduler_address(node), limits, connect=0.5)
-            await line.call("leave", node.address)
+            channel = Channel(node, dask_internals.scheduler_address(node), limits, connect=0.5)
+            await channel.call("leave", node.address)

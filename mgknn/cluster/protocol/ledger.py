@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-MAX_LANES = 64
+MAX_THREADS = 64
 
-_LANE = np.dtype(
+_THREAD = np.dtype(
     [
         ("since", "f8"),  # When the current step began on the monotonic clock; 0 when idle.
         ("cpu", "f8"),  # The thread's CPU time then.
@@ -28,7 +28,7 @@ _LEDGER = np.dtype(
         ("pid", "i8"),
         ("tasks", "i8"),  # Dask tasks that are running.
         ("others", "i8"),  # Users' other calls, less the tasks that are waiting on us.
-        ("lanes", _LANE, MAX_LANES),
+        ("threads", _THREAD, MAX_THREADS),
     ]
 )
 
@@ -43,21 +43,21 @@ class Ledger:
             path.with_suffix(".new").write_bytes(record.tobytes())
             path.with_suffix(".new").replace(path)
         self._record = np.asarray(np.memmap(path, _LEDGER, "r+" if create else "r", shape=1))
-        self.lanes = self._record["lanes"][0]
-        self._since = self.lanes["since"]
+        self.threads = self._record["threads"][0]
+        self._since = self.threads["since"]
         self._lock = threading.Lock()
 
     @property
     def pid(self) -> int:
         return int(self._record["pid"][0])
 
-    def mark(self, lane: int, phase: str, slow: bool = False) -> None:
-        """From the lane's own thread: a step begins."""
+    def mark(self, slot: int, phase: str, slow: bool = False) -> None:
+        """From the slot's own thread: a step begins."""
         now = time.monotonic(), time.thread_time()
-        self.lanes[lane] = (*now, threading.get_native_id(), slow, phase)
+        self.threads[slot] = (*now, threading.get_native_id(), slow, phase)
 
-    def clear(self, lane: int) -> None:
-        self._since[lane] = 0
+    def clear(self, slot: int) -> None:
+        self._since[slot] = 0
 
     def count_tasks(self, running: int) -> None:
         self._record["tasks"] = running
@@ -81,7 +81,9 @@ class Ledger:
         oldest = min(filter(None, self._since.tolist()), default=math.inf)
         if time.monotonic() - oldest < min(seconds, slow_seconds):
             return None
-        lanes = self.lanes.copy()
-        age = time.monotonic() - lanes["since"]
-        late = lanes[(lanes["since"] > 0) & (age >= np.where(lanes["slow"], slow_seconds, seconds))]
-        return min(late, key=lambda lane: (lane["slow"], lane["since"])) if len(late) else None
+        threads = self.threads.copy()
+        age = time.monotonic() - threads["since"]
+        late = threads[
+            (threads["since"] > 0) & (age >= np.where(threads["slow"], slow_seconds, seconds))
+        ]
+        return min(late, key=lambda slot: (slot["slow"], slot["since"])) if len(late) else None

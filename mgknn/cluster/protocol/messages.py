@@ -13,7 +13,7 @@ from mgknn.arrays import Array
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.errors import ClusterError, WorkerCrashError
 from mgknn.search.metrics import Metric
-from mgknn.search.query_types import Goal, Nearest
+from mgknn.search.query_types import Nearest, QueryType
 from mgknn.settings import Limits
 from mgknn.storage.contents import Excerpt
 
@@ -140,17 +140,17 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Query:
+class Batch:
     spec: Spec
     queries: Array
-    goal: Goal[Any]
+    query_type: QueryType[Any]
     limits: Limits
     #: Only a first attempt sends device buffers, since their receiver may have no room for them.
     first: bool = False
     #: The workers of the NCCL group to try, its leader first.
     members: tuple[str, ...] = ()
 
-    def of(self, queries: Array) -> Query:
+    def of(self, queries: Array) -> Batch:
         return replace(self, queries=queries)
 
     @property
@@ -158,21 +158,21 @@ class Query:
         """Whether it may share a batch. A retry may be poison, and a radius search be refused."""
         count, size = len(self.queries), self.queries.nbytes
         small = count <= 64 and count * self.reply_bytes <= 2**16 and size <= count * 2**17
-        return small and self.first and not self.members and isinstance(self.goal, Nearest)
+        return small and self.first and not self.members and isinstance(self.query_type, Nearest)
 
     @property
     def reply_bytes(self) -> int:
         """For one query."""
-        return reply_bytes(self.spec, self.goal)
+        return reply_bytes(self.spec, self.query_type)
 
 
-def reply_bytes(spec: Spec, goal: Goal[Any]) -> int:
-    return goal.per_query * (16 + spec.row_bytes - spec.rows.nbytes)
+def reply_bytes(spec: Spec, query_type: QueryType[Any]) -> int:
+    return query_type.per_query * (16 + spec.row_bytes - spec.rows.nbytes)
 
 
 @dataclass(frozen=True)
 class Partial:
-    """What the goal found within the named shards."""
+    """What the search found within the named shards."""
 
     shards: tuple[int, ...]
     found: Any

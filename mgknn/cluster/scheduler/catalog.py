@@ -11,7 +11,7 @@ from typing import Any
 from distributed import SchedulerPlugin
 
 from mgknn.cluster.protocol import calls, checkup, dask_internals
-from mgknn.cluster.protocol.calls import Line
+from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import PAUSED, RELEASE, Readiness, Route, Spec, lease_key
 from mgknn.cluster.scheduler import prometheus
@@ -163,8 +163,8 @@ class Catalog(SchedulerPlugin):
 
         async def one(address: str) -> Any:
             try:
-                line = Line(self._scheduler, address, limits, silence=limits.recovery)
-                return await line.run(checkup.examine_in_thread)
+                channel = Channel(self._scheduler, address, limits, silence=limits.recovery)
+                return await channel.run(checkup.examine_in_thread)
             except Fault as fault:
                 return fault
 
@@ -226,7 +226,7 @@ class Catalog(SchedulerPlugin):
         async with self._one_suspect if alone else nullcontext():
             if address not in self._scheduler.workers:
                 raise Fault(Kind.UNREACHABLE, address)
-            return await Line(self._scheduler, address, limits, connect=connect).call(
+            return await Channel(self._scheduler, address, limits, connect=connect).call(
                 op, *arguments
             )
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from mgknn.cluster.protocol import entry_points
-from mgknn.cluster.protocol.calls import Line
+from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.faults import CRASH_BUDGET, Fault, Kind
 from mgknn.cluster.protocol.messages import RESTORE, Report
 from mgknn.cluster.scheduler.killing import reason_to_kill
@@ -117,11 +117,13 @@ class Watchdog:
         limits, asked, poisoned = self.limits, time.monotonic(), False
         try:
             if not seat.report.stamp:
-                await Line(self._scheduler, address, limits).run(entry_points.ENROL_WORKER, limits)
-            orders, line = self._roster.orders(seat), Line(self._scheduler, address, limits)
+                await Channel(self._scheduler, address, limits).run(
+                    entry_points.ENROL_WORKER, limits
+                )
+            orders, channel = self._roster.orders(seat), Channel(self._scheduler, address, limits)
             if seat.report.stamp:
                 seat.building |= orders.building
-            report: Report = await line.call("sync", orders, seat.report.stamp, limits)
+            report: Report = await channel.call("sync", orders, seat.report.stamp, limits)
             self._reported(seat, report, asked)
             trouble = report.trouble
             poisoned = trouble is not None and trouble.kind is Kind.CRASHED
@@ -189,7 +191,7 @@ class Watchdog:
         if seat.nanny is None or not limits.kill:
             return
         with suppress(Fault):
-            look = await Line(self._scheduler, seat.nanny, limits).run(
+            look = await Channel(self._scheduler, seat.nanny, limits).run(
                 entry_points.LOOK_AT_WORKER, address, limits
             )
             now = time.monotonic()
@@ -199,6 +201,6 @@ class Watchdog:
             if reason := reason_to_kill(look, poisoned, silent_for, recent, limits):
                 self._kills.append((now, seat.key))
                 self.record("kill", f"killing worker {address}, because {reason}")
-                await Line(self._scheduler, seat.nanny, limits).run(
+                await Channel(self._scheduler, seat.nanny, limits).run(
                     entry_points.KILL_WORKER, address
                 )

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 
 from mgknn.cluster.protocol.calls import as_fault
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.ledger import MAX_LANES, Ledger
+from mgknn.cluster.protocol.ledger import MAX_THREADS, Ledger
 from mgknn.search import driver
-from mgknn.search.monitor import Pace
-from mgknn.timeline import Recorder, RecordingPace
+from mgknn.search.monitor import Monitor
+from mgknn.timeline import Recorder, RecordingMonitor
 
 T = TypeVar("T")
 
@@ -30,18 +30,22 @@ class _Dropped(BaseException):
     """Nobody waits for the job any more."""
 
 
-class _Job(RecordingPace):
+class _Job(RecordingMonitor):
     def __init__(
-        self, phase: str, function: Callable[[Pace], Any], ledger: Ledger, recorder: Recorder | None
+        self,
+        phase: str,
+        function: Callable[[Monitor], Any],
+        ledger: Ledger,
+        recorder: Recorder | None,
     ) -> None:
         super().__init__(recorder)
         self.phase, self.function, self._ledger = phase, function, ledger
-        self.lane = 0
-        #: A lane may only look at whether it has been cancelled.
+        self.slot = 0
+        #: The job's thread may only look at whether it has been cancelled.
         self.outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
     def report(self, setter: Callable[[Any], None], value: object) -> None:
-        """From the lane: have the event loop set the outcome, unless nobody waits for it."""
+        """From its thread: have the event loop set the outcome, unless nobody waits for it."""
         with suppress(RuntimeError):  # The loop has been closed.
             self.outcome.get_loop().call_soon_threadsafe(self._settle, setter, value)
 
@@ -53,18 +57,18 @@ class _Job(RecordingPace):
         if self.outcome.cancelled():
             raise _Dropped
         super().step()
-        self._ledger.mark(self.lane, self.phase)
+        self._ledger.mark(self.slot, self.phase)
 
     @contextmanager
     def slow_step(self) -> Iterator[None]:
-        self._ledger.mark(self.lane, self.phase, slow=True)
+        self._ledger.mark(self.slot, self.phase, slow=True)
         try:
             yield
         finally:
-            self._ledger.mark(self.lane, self.phase)
+            self._ledger.mark(self.slot, self.phase)
 
 
-class Lanes:
+class Executor:
     def __init__(self, count: int, ledger: Ledger, first: int = 1) -> None:
         self._ledger = ledger
         self._queue: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
@@ -73,22 +77,22 @@ class Lanes:
         self.poisoned: Fault | None = None
         # Daemons, so that a stuck one cannot keep the process from ending.
         self._threads = [
-            threading.Thread(target=self._serve, args=(lane,), name="mgknn-lane", daemon=True)
-            for lane in range(first, min(first + count, MAX_LANES))
+            threading.Thread(target=self._serve, args=(slot,), name="mgknn-executor", daemon=True)
+            for slot in range(first, min(first + count, MAX_THREADS))
         ]
         for thread in self._threads:
             thread.start()
 
-    def apart(self) -> Lanes:
-        """The one further lane, for work that has to stay on one thread."""
-        return Lanes(1, self._ledger, first=0)
+    def apart(self) -> Executor:
+        """The one further thread, for work that has to stay on one thread."""
+        return Executor(1, self._ledger, first=0)
 
     @property
     def idle(self) -> bool:
         return not self._jobs
 
     async def run(
-        self, phase: str, function: Callable[[Pace], T], recorder: Recorder | None = None
+        self, phase: str, function: Callable[[Monitor], T], recorder: Recorder | None = None
     ) -> T:
         """Raises only `Fault`. If cancelled, the job stops at its next step."""
         job = _Job(phase, function, self._ledger, recorder)
@@ -101,13 +105,13 @@ class Lanes:
             job.outcome.cancel()
             self._jobs.discard(job)
 
-    def _serve(self, lane: int) -> None:
+    def _serve(self, slot: int) -> None:
         while job := self._queue.get():
-            job.lane = lane
+            job.slot = slot
             with suppress(_Dropped):
                 self._do(job)
             del job
-            self._ledger.clear(lane)
+            self._ledger.clear(slot)
 
     def _do(self, job: _Job) -> None:
         try:
@@ -123,7 +127,7 @@ class Lanes:
             job.report(job.outcome.set_result, result)
 
     def check_context(self) -> Fault | None:
-        """From a lane, since a CUDA call can block."""
+        """From the executor, since a CUDA call can block."""
         if cause := driver.context_fault():
             self.poisoned = Fault(Kind.CRASHED, detail=f"Its CUDA context is ruined: {cause}")
         return self.poisoned

@@ -31,7 +31,7 @@ class Meter:
         return due
 
     def read_gpu_memory(self) -> None:
-        """From a lane, since a CUDA call can block. A worker that uses no GPU is left that way."""
+        """From the executor, since CUDA can block. A worker that uses no GPU is left that way."""
         if cupy := getattr(sys.modules.get("mgknn.search.gpu.searcher"), "cp", None):
             free, total = cupy.cuda.runtime.memGetInfo()
             self._gpu_memory = total - free, total

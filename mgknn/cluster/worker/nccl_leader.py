@@ -14,13 +14,13 @@ from dataclasses import replace
 from typing import Any
 
 from mgknn.cluster.protocol import calls
-from mgknn.cluster.protocol.calls import Line
+from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Attempt, Query, check_each_shard_once
+from mgknn.cluster.protocol.messages import Attempt, Batch, check_each_shard_once
 from mgknn.cluster.protocol.transports import nccl_group, nccl_rule
 from mgknn.cluster.protocol.transports.nccl_rule import Offer
 from mgknn.cluster.worker.nccl_rank import Rank, Step
-from mgknn.cluster.worker.span_exporter import Outbox
+from mgknn.cluster.worker.span_exporter import SpanExporter
 from mgknn.search.neighbors import Neighbors, concatenate
 
 logger = logging.getLogger("mgknn")
@@ -32,8 +32,8 @@ _OF_THE_GROUP = (Kind.RAISED, Kind.UNGROUPED)
 
 
 class Leader:
-    def __init__(self, worker: Any, rank: Rank, outbox: Outbox) -> None:
-        self._worker, self._rank, self._outbox = worker, rank, outbox
+    def __init__(self, worker: Any, rank: Rank, span_exporter: SpanExporter) -> None:
+        self._worker, self._rank, self._span_exporter = worker, rank, span_exporter
         self._turn = asyncio.Lock()
         self._generation = 0
         #: The group's last step and its members; None if there is no group.
@@ -43,11 +43,11 @@ class Leader:
         self._rest = self._rest_until = 0.0
         self._farewells: set[asyncio.Future[Any]] = set()
 
-    async def run(self, query: Query, attempt: Attempt) -> Neighbors | None:
+    async def run(self, batch: Batch, attempt: Attempt) -> Neighbors | None:
         """None if the batch should go over Dask's comms."""
         asked, faults = time.time(), self._faults
         async with self._turn:
-            if recorder := self._outbox.recorder(query.limits.trace):
+            if recorder := self._span_exporter.recorder(batch.limits.trace):
                 recorder.since("queue", asked)
             if self._faults != faults:
                 # Its caller's list of workers is from before that fault.
@@ -55,12 +55,12 @@ class Leader:
             if time.monotonic() < self._rest_until:
                 return None
             try:
-                offers = await self._ask_offers(query, attempt)
-                if (fabric := nccl_rule.fabric_for(query.limits.exchange, offers)) is None:
+                offers = await self._ask_offers(batch, attempt)
+                if (fabric := nccl_rule.fabric_for(batch.limits.exchange, offers)) is None:
                     return None
-                if self._formed is None or self._formed[1] != query.members:
-                    await self._form(query, attempt, fabric)
-                found = await self._batch(query, attempt)
+                if self._formed is None or self._formed[1] != batch.members:
+                    await self._form(batch, attempt, fabric)
+                found = await self._batch(batch, attempt)
             except asyncio.CancelledError:
                 self._dissolve()
                 raise
@@ -79,45 +79,45 @@ class Leader:
         self._rest = min(_LONGEST_REST, 2 * self._rest + 1)
         return replace(fault, kind=Kind.UNGROUPED)
 
-    async def _ask_offers(self, query: Query, attempt: Attempt) -> dict[str, Offer]:
-        key = query.members, query.spec.device
+    async def _ask_offers(self, batch: Batch, attempt: Attempt) -> dict[str, Offer]:
+        key = batch.members, batch.spec.device
         if self._formed is None or self._offers[0] != key:
-            offers = await self._everyone("offer", query, attempt, lambda _: (query.spec.device,))
-            self._offers = key, dict(zip(query.members, offers, strict=True))
+            offers = await self._everyone("offer", batch, attempt, lambda _: (batch.spec.device,))
+            self._offers = key, dict(zip(batch.members, offers, strict=True))
         return self._offers[1]
 
-    async def _form(self, query: Query, attempt: Attempt, fabric: nccl_rule.Fabric) -> None:
+    async def _form(self, batch: Batch, attempt: Attempt, fabric: nccl_rule.Fabric) -> None:
         self._dissolve()
         self._generation += 1
-        step = Step(self._worker.address, self._generation, 0, query.limits)
-        invitation = step, await self._rank.new_id(fabric), query.members, fabric
-        self._formed = step, query.members
-        await self._everyone("join", query, attempt, lambda _: invitation)
+        step = Step(self._worker.address, self._generation, 0, batch.limits)
+        invitation = step, await self._rank.new_id(fabric), batch.members, fabric
+        self._formed = step, batch.members
+        await self._everyone("join", batch, attempt, lambda _: invitation)
 
-    def _next_step(self, query: Query) -> Step:
+    def _next_step(self, batch: Batch) -> Step:
         assert self._formed is not None
         step, members = self._formed
-        self._formed = replace(step, number=step.number + 1, limits=query.limits), members
+        self._formed = replace(step, number=step.number + 1, limits=batch.limits), members
         return self._formed[0]
 
-    async def _batch(self, query: Query, attempt: Attempt) -> Neighbors:
-        spec, queries, k = query.spec, query.queries, query.goal.per_query
-        step = self._next_step(query)
+    async def _batch(self, batch: Batch, attempt: Attempt) -> Neighbors:
+        spec, queries, k = batch.spec, batch.queries, batch.query_type.per_query
+        step = self._next_step(batch)
 
         def for_broadcast(worker: str) -> tuple[object, ...]:
-            own = query if worker == self._worker.address else query.of(None)
+            own = batch if worker == self._worker.address else batch.of(None)
             return step, own, queries.shape, queries.dtype, attempt.shards_of.get(worker, ())
 
-        replies = await self._everyone("broadcast", query, attempt, for_broadcast)
+        replies = await self._everyone("broadcast", batch, attempt, for_broadcast)
         checksums, searched = zip(*replies, strict=True)
         check_each_shard_once(spec, searched)
         self._check(len(set(checksums)) == 1, "broadcast")
         rows = [sum(len(range(*spec.span(shard))) for shard in shards) for shards in searched]
         payload = {name: (column.shape, column.dtype) for name, column in spec.payload.items()}
         layout = nccl_group.Layout(len(queries), k, tuple(min(k, n) for n in rows), payload)
-        size = len(queries) * query.reply_bytes * (len(rows) - 1) // len(rows)
-        arguments = self._next_step(query), layout, size
-        slices = await self._everyone("exchange", query, attempt, lambda _: arguments)
+        size = len(queries) * batch.reply_bytes * (len(rows) - 1) // len(rows)
+        arguments = self._next_step(batch), layout, size
+        slices = await self._everyone("exchange", batch, attempt, lambda _: arguments)
         self._check(nccl_group.intact(slices), "exchange")
         return concatenate([each.found for each in slices if len(each.found)])
 
@@ -126,7 +126,7 @@ class Leader:
             raise Fault(Kind.UNGROUPED, self._worker.address, phase, detail="The checksums differ.")
 
     async def _everyone(
-        self, op: str, query: Query, attempt: Attempt, arguments: Callable[[str], Iterable[object]]
+        self, op: str, batch: Batch, attempt: Attempt, arguments: Callable[[str], Iterable[object]]
     ) -> list[Any]:
         """Each member's reply. NCCL's errors are often echoes of a worker's crash or stall, so
         after one the other members are heard out."""
@@ -135,8 +135,8 @@ class Leader:
             try:
                 if worker == self._worker.address:
                     return await self._rank.handlers[f"nccl-{op}"](*arguments(worker))
-                line = Line(self._worker, worker, query.limits, connect=attempt.connect)
-                return await line.call(f"nccl-{op}", *arguments(worker))
+                channel = Channel(self._worker, worker, batch.limits, connect=attempt.connect)
+                return await channel.call(f"nccl-{op}", *arguments(worker))
             except Fault as fault:
                 fault = fault.located(worker, op, attempt.shards_of.get(worker, ()))
                 if fault.kind not in _OF_THE_GROUP:
@@ -145,7 +145,7 @@ class Leader:
                 self._dissolve()
 
         echoes: list[Fault] = []
-        replies = await calls.together(map(ask, query.members))
+        replies = await calls.together(map(ask, batch.members))
         if echoes:
             raise echoes[0]
         return replies
@@ -155,8 +155,8 @@ class Leader:
             return
         (step, members), self._formed = self._formed, None
         for worker in members:
-            line = Line(self._worker, worker, step.limits, connect=1)
-            farewell = asyncio.ensure_future(line.call("nccl-leave", step))
+            channel = Channel(self._worker, worker, step.limits, connect=1)
+            farewell = asyncio.ensure_future(channel.call("nccl-leave", step))
             self._farewells.add(farewell)
             farewell.add_done_callback(self._farewells.discard)
             farewell.add_done_callback(calls.abandon)

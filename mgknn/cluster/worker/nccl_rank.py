@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 from mgknn import settings
 from mgknn.cluster.protocol.calls import abandon
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Query
+from mgknn.cluster.protocol.messages import Batch
 from mgknn.cluster.protocol.transports import nccl_binding, nccl_rule
 from mgknn.cluster.protocol.transports.nccl_group import Group, Layout, Slice
 from mgknn.cluster.protocol.transports.nccl_rule import Fabric, Offer
-from mgknn.cluster.worker.executor import Lanes
-from mgknn.cluster.worker.span_exporter import Outbox
-from mgknn.search.monitor import Pace
+from mgknn.cluster.worker.executor import Executor
+from mgknn.cluster.worker.span_exporter import SpanExporter
+from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 from mgknn.settings import Limits
 
@@ -45,16 +45,21 @@ class Step:
 
 
 class Rank:
-    """Lives on the worker's event loop, and leaves all of NCCL to one lane."""
+    """Lives on the worker's event loop, and leaves all of NCCL to one thread."""
 
     def __init__(
         self,
         worker: Any,
-        lane: Lanes,
-        outbox: Outbox,
-        search: Callable[[Query, tuple[int, ...]], Awaitable[Neighbors]],
+        executor: Executor,
+        span_exporter: SpanExporter,
+        search: Callable[[Batch, tuple[int, ...]], Awaitable[Neighbors]],
     ) -> None:
-        self._worker, self._lane, self._outbox, self._search = worker, lane, outbox, search
+        self._worker, self._executor, self._span_exporter, self._search = (
+            worker,
+            executor,
+            span_exporter,
+            search,
+        )
         self._group: Group | None = None
         #: The last step that was taken on; None outside a group.
         self._at: Step | None = None
@@ -71,16 +76,16 @@ class Rank:
         if self._worker.security.require_encryption and not settings.flag("allow-unencrypted"):
             return Offer(host, obstacle=nccl_rule.unencrypted("NCCL"))
 
-        def attach(pace: Pace) -> Offer:
+        def attach(monitor: Monitor) -> Offer:
             try:
-                with pace.slow_step():
+                with monitor.slow_step():
                     self._group = self._group or Group(nccl_binding.Binding())
                     gpu = self._group.binding.attach(device)
             except nccl_binding.Unusable as reason:
                 return Offer(host, obstacle=str(reason))
             return Offer(host, gpu, trusts_fabric=settings.flag("trusted-fabric"))
 
-        return await self._lane.run("offer", attach)
+        return await self._executor.run("offer", attach)
 
     @property
     def group(self) -> Group:
@@ -88,12 +93,12 @@ class Rank:
         return self._group
 
     async def new_id(self, fabric: Fabric) -> bytes:
-        def make(pace: Pace) -> bytes:
-            with pace.slow_step():
+        def make(monitor: Monitor) -> bytes:
+            with monitor.slow_step():
                 self.group.binding.configure(fabric)
                 return self.group.binding.new_id()
 
-        return await self._lane.run("invite", make)
+        return await self._executor.run("invite", make)
 
     async def join(
         self, step: Step, group: bytes, members: tuple[str, ...], fabric: Fabric
@@ -101,18 +106,18 @@ class Rank:
         """A worker is in one group at most, so no two can wait for each other."""
         place = members.index(self._worker.address), len(members)
         job = partial(self.group.join, group, *place, fabric, step.seconds)
-        await self._take(step, self._lane.run("join", job))
+        await self._take(step, self._executor.run("join", job))
 
     async def broadcast(
-        self, step: Step, query: Query, shape: tuple[int, ...], dtype: Any, shards: tuple[int, ...]
+        self, step: Step, batch: Batch, shape: tuple[int, ...], dtype: Any, shards: tuple[int, ...]
     ) -> tuple[int, tuple[int, ...]]:
         """Get the queries and search them. Returns their checksum, and the shards searched."""
 
         async def work() -> tuple[int, tuple[int, ...]]:
-            size = shape[0] * shape[1] * dtype.itemsize if query.queries is None else 0
-            job = partial(self.group.broadcast, query.queries, shape, dtype, step.seconds)
-            queries, checksum = await self._on_lane("broadcast", job, step, size)
-            self._partial = await self._search(query.of(queries), shards) if shards else None
+            size = shape[0] * shape[1] * dtype.itemsize if batch.queries is None else 0
+            job = partial(self.group.broadcast, batch.queries, shape, dtype, step.seconds)
+            queries, checksum = await self._run("broadcast", job, step, size)
+            self._partial = await self._search(batch.of(queries), shards) if shards else None
             return checksum, shards
 
         return await self._take(step, work())
@@ -121,13 +126,15 @@ class Rank:
         async def work() -> Slice:
             mine, self._partial = self._partial, None
             job = partial(self.group.exchange, mine, layout, step.seconds)
-            return await self._on_lane("exchange", job, step, size)
+            return await self._run("exchange", job, step, size)
 
         return await self._take(step, work())
 
-    async def _on_lane(self, phase: str, job: Callable[[Pace], T], step: Step, size: int) -> T:
+    async def _run(self, phase: str, job: Callable[[Monitor], T], step: Step, size: int) -> T:
         details = {"transport": "nccl", "generation": step.generation, "bytes": size}
-        return await self._lane.run(phase, job, self._outbox.recorder(step.limits.trace, **details))
+        return await self._executor.run(
+            phase, job, self._span_exporter.recorder(step.limits.trace, **details)
+        )
 
     async def _take(self, step: Step, work: Coroutine[Any, Any, T]) -> T:
         """Do the work if it is next in the schedule. Unless it succeeds, the group is left."""
@@ -160,11 +167,11 @@ class Rank:
             self._quit()
 
     def _quit(self) -> None:
-        """Nothing waits for the abort. If it sticks, the lane stalls and the worker is replaced."""
+        """Nothing waits for the abort. If it sticks, that is a stall, and the worker is replaced."""
         if self._running is not None:
             abandon(self._running)
         if self._at is not None:
-            abort = asyncio.ensure_future(self._lane.run("leave", self.group.leave))
+            abort = asyncio.ensure_future(self._executor.run("leave", self.group.leave))
             self._aborts.add(abort)
             abort.add_done_callback(self._aborts.discard)
             abort.add_done_callback(abandon)
@@ -175,4 +182,4 @@ class Rank:
         self._quit()
         if self._aborts:
             await asyncio.wait(self._aborts, timeout=3)
-        self._lane.close()
+        self._executor.close()

@@ -20,7 +20,7 @@ _LEAST_DELAY, _MOST_DELAY = 0.01, 0.1
 MOST_WAITING = 2000
 
 
-class Outbox:
+class SpanExporter:
     def __init__(self, worker: Any) -> None:
         self._worker, self._loop = worker, dask_internals.event_loop(worker)
         self._lock = threading.Lock()

@@ -19,21 +19,21 @@ from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import ShardKey, Spec
 from mgknn.cluster.protocol.shard_file import extents, file_size
 from mgknn.search.block import Block
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 
-def _intact(path: Path, size: int, pace: Pace) -> bool:
+def _intact(path: Path, size: int, monitor: Monitor) -> bool:
     if path.stat().st_size != size:
         return False
     data = np.memmap(path, np.uint8, "r")
-    return _checksum(data[:-4], pace) == data[-4:].tobytes()
+    return _checksum(data[:-4], monitor) == data[-4:].tobytes()
 
 
-def _checksum(data: Array, pace: Pace) -> bytes:
+def _checksum(data: Array, monitor: Monitor) -> bytes:
     checksum = 0
     for start in range(0, len(data), 2**24):
         checksum = zlib.crc32(data[start : start + 2**24].data, checksum)
-        pace.step()
+        monitor.step()
     return checksum.to_bytes(4, "little")
 
 
@@ -59,7 +59,7 @@ class Spool:
     def _path(self, key: ShardKey, transfer: str = "") -> Path:
         return self._folder / key[0] / (f"{key[1]}.{transfer}.part" if transfer else str(key[1]))
 
-    def write(self, spec: Spec, shard: int, transfer: str, piece: Array, pace: Pace) -> None:
+    def write(self, spec: Spec, shard: int, transfer: str, piece: Array, monitor: Monitor) -> None:
         """Append to a transfer. The piece that completes it makes it the shard's copy."""
         path, size = self._path((spec.id, shard), transfer), file_size(spec, shard)
         try:
@@ -67,14 +67,14 @@ class Spool:
             with path.open("ab") as file:
                 file.write(to_host(piece).data)
             if path.stat().st_size >= size:
-                if not _intact(path, size, pace):
+                if not _intact(path, size, monitor):
                     raise OSError(f"Shard {shard} arrived damaged: its checksum does not match.")
                 path.replace(self._path((spec.id, shard)))
         except BaseException:
             path.unlink(missing_ok=True)
             raise
 
-    def assemble(self, spec: Spec, shard: int, blocks: Iterable[Block], pace: Pace) -> None:
+    def assemble(self, spec: Spec, shard: int, blocks: Iterable[Block], monitor: Monitor) -> None:
         """Make the shard's copy from its successive rows."""
         path = self._path((spec.id, shard), uuid.uuid4().hex)
         *offsets, end = (offset for offset, _ in extents(spec, shard))
@@ -86,7 +86,7 @@ class Spool:
                         file.seek(offsets[column])
                         offsets[column] += file.write(np.ascontiguousarray(array).data)
                 file.truncate(end)
-            checksum = _checksum(np.memmap(path, np.uint8, "r"), pace)
+            checksum = _checksum(np.memmap(path, np.uint8, "r"), monitor)
             with path.open("ab") as file:
                 file.write(checksum)
             path.replace(self._path((spec.id, shard)))
@@ -99,20 +99,20 @@ class Spool:
     def forget(self, index: str) -> None:
         shutil.rmtree(self._folder / index, ignore_errors=True)
 
-    def _mapped(self, spec: Spec, shard: int, pace: Pace | None) -> Array:
-        """Checked against its checksum if there is a `pace`. A damaged copy is deleted."""
+    def _mapped(self, spec: Spec, shard: int, monitor: Monitor | None) -> Array:
+        """Checked against its checksum if there is a `monitor`. A damaged copy is deleted."""
         key = spec.id, shard
         try:
-            if pace is None or _intact(self._path(key), file_size(spec, shard), pace):
+            if monitor is None or _intact(self._path(key), file_size(spec, shard), monitor):
                 return np.asarray(np.memmap(self._path(key), np.uint8, "r"))
         except FileNotFoundError:
             raise Fault(Kind.MOVED, shards=(shard,)) from None
         self.discard(key)
         raise Fault(Kind.MOVED, shards=(shard,), detail="Its copy was damaged, and is deleted.")
 
-    def read(self, spec: Spec, shard: int, offset: int, pace: Pace) -> Array:
+    def read(self, spec: Spec, shard: int, offset: int, monitor: Monitor) -> Array:
         """One piece of the file. The first piece vouches for the rest."""
-        data = self._mapped(spec, shard, None if offset else pace)
+        data = self._mapped(spec, shard, None if offset else monitor)
         return data[offset : offset + messages.MESSAGE_BYTES].copy()
 
     @staticmethod
@@ -124,8 +124,8 @@ class Spool:
         if hasattr(mmap, "MADV_DONTNEED"):
             mapping.madvise(mmap.MADV_DONTNEED)
 
-    def open(self, spec: Spec, shard: int, pace: Pace) -> Block:
-        data = self._mapped(spec, shard, pace)
+    def open(self, spec: Spec, shard: int, monitor: Monitor) -> Block:
+        data = self._mapped(spec, shard, monitor)
         rows, *payload = (
             data[offset : offset + length].view(column.dtype).reshape(-1, *column.shape)
             for (offset, length), column in zip(extents(spec, shard), spec.columns, strict=False)

@@ -13,16 +13,16 @@ from typing import Any
 
 from mgknn.arrays import Array
 from mgknn.cluster.protocol import shard_file
-from mgknn.cluster.protocol.calls import Line, abandon
+from mgknn.cluster.protocol.calls import Channel, abandon
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import RESTORE, Orders, Report, ShardKey, Spec
 from mgknn.cluster.protocol.transports import device_buffers
 from mgknn.cluster.worker import spool
-from mgknn.cluster.worker.executor import Lanes
+from mgknn.cluster.worker.executor import Executor
 from mgknn.search import devices, driver
 from mgknn.search.devices import Device
 from mgknn.search.engine import open_searcher
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.search.searcher import Searcher
 from mgknn.settings import Limits
 from mgknn.storage.contents import Excerpt
@@ -36,10 +36,10 @@ class Loaded:
 
 
 class Store:
-    """Lives on the worker's event loop, and leaves disk and device work to the lanes."""
+    """Lives on the worker's event loop, and leaves disk and device work to the executor."""
 
-    def __init__(self, worker: Any, files: spool.Spool, lanes: Lanes) -> None:
-        self._worker, self._files, self._lanes = worker, files, lanes
+    def __init__(self, worker: Any, files: spool.Spool, executor: Executor) -> None:
+        self._worker, self._files, self._executor = worker, files, executor
         self._loaded: dict[ShardKey, Loaded] = {}
         self._tasks: dict[tuple[str, ShardKey], asyncio.Task[Any]] = {}
         self._failures: dict[str, Fault] = {}
@@ -68,19 +68,19 @@ class Store:
         return None if loaded is None else loaded.searcher.rows_on_gpu
 
     async def _load(self, spec: Spec, shard: int) -> None:
-        def load(pace: Pace) -> Loaded:
+        def load(monitor: Monitor) -> Loaded:
             try:
-                with pace.slow_step():
+                with monitor.slow_step():
                     device = devices.select(spec.device)
             except ValueError as error:
                 raise Fault(Kind.REFUSED, detail=str(error)) from None
-            block = self._files.open(spec, shard, pace)
-            searcher = open_searcher(block, spec.metric, device, pace, copy=False)
+            block = self._files.open(spec, shard, monitor)
+            searcher = open_searcher(block, spec.metric, device, monitor, copy=False)
             if searcher.rows_on_gpu is not None:
                 self._files.page_out(block)
             return Loaded(searcher, device, 0.0)
 
-        self._loaded[spec.id, shard] = await self._lanes.run("load", load)
+        self._loaded[spec.id, shard] = await self._executor.run("load", load)
 
     async def _fetch(self, spec: Spec, shard: int, source: str, limits: Limits) -> None:
         transfer, offset = uuid.uuid4().hex, 0
@@ -91,12 +91,12 @@ class Store:
                     device_buffers.can_travel(self._worker.address) and not self._fetches_failed
                 )
                 while offset < shard_file.file_size(spec, shard):
-                    line = Line(self._worker, source, limits, connect=min(limits.stall, 2))
-                    piece = await line.call("copy", spec, shard, offset, direct)
+                    channel = Channel(self._worker, source, limits, connect=min(limits.stall, 2))
+                    piece = await channel.call("copy", spec, shard, offset, direct)
                     if not len(piece):
                         raise Fault(Kind.MOVED, source)
                     write = partial(self._files.write, spec, shard, transfer, piece)
-                    await self._lanes.run("repair", write)
+                    await self._executor.run("repair", write)
                     offset += len(piece)
             self._fetches_failed = 0
         except Fault:
@@ -108,17 +108,18 @@ class Store:
 
     async def _restore(self, spec: Spec, shard: int, excerpt: Excerpt) -> None:
         async with self._one_transfer:
-            await self._lanes.run(
-                RESTORE, lambda pace: self._files.assemble(spec, shard, excerpt.blocks(pace), pace)
+            await self._executor.run(
+                RESTORE,
+                lambda monitor: self._files.assemble(spec, shard, excerpt.blocks(monitor), monitor),
             )
 
     async def _delete(self, index: str, shard: int | None) -> None:
-        def delete(pace: Pace) -> None:
-            with pace.slow_step():
+        def delete(monitor: Monitor) -> None:
+            with monitor.slow_step():
                 driver.release_memory()
                 self._files.forget(index) if shard is None else self._files.discard((index, shard))
 
-        await self._lanes.run("drop", delete)
+        await self._executor.run("drop", delete)
 
     def _start(
         self, what: str, key: ShardKey, work: Coroutine[Any, Any, None]
@@ -153,7 +154,7 @@ class Store:
                 self._answered_by_unloaded.update(dict(self._loaded.pop(key).searcher.answered))
             if resting:
                 self._ensure(
-                    "drop", key, self._lanes.run("drop", lambda _: driver.release_memory())
+                    "drop", key, self._executor.run("drop", lambda _: driver.release_memory())
                 )
         for index in orders.forget:
             self._ensure("drop", (index, -1), self._delete(index, None))

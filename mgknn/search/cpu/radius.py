@@ -9,17 +9,17 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.search.cpu.screens import Probe
 from mgknn.search.hits import TooMany
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 
-def sift(
+def verify_within(
     probe: Probe,
     bounds: Array,
     blocks: Iterable[slice],
     verify: Callable[[Array, Array], tuple[Array, Array]],
     spare: float,
     most: int,
-    pace: Pace,
+    monitor: Monitor,
 ) -> tuple[Array, Array, Array, Array]:
     """A batch's hits as counts, keys and rows, and the mask of the queries given up.
 
@@ -29,12 +29,12 @@ def sift(
     hits, misses = np.zeros((2, len(bounds)), np.int64)
     given_up, parts = np.zeros(len(bounds), bool), []
     for slots in blocks:
-        with pace.span("screen"), np.errstate(over="ignore"):
+        with monitor.span("screen"), np.errstate(over="ignore"):
             upper = probe.upper(slots)
             # Rounding to the nearest cannot pass over a value of the same type.
             survivors = np.flatnonzero(upper >= thresholds.astype(upper.dtype)[:, None])
         query, slot = np.divmod(survivors, upper.shape[1])
-        with pace.span("verify"):
+        with monitor.span("verify"):
             keys, rows = verify(query, slot + slots.start)
         hit = keys <= bounds[query]
         parts.append((query[hit].astype(np.uint16), keys[hit], rows[hit]))
@@ -44,7 +44,7 @@ def sift(
             raise TooMany
         given_up |= misses > hits + spare
         thresholds[given_up] = np.inf
-        pace.step()
+        monitor.step()
         if given_up.all():
             break
     query, keys, rows = (np.concatenate(column) for column in zip(*parts, strict=True))

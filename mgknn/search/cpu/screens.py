@@ -14,7 +14,7 @@ from mgknn.arrays import Array
 from mgknn.search.cpu.distance import pair_keys
 from mgknn.search.frame import MAX_QUERY_NORM, MAX_SLACK, Frame, norms, verify_error
 from mgknn.search.metrics import Metric
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class ProductScreen:
 
     step_work = 2**30
 
-    def __init__(self, rows: Array, order: Array, frame: Frame, dtype: type, pace: Pace) -> None:
+    def __init__(
+        self, rows: Array, order: Array, frame: Frame, dtype: type, monitor: Monitor
+    ) -> None:
         self.name = np.dtype(dtype).name
         self._rows, self._order, self._frame, self._dtype = rows, order, frame, dtype
         width = rows.shape[1]
@@ -57,8 +59,8 @@ class ProductScreen:
             step = max(1, 2**17 // width)
             for start in range(0, len(rows), step):
                 self._stored[start : start + step] = self._extend(slice(start, start + step))
-                pace.progress(start, len(rows))
-                pace.step()
+                monitor.progress(start, len(rows))
+                monitor.step()
 
     def _extend(self, slots: slice | Array) -> Array:
         y, norm, bias = self._frame.rows(self._rows[self._order[slots]])

@@ -17,12 +17,12 @@ from mgknn.search.block import Block
 from mgknn.search.cpu import tree
 from mgknn.search.cpu.candidates import Candidates
 from mgknn.search.cpu.distance import pair_keys
-from mgknn.search.cpu.radius import sift
+from mgknn.search.cpu.radius import verify_within
 from mgknn.search.cpu.screens import DifferenceScreen, KeyScreen, Probe, ProductScreen, Screen
 from mgknn.search.frame import Frame, centred, choose_centre, norms
 from mgknn.search.hits import Hits, unite
 from mgknn.search.metrics import Metric
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 
 #: Queries and rows in one block of scores.
@@ -38,7 +38,7 @@ _DIFFERENCES = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski
 class CpuSearcher:
     rows_on_gpu = None
 
-    def __init__(self, block: Block, metric: Metric, pace: Pace) -> None:
+    def __init__(self, block: Block, metric: Metric, monitor: Monitor) -> None:
         self.block, self._metric = block, metric
         self.answered: Counter[str] = Counter()
         self._counting = threading.Lock()
@@ -46,23 +46,23 @@ class CpuSearcher:
         # Visited in random order, rows sorted along a trend tighten the threshold like any others.
         self._order = np.random.default_rng(0).permutation(len(rows))
         self._screens: list[Screen]
-        if metric.has_product_form and (frame := _frame(rows, metric, pace)):
+        if metric.has_product_form and (frame := _frame(rows, metric, monitor)):
             kinds = (np.float32, np.float64)
-            self._screens = [ProductScreen(rows, self._order, frame, t, pace) for t in kinds]
+            self._screens = [ProductScreen(rows, self._order, frame, t, monitor) for t in kinds]
         elif metric.name in _DIFFERENCES and not metric.weights:
             self._screens = [DifferenceScreen(rows, self._order, metric)]
         else:
             self._screens = [KeyScreen(rows, self._order, metric)]
-        self._tree = tree.Tree(rows, metric, pace) if tree.suits(rows, metric) else None
+        self._tree = tree.Tree(rows, metric, monitor) if tree.suits(rows, metric) else None
 
-    def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+    def search(self, queries: Array, k: int, monitor: Monitor) -> Neighbors:
         k = min(k, len(self.block))
         keys, positions = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
         host, left = to_host(queries), np.arange(len(queries))
         batch = max(1, min(BATCH, 2**17 // k, 2**21 // queries.shape[1]))
         if self._tree:
             left = self._tree.search(
-                host, k, partial(self._keys, host, pace), keys, positions, pace
+                host, k, partial(self._keys, host, monitor), keys, positions, monitor
             )
             self._count("tree", len(host) - len(left), len(left))
         for screen in self._screens:
@@ -70,20 +70,20 @@ class CpuSearcher:
             for start in range(0, len(left), batch):
                 which = left[start : start + batch]
                 wide = np.ascontiguousarray(host[which], np.float64)
-                verify = partial(self._verify, wide, pace)
-                with pace.span("screen"):
-                    lists = self._screen(screen, wide, k, verify, pace)
-                with pace.span("verify"):
+                verify = partial(self._verify, wide, monitor)
+                with monitor.span("screen"):
+                    lists = self._screen(screen, wide, k, verify, monitor)
+                with monitor.span("verify"):
                     answered, (best_keys, best_rows) = ~lists.given_up, lists.settle(verify)
                 keys[which[answered]] = best_keys.reshape(-1, k)
                 positions[which[answered]] = best_rows.reshape(-1, k)
                 done[start : start + batch] = answered
-                pace.progress(start + len(which), len(left))
+                monitor.progress(start + len(which), len(left))
             left = left[~done]
             self._count(screen.name, int(done.sum()), len(left))
         return Neighbors.within(self.block, keys, positions).like(queries)
 
-    def within(self, queries: Array, bounds: Array, most: int, pace: Pace) -> Hits:
+    def within(self, queries: Array, bounds: Array, most: int, monitor: Monitor) -> Hits:
         host, left, parts = to_host(queries), np.arange(len(queries)), []
         batch = max(1, min(BATCH, 2**21 // queries.shape[1]))
         for screen in self._screens:
@@ -92,13 +92,13 @@ class CpuSearcher:
             for start in range(0, len(left), batch):
                 which = left[start : start + batch]
                 wide = np.ascontiguousarray(host[which], np.float64)
-                probe, verify = screen.probe(wide), partial(self._verify, wide, pace)
-                counts, keys, rows, hard[start : start + batch] = sift(
-                    probe, bounds[which], self._blocks(screen, wide), verify, spare, most, pace
+                probe, verify = screen.probe(wide), partial(self._verify, wide, monitor)
+                counts, keys, rows, hard[start : start + batch] = verify_within(
+                    probe, bounds[which], self._blocks(screen, wide), verify, spare, most, monitor
                 )
                 most -= len(keys)
                 parts.append(Hits.within(self.block, counts, keys, rows).spread(which, len(host)))
-                pace.progress(start + len(which), len(left))
+                monitor.progress(start + len(which), len(left))
             left = left[hard]
             self._count(screen.name, int((~hard).sum()), len(left))
         return unite(parts)
@@ -116,7 +116,7 @@ class CpuSearcher:
         return (slice(start, start + size) for start in range(0, len(self.block), size))
 
     def _screen(
-        self, screen: Screen, queries: Array, k: int, verify: Callable[..., Any], pace: Pace
+        self, screen: Screen, queries: Array, k: int, verify: Callable[..., Any], monitor: Monitor
     ) -> Candidates:
         """The rows that this screen cannot exclude, for the queries that it does not give up."""
         probe, lists = screen.probe(queries), Candidates(len(queries), k)
@@ -130,7 +130,7 @@ class CpuSearcher:
             slot += slots.start
             bounds = upper.ravel()[hits].astype(np.float64)
             lists.add(query, slot, probe.lower(query, slot, bounds), bounds)
-            pace.step()
+            monitor.step()
             if lists.pending < 2 * k * len(queries) and slots.stop < len(self.block):
                 continue
             lists.tighten()
@@ -143,28 +143,30 @@ class CpuSearcher:
                     break
         return lists
 
-    def _verify(self, queries: Array, pace: Pace, query: Array, slot: Array) -> tuple[Array, Array]:
+    def _verify(
+        self, queries: Array, monitor: Monitor, query: Array, slot: Array
+    ) -> tuple[Array, Array]:
         rows = self._order[slot]
-        return self._keys(queries, pace, query, rows), rows
+        return self._keys(queries, monitor, query, rows), rows
 
-    def _keys(self, queries: Array, pace: Pace, query: Array, rows: Array) -> Array:
+    def _keys(self, queries: Array, monitor: Monitor, query: Array, rows: Array) -> Array:
         keys, step = np.empty(len(rows)), max(1, _PIECE // queries.shape[1])
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
             values = self.block.rows[rows[part]].astype(np.float64, copy=False)
             asked = queries[query[part]].astype(np.float64, copy=False)
             keys[part] = pair_keys(asked, values, self._metric)
-            pace.step()
+            monitor.step()
         return keys
 
 
-def _frame(rows: Array, metric: Metric, pace: Pace) -> Frame | None:
+def _frame(rows: Array, metric: Metric, monitor: Monitor) -> Frame | None:
     centre, largest = choose_centre(rows, metric), np.float64(0)
     step = max(1, _PIECE // rows.shape[1])
     for start in range(0, len(rows), step):
         piece = centred(rows[start : start + step], centre, metric)
         largest = np.maximum(largest, norms(piece).max())
-        pace.step()
+        monitor.step()
     return Frame.around(centre, float(largest), metric)
 
 

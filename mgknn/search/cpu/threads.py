@@ -16,7 +16,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from mgknn.arrays import Array
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 T = TypeVar("T")
 
@@ -52,10 +52,10 @@ def _borrowed(most: int) -> Iterator[int]:
     yield 1
 
 
-class _Helper(Pace):
+class _Helper(Monitor):
     """Only the caller's thread takes the caller's steps."""
 
-    def __init__(self, caller: Pace) -> None:
+    def __init__(self, caller: Monitor) -> None:
         self._caller, self.stopped = caller, False
 
     def step(self) -> None:
@@ -66,26 +66,26 @@ class _Helper(Pace):
         return self._caller.span(name)
 
 
-def share_out(search: Callable[[Array, Pace], T], queries: Array, pace: Pace) -> list[T]:
+def share_out(search: Callable[[Array, Monitor], T], queries: Array, monitor: Monitor) -> list[T]:
     """Results for successive queries, from as many threads as BLAS has been allowed."""
     # A pool takes no work once the main thread has ended.
     if len(queries) < 2 * LEAST_SHARE or not threading.main_thread().is_alive():
-        return [search(queries, pace)]
+        return [search(queries, monitor)]
     with _borrowed(min(len(queries) // LEAST_SHARE, _MOST_THREADS)) as threads:
         if threads == 1:
-            return [search(queries, pace)]
+            return [search(queries, monitor)]
         shares = np.array_split(queries, threads * -(-len(queries) // (threads * MOST_SHARE)))
         # Some builds of BLAS keep a limit for each thread.
         pool = ThreadPoolExecutor(threads, "mgknn", lambda: _blas().limit(limits=1))
-        helper = _Helper(pace)
+        helper = _Helper(monitor)
         try:
             results: list[T] = []
             for future in [pool.submit(search, share, helper) for share in shares]:
                 while not wait([future], timeout=0.02).done:
-                    pace.step()
+                    monitor.step()
                 results.append(future.result())
-                pace.progress(len(results), len(shares))
-                pace.step()
+                monitor.progress(len(results), len(shares))
+                monitor.step()
             return results
         finally:
             helper.stopped = True

@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 
 from mgknn.arrays import Array
 from mgknn.search.metrics import Metric
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 #: The tree is used up to this width, and from this many rows.
 WIDEST = 8
@@ -38,13 +38,13 @@ def _moderate(values: Array) -> Array:
 
 
 class Tree:
-    def __init__(self, rows: Array, metric: Metric, pace: Pace) -> None:
+    def __init__(self, rows: Array, metric: Metric, monitor: Monitor) -> None:
         self._power = _POWERS[metric.name]
-        with pace.slow_step():
+        with monitor.slow_step():
             self._tree = KDTree(rows, leafsize=16)
 
     def search(
-        self, queries: Array, k: int, verify: Keys, keys: Array, positions: Array, pace: Pace
+        self, queries: Array, k: int, verify: Keys, keys: Array, positions: Array, monitor: Monitor
     ) -> Array:
         """Fill in `keys` and `positions`. Returns the queries that the tree cannot decide."""
         usable = _moderate(queries).all(axis=1)
@@ -53,20 +53,20 @@ class Tree:
             decided, start, size = np.zeros(len(left), bool), 0, 16
             while start < len(left):
                 which, began = left[start : start + size], time.monotonic()
-                with pace.span("screen"):
+                with monitor.span("screen"):
                     distances, rows = self._tree.query(queries[which], count, p=self._power)
                 # A row that is not listed is no nearer than the last, so it must lose to the k-th.
                 last = distances[:, -1]
                 sure = (last > distances[:, k - 1] * (1 + _MARGIN)) & (last >= 2.0**-300)
                 decided[start : start + size], start = sure, start + size
                 which, rows = which[sure], np.sort(rows[sure], axis=1)
-                with pace.span("verify"):
+                with monitor.span("verify"):
                     found = verify(which.repeat(count), rows.ravel()).reshape(rows.shape)
                     best = np.argsort(found, axis=1, kind="stable")[:, :k]
                     keys[which] = np.take_along_axis(found, best, axis=1)
                     positions[which] = np.take_along_axis(rows, best, axis=1)
-                pace.progress(min(start, len(left)), len(left))
-                pace.step()
+                monitor.progress(min(start, len(left)), len(left))
+                monitor.step()
                 # What a query costs depends on the data, so the steps find their own size.
                 quick = time.monotonic() - began < _STEP_SECONDS
                 size = max(1, min(2 * size, 2**18 // count) if quick else size // 2)

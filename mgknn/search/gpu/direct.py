@@ -11,7 +11,7 @@ from mgknn.search.gpu.launch import kernel
 from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM, Measures
 from mgknn.search.gpu.screens import Scan, widened
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 
 class DirectScreen:
@@ -39,19 +39,19 @@ class DirectScreen:
         self._work = "float" if single_is_exact else "double"
         self._metric = {"METRIC": frame.metric.name.upper()}
 
-    def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
+    def open(self, queries: Array, lists: Lists, monitor: Monitor) -> Scan:
         padded, (n_rows, width), scale = lists.padded, self._rows.shape, self.frame.scale
-        queries = widened(queries, pace)
+        queries = widened(queries, monitor)
         rounded, slacks = cp.empty((padded, width), np.float32), cp.empty(padded, np.float32)
-        kernel("round_queries", self._metric, pace)(
+        kernel("round_queries", self._metric, monitor)(
             padded * TEAM // 256, 256, queries, len(queries), width, self.centre, scale,
             self._slack, rounded, slacks, lists.count_memory, lists.thresholds,
         )  # fmt: skip
         relative = np.float32((width + 8) * 2.0**-23)
-        pruning = self._pruning(queries, lists, pace)
+        pruning = self._pruning(queries, lists, monitor)
         defines = {"WORK": self._work, "PRUNED": int(pruning[0] is not None)}
         scan = kernel(
-            "scan_direct", row_defines(self.frame.metric, self._rows.dtype) | defines, pace
+            "scan_direct", row_defines(self.frame.metric, self._rows.dtype) | defines, monitor
         )
         return lambda grid, tiles: scan(
             grid, 256, rounded, slacks, self._rows, n_rows, width, self.centre, scale,
@@ -59,7 +59,7 @@ class DirectScreen:
             *lists.arguments,
         )  # fmt: skip
 
-    def _pruning(self, queries: Array, lists: Lists, pace: Pace) -> tuple[Array | None, ...]:
+    def _pruning(self, queries: Array, lists: Lists, monitor: Monitor) -> tuple[Array | None, ...]:
         """The order of the rows and their tiles' boxes; the same for the queries."""
         return None, None, None, None
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from mgknn.search.driver import NO_MEMORY
 from mgknn.search.gpu.compiler import cubin_path
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 _loaded: dict[tuple[object, ...], Kernel] = {}
 _c_int, _NULL = functools.lru_cache(maxsize=1024)(np.int32), np.uint64(0)
@@ -48,14 +48,14 @@ def multiprocessors() -> int:
 def kernel(
     name: str,
     defines: Mapping[str, object] | None = None,
-    pace: Pace | None = None,
+    monitor: Monitor | None = None,
     shared: int = 0,
 ) -> Kernel:
     """The kernel of ``kernels/<name>.cu``, with `shared` bytes of dynamic shared memory."""
     defines = defines or {}
     key = (cp.cuda.runtime.getDevice(), name, *defines.items())
     if (loaded := _loaded.get(key)) is None:
-        with (pace or Pace()).slow_step():
+        with (monitor or Monitor()).slow_step():
             path = cubin_path(name, architecture(), defines)
             try:
                 function = cp.RawModule(path=str(path)).get_function(name)
@@ -78,8 +78,8 @@ def probe() -> None:
 class Queue:
     """Keeps the kernels queued on the stream down to about one step's worth."""
 
-    def __init__(self, pace: Pace) -> None:
-        self.pace = pace
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor = monitor
         self._queued = 0.0
 
     def add(self, steps: float) -> None:
@@ -94,4 +94,4 @@ class Queue:
     def drained(self) -> None:
         """For a caller who has just waited for the stream."""
         self._queued = 0.0
-        self.pace.step()
+        self.monitor.step()

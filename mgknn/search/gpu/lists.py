@@ -8,7 +8,7 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.search.gpu.launch import kernel
 from mgknn.search.gpu.schedule import FEW
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 ENTRY_BYTES = 12
 
@@ -16,8 +16,10 @@ ENTRY_BYTES = 12
 class Lists:
     """`capacity` entries for each query. The counts and thresholds run on to `padded` queries."""
 
-    def __init__(self, n_queries: int, padded: int, capacity: int, k: int, pace: Pace) -> None:
-        self.n_queries, self.capacity, self.k, self._pace = n_queries, capacity, k, pace
+    def __init__(
+        self, n_queries: int, padded: int, capacity: int, k: int, monitor: Monitor
+    ) -> None:
+        self.n_queries, self.capacity, self.k, self._monitor = n_queries, capacity, k, monitor
         # Bare memory is quicker to come by than arrays are, which counts for a single query.
         self.padded, alloc = padded, cp.cuda.alloc
         self.count_memory, self.thresholds = alloc(4 * padded), alloc(4 * padded)
@@ -32,17 +34,19 @@ class Lists:
     def tighten(self, biases: Array | None, n_rows: int, most: int) -> None:
         """Drop the rows that k others beat. A list that keeps more than `most` is given up."""
         threads = 1024 if self.n_queries <= FEW else 128
-        kernel("tighten", pace=self._pace)(
+        kernel("tighten", monitor=self._monitor)(
             self.n_queries, threads, self.k, most, biases, n_rows, self.thresholds, *self.arguments
         )
 
-    def rank(self, length: int = 0) -> None:
+    def sort(self, length: int = 0) -> None:
         """Sort the verified lists in place, and cut them to k.
 
         `length` is about how long they are, if that is not about k.
         """
         threads = sorting_threads(length or self.k)
-        kernel("rank", pace=self._pace)(self.n_queries, threads, self.k, *self.arguments)
+        kernel("sort_lists", monitor=self._monitor)(
+            self.n_queries, threads, self.k, *self.arguments
+        )
 
 
 def sorting_threads(length: int) -> int:

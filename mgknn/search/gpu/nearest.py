@@ -20,8 +20,8 @@ from mgknn.search.gpu.compiler import C_TYPES
 from mgknn.search.gpu.launch import Queue, kernel
 from mgknn.search.gpu.lists import ENTRY_BYTES, Lists, sorting_threads
 from mgknn.search.gpu.resident import Resident
-from mgknn.search.gpu.screens import Screen, aim, widened
-from mgknn.search.monitor import Pace
+from mgknn.search.gpu.screens import Screen, set_thresholds, widened
+from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 
 
@@ -39,9 +39,9 @@ class _Best(NamedTuple):
 
 
 class NearestSearch:
-    def __init__(self, parts: Sequence[Part], k: int, scratch: int, pace: Pace) -> None:
+    def __init__(self, parts: Sequence[Part], k: int, scratch: int, monitor: Monitor) -> None:
         self._parts, self._k, most = parts, k, max(len(part.rows.block) for part in parts)
-        self._pace, self._queue, self._swept = pace, Queue(pace), False
+        self._monitor, self._queue, self._swept = monitor, Queue(monitor), False
         each = schedule.capacity(most, k) * ENTRY_BYTES + 64 * k + len(parts)
         #: How many queries one call of `run` takes within `scratch` bytes.
         self.batch_size = schedule.batch_size(each, parts[0].rows.block.rows.shape[1], scratch)
@@ -52,9 +52,9 @@ class NearestSearch:
         Until there have been k rows, the last places are blank.
         """
         queries = cp.ascontiguousarray(to_gpu(queries))
-        # Each type is one more compilation, and `aim` would widen them for every part.
+        # Each type is one more compilation, and `set_thresholds` would widen them for every part.
         if queries.dtype != np.float32 or len(self._parts) > 1:
-            queries = widened(queries, self._pace)
+            queries = widened(queries, self._monitor)
         best = None if earlier is None else _Best(to_gpu(earlier.keys), to_gpu(earlier.positions))
         keys, positions = self._improve(best, self._parts, queries, 0)
         payload = {n: self._gather(n, positions) for n in self._parts[0].rows.block.payload}
@@ -91,11 +91,11 @@ class NearestSearch:
         if level < len(rows.screens):
             lists = self._screen(rows, rows.screens[level], queries, k, best)
         else:
-            with self._pace.span("verify", gpu=True):
-                lists = self._sweep(rows, widened(queries, self._pace), k)
+            with self._monitor.span("verify", gpu=True):
+                lists = self._sweep(rows, widened(queries, self._monitor), k)
         shape = len(queries), self._k
         better = _Best(cp.empty(shape, np.float64), cp.empty(shape, np.int64))
-        kernel("admit", pace=self._pace)(
+        kernel("admit", monitor=self._monitor)(
             len(queries), sorting_threads(k), self._k, np.int64(part.start),
             *(best or (None, None)), *better, given_up, *lists.arguments,
         )  # fmt: skip
@@ -104,20 +104,20 @@ class NearestSearch:
     def _screen(
         self, rows: Resident, screen: Screen, queries: Array, k: int, best: _Best | None
     ) -> Lists:
-        (n_rows, width), pace, count = rows.block.rows.shape, self._pace, len(queries)
+        (n_rows, width), monitor, count = rows.block.rows.shape, self._monitor, len(queries)
         slots, boost = screen.slots_for(k), schedule.boost(count, k, self.batch_size)
         padded = -(-count // screen.query_block) * screen.query_block
-        lists = Lists(count, padded, schedule.capacity(n_rows, k, boost), k, pace)
-        with pace.span("screen", gpu=True):
-            scan = screen.open(queries, lists, pace)
+        lists = Lists(count, padded, schedule.capacity(n_rows, k, boost), k, monitor)
+        with monitor.span("screen", gpu=True):
+            scan = screen.open(queries, lists, monitor)
             if best is not None:
-                aim(screen, queries, best.keys, lists, pace)
+                set_thresholds(screen, queries, best.keys, lists, monitor)
             for first, last in schedule.stages(slots, k, boost):
                 rows.scan(screen, scan, lists, rows.tiles(slots, first, last), self._queue)
                 seen = last * schedule.TILE if screen.coarse else slots
                 lists.tighten(screen.biases, n_rows, schedule.most_survivors(k, seen, slots))
-        with pace.span("verify", gpu=True):
-            kernel("verify", rows.defines | {"QUERY": C_TYPES[queries.dtype]}, pace)(
+        with monitor.span("verify", gpu=True):
+            kernel("verify", rows.defines | {"QUERY": C_TYPES[queries.dtype]}, monitor)(
                 count, 128 if boost == 1 else 512, queries, rows.block.rows, width, rows.metric.p,
                 screen.order, *lists.arguments,
             )  # fmt: skip
@@ -126,7 +126,7 @@ class NearestSearch:
     def _sweep(self, rows: Resident, queries: Array, k: int) -> Lists:
         """A streaming float64 top-k over every row."""
         n_rows, self._swept = len(rows.block), True
-        lists = Lists(len(queries), len(queries), schedule.capacity(n_rows, k), k, self._pace)
+        lists = Lists(len(queries), len(queries), schedule.capacity(n_rows, k), k, self._monitor)
         lists.counts.fill(0)
         start = 0
         while start < n_rows:
@@ -135,7 +135,7 @@ class NearestSearch:
             room = lists.capacity - min(start, k)
             stop = min(n_rows, start + min(room, max(start, k, schedule.TILE)))
             rows.sweep("sweep", queries, start, stop, k if start else 0, lists, self._queue)
-            lists.rank()
+            lists.sort()
             self._queue.add(1 / 256)
             start = stop
         return lists
@@ -147,7 +147,7 @@ class NearestSearch:
         count, size = np.int64(positions.size), np.int64(model.nbytes // len(model))
         for rows, start, _ in self._parts if size else ():
             column = rows.block.payload[name]
-            kernel("gather", pace=self._pace)(
+            kernel("gather", monitor=self._monitor)(
                 -(-out.nbytes // 256), 256, positions, count, np.int64(start), len(column), column,
                 size, out,
             )  # fmt: skip

@@ -12,7 +12,7 @@ from mgknn.search.gpu import schedule
 from mgknn.search.gpu.compiler import C_TYPES
 from mgknn.search.gpu.launch import kernel
 from mgknn.search.gpu.measures import Measures
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 
 @dataclass(frozen=True)
@@ -22,22 +22,22 @@ class Ordering:
     distinct: int
 
     def slots_for(self, k: int) -> int:
-        return self.distinct if k <= schedule.TWINS else len(self.rows)
+        return self.distinct if k <= schedule.DUPLICATES else len(self.rows)
 
 
-def sort_rows(rows: Array, measures: Measures, pace: Pace) -> Ordering:
+def sort_rows(rows: Array, measures: Measures, monitor: Monitor) -> Ordering:
     """By distance from the centre, but with surplus copies last."""
     keys = measures.biases if measures.frame.metric.name == "cosine" else measures.norms
-    (n_rows, width), most = rows.shape, schedule.TWINS
-    with pace.slow_step():
+    (n_rows, width), most = rows.shape, schedule.DUPLICATES
+    with monitor.slow_step():
         order = cp.argsort(keys).astype(np.int32)
     if n_rows <= most:
         return Ordering(order, n_rows)
     starts = cp.empty(n_rows, np.int32)
-    kernel("twins", {"ROW": C_TYPES[rows.dtype]}, pace)(
+    kernel("find_duplicates", {"ROW": C_TYPES[rows.dtype]}, monitor)(
         -(-n_rows // 256), 256, rows, n_rows, width, order, keys, starts
     )
-    with pace.slow_step():
+    with monitor.slow_step():
         runs = cp.cumsum(starts, dtype=np.int32)
         surplus = runs[most:] == runs[:-most]
         if not (count := int(cp.count_nonzero(surplus))):

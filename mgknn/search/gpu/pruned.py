@@ -21,7 +21,7 @@ from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM, Measures
 from mgknn.search.gpu.ordering import Ordering
 from mgknn.search.gpu.screens import Scan
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 #: As in ``kernels/pivots.cuh``.
 _PIVOTS = 4
@@ -47,16 +47,16 @@ class PrunedScreen(DirectScreen):
         #: Most indexes never need it.
         self._tiling: _Tiling | None = None
 
-    def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
-        scan = super().open(queries, lists, pace)
+    def open(self, queries: Array, lists: Lists, monitor: Monitor) -> Scan:
+        scan = super().open(queries, lists, monitor)
         return lambda grid, tiles: scan((grid[0], min(_FINER * grid[1], len(tiles))), tiles)
 
     def slots_for(self, k: int) -> int:
         return self._ordering.slots_for(k)
 
-    def _tile(self, pace: Pace) -> _Tiling:
+    def _tile(self, monitor: Monitor) -> _Tiling:
         """The rows go by their distance from the first pivot. They come sorted for the centre."""
-        with pace.slow_step():
+        with monitor.slow_step():
             sample = self.frame.rows(sample_of(self._rows))[0]
             points = np.vstack([np.zeros(sample.shape[1]), sample])
             # Cosine's inverse norms leave no room for a second order within 16 bytes a row.
@@ -67,32 +67,32 @@ class PrunedScreen(DirectScreen):
             order = order.copy()
             for start in range(0, self._ordering.distinct, _SORTED):
                 span = order[start : min(start + _SORTED, self._ordering.distinct)]
-                self._boxes(pivots, span, keys := cp.empty(len(span), np.float32), pace)
-                with pace.slow_step():
+                self._boxes(pivots, span, keys := cp.empty(len(span), np.float32), monitor)
+                with monitor.slow_step():
                     span[:] = span[cp.argsort(keys)]
-        boxes = self._boxes(pivots, order, None, pace)
+        boxes = self._boxes(pivots, order, None, monitor)
         # Later searches may come on other streams.
-        Queue(pace).drain()
+        Queue(monitor).drain()
         return _Tiling(pivots, order, boxes)
 
-    def _boxes(self, pivots: Array, order: Array, keys: Array | None, pace: Pace) -> Array:
+    def _boxes(self, pivots: Array, order: Array, keys: Array | None, monitor: Monitor) -> Array:
         rows, frame = self._rows, self.frame
         boxes = cp.empty((schedule.tile_count(len(order)), 2, _PIVOTS), np.float32)
-        kernel("box_rows", row_defines(frame.metric, rows.dtype), pace)(
+        kernel("box_rows", row_defines(frame.metric, rows.dtype), monitor)(
             len(boxes), schedule.TILE * TEAM, rows, len(order), rows.shape[1], self.centre,
             frame.scale, order, self._row_facts, pivots, boxes, keys,
         )  # fmt: skip
         return boxes
 
-    def _pruning(self, queries: Array, lists: Lists, pace: Pace) -> tuple[Array | None, ...]:
-        tiling = self._tiling = self._tiling or self._tile(pace)
+    def _pruning(self, queries: Array, lists: Lists, monitor: Monitor) -> tuple[Array | None, ...]:
+        tiling = self._tiling = self._tiling or self._tile(monitor)
         padded = lists.padded
         spots, keys = cp.empty((padded, 2, _PIVOTS), np.float32), cp.empty(padded, np.float32)
-        kernel("box_queries", self._metric, pace)(
+        kernel("box_queries", self._metric, monitor)(
             padded * TEAM // 256, 256, queries, *queries.shape, self.centre, self.frame.scale,
             tiling.pivots, lists.count_memory, spots, keys,
         )  # fmt: skip
-        with pace.slow_step():
+        with monitor.slow_step():
             order = cp.argsort(keys) if padded > self.query_block else cp.arange(padded)
         return tiling.order, tiling.boxes, order, spots
 

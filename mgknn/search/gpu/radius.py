@@ -15,9 +15,9 @@ from mgknn.search.gpu import schedule
 from mgknn.search.gpu.launch import Queue, kernel
 from mgknn.search.gpu.lists import ENTRY_BYTES, Lists
 from mgknn.search.gpu.resident import Resident
-from mgknn.search.gpu.screens import Screen, aim, widened
+from mgknn.search.gpu.screens import Screen, set_thresholds, widened
 from mgknn.search.hits import Hits, TooMany, unite
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 #: How many times longer a list may be at its second try, and in the float64 sweep.
 _LONGER = 16
@@ -28,11 +28,17 @@ class RadiusSearch:
     list as long as the first count asked for; if that overflows too, every row is verified."""
 
     def __init__(
-        self, rows: Resident, queries: Array, bounds: Array, most: int, scratch: int, pace: Pace
+        self,
+        rows: Resident,
+        queries: Array,
+        bounds: Array,
+        most: int,
+        scratch: int,
+        monitor: Monitor,
     ) -> None:
         self._rows, self._queries, self._bounds = rows, queries, bounds
         self._room, self._scratch = most, scratch
-        self._pace, self._queue = pace, Queue(pace)
+        self._monitor, self._queue = monitor, Queue(monitor)
         self._n_rows, self._width = rows.block.rows.shape
         self._parts: list[Hits] = []
 
@@ -63,21 +69,21 @@ class RadiusSearch:
         """Those queries and their bounds, in float64 on the GPU."""
         with beside(self._queries):
             queries = self._queries[which] if len(which) < len(self._queries) else self._queries
-        wide = widened(cp.ascontiguousarray(to_gpu(queries)), self._pace)
+        wide = widened(cp.ascontiguousarray(to_gpu(queries)), self._monitor)
         return wide, cp.asarray(self._bounds[which])
 
     def _screen(self, screen: Screen, which: Array, capacity: int) -> Array:
         """Answer the queries whose lists do not overflow. Returns how long each list got."""
-        rows, pace, n = self._rows, self._pace, len(which)
+        rows, monitor, n = self._rows, self._monitor, len(which)
         queries, bounds = self._load(which)
-        lists = Lists(n, -(-n // screen.query_block) * screen.query_block, capacity, 0, pace)
-        with pace.span("screen", gpu=True):
-            scan = screen.open(queries, lists, pace)
-            aim(screen, queries, bounds[:, None], lists, pace)
+        lists = Lists(n, -(-n // screen.query_block) * screen.query_block, capacity, 0, monitor)
+        with monitor.span("screen", gpu=True):
+            scan = screen.open(queries, lists, monitor)
+            set_thresholds(screen, queries, bounds[:, None], lists, monitor)
             rows.scan(screen, scan, lists, rows.tiles(self._n_rows), self._queue)
-        with pace.span("verify", gpu=True):
+        with monitor.span("verify", gpu=True):
             hits = cp.zeros(n, np.int32)
-            kernel("sift", rows.defines, pace)(
+            kernel("verify_within", rows.defines, monitor)(
                 n, 128, queries, rows.block.rows, self._n_rows, self._width, screen.order,
                 bounds, hits, *lists.arguments,
             )  # fmt: skip
@@ -87,8 +93,8 @@ class RadiusSearch:
 
     def _sweep(self, which: Array, capacity: int) -> None:
         queries, bounds = self._load(which)
-        lists = Lists(len(which), len(which), capacity, 0, self._pace)
-        with self._pace.span("verify", gpu=True):
+        lists = Lists(len(which), len(which), capacity, 0, self._monitor)
+        with self._monitor.span("verify", gpu=True):
             for start in range(0, self._n_rows, capacity):
                 lists.counts.fill(0)
                 stop = min(self._n_rows, start + capacity)
@@ -100,7 +106,7 @@ class RadiusSearch:
         counts = hits.astype(np.int64)
         offsets = np.concatenate([[0], counts.cumsum()])
         total = int(offsets[-1])
-        self._pace.step()
+        self._monitor.step()
         self._room -= total
         if self._room < 0:
             raise TooMany
@@ -108,8 +114,8 @@ class RadiusSearch:
             return
         keys, positions = cp.empty(total, np.float64), cp.empty(total, np.int64)
         if total:
-            lists.rank(int(counts.max()))
-            kernel("collect", pace=self._pace)(
+            lists.sort(int(counts.max()))
+            kernel("collect", monitor=self._monitor)(
                 len(which), 128, cp.asarray(offsets), *lists.arguments[1:], keys, positions
             )
         found = replace(Hits.within(self._rows.block, counts, keys, positions), ordered=True)

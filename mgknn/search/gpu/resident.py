@@ -19,7 +19,7 @@ from mgknn.search.gpu.pruned import PrunedScreen
 from mgknn.search.gpu.screens import Scan, Screen
 from mgknn.search.gpu.tensor import TensorScreen, tensor_shape
 from mgknn.search.metrics import Metric
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 #: The kernels number a block's rows with 32 bits.
 MAX_ROWS = 2**30
@@ -28,21 +28,21 @@ _SWEEP_WORK = 2**33
 
 
 class Resident:
-    def __init__(self, block: Block, metric: Metric, pace: Pace) -> None:
+    def __init__(self, block: Block, metric: Metric, monitor: Monitor) -> None:
         self.block, self.metric = block, metric
         rows = block.rows
         self.defines = row_defines(metric, rows.dtype)
         self._multiprocessors = multiprocessors()
         self._weights = cp.asarray(metric.weights) if metric.weights else None
         #: From the quickest to the surest.
-        self.screens = _screens_for(rows, metric, pace)
+        self.screens = _screens_for(rows, metric, monitor)
         extents = {len(rows), *(screen.slots_for(1) for screen in self.screens)}
         self._orders = {
             n: cp.asarray(schedule.visiting_order(schedule.tile_count(n))) for n in extents
         }
         self._stages: dict[tuple[int, int, int], Array] = {}
         # Later searches may come on other streams.
-        Queue(pace).drain()
+        Queue(monitor).drain()
 
     def tiles(self, slots: int, first: int = 0, last: int = MAX_ROWS) -> Array:
         """A range of the order in which to visit the tiles of so many slots."""
@@ -64,7 +64,7 @@ class Resident:
         self, name: str, queries: Array, start: int, stop: int, cut: Any, lists: Lists, queue: Queue
     ) -> None:
         """Verify a range of rows, a step at a time. The kernel keeps those that pass `cut`."""
-        sweep, width = kernel(name, self.defines, queue.pace), self.block.rows.shape[1]
+        sweep, width = kernel(name, self.defines, queue.monitor), self.block.rows.shape[1]
         work = _SWEEP_WORK // (1 if self.metric.has_frame else 64)
         per_step = max(1, work // (len(queries) * max(width, 16)))
         for first in range(start, stop, per_step):
@@ -77,16 +77,16 @@ class Resident:
             queue.add((last - first) / per_step)
 
 
-def _screens_for(rows: Array, metric: Metric, pace: Pace) -> list[Screen]:
+def _screens_for(rows: Array, metric: Metric, monitor: Monitor) -> list[Screen]:
     shape, prunes = tensor_shape(rows, metric), metric.name in PrunedScreen.METRICS
     integers = shape is not None and shape.integers
-    if not metric.has_frame or not (measures := measure(rows, metric, pace, integers)):
+    if not metric.has_frame or not (measures := measure(rows, metric, monitor, integers)):
         return []
     screens: list[Screen] = []
     if shape or prunes:
-        ordering = sort_rows(rows, measures, pace)
+        ordering = sort_rows(rows, measures, monitor)
         if shape:
-            screens.append(TensorScreen(rows, measures, ordering, shape, pace))
+            screens.append(TensorScreen(rows, measures, ordering, shape, monitor))
         if prunes:
             screens.append(PrunedScreen(rows, measures, ordering))
     # Sorted tiles are a poor sample of clustered rows, so a list may overflow for that alone.

@@ -20,7 +20,7 @@ LEAST_CAPACITY = 4096
 #: A batch of fewer queries than this spends its time on launches, so it takes fewer, longer stages.
 FEW = 256
 #: Identical rows tie, and the earliest win. So for k up to this, later copies need no screening.
-TWINS = 256
+DUPLICATES = 256
 
 
 def tile_count(n_rows: int) -> int:

@@ -14,7 +14,7 @@ from mgknn.search.gpu.compiler import C_TYPES
 from mgknn.search.gpu.launch import kernel
 from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 #: ``scan(grid, tiles)`` appends to the lists what those tiles hold of interest.
 Scan = Callable[[tuple[int, int], Array], None]
@@ -37,27 +37,29 @@ class Screen(Protocol):
     order: Array | None
     biases: Array | None
 
-    def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
+    def open(self, queries: Array, lists: Lists, monitor: Monitor) -> Scan:
         """Prepare C-ordered queries and open their lists."""
 
     def slots_for(self, k: int) -> int:
         """How many of the first slots are sure to hold every query's best k."""
 
 
-def aim(screen: Screen, queries: Array, bounds: Array, lists: Lists, pace: Pace) -> None:
+def set_thresholds(
+    screen: Screen, queries: Array, bounds: Array, lists: Lists, monitor: Monitor
+) -> None:
     """Close open lists to the rows whose keys exceed the last column of `bounds`."""
     (count, width), frame = queries.shape, screen.frame
-    kernel("aim", {"METRIC": frame.metric.name.upper()}, pace)(
-        -(-count * TEAM // 256), 256, widened(queries, pace), count, width, screen.centre,
+    kernel("set_thresholds", {"METRIC": frame.metric.name.upper()}, monitor)(
+        -(-count * TEAM // 256), 256, widened(queries, monitor), count, width, screen.centre,
         frame.scale, bounds, bounds.shape[1], threshold_margin(width),
         int(screen.scores_distances), lists.count_memory, lists.thresholds,
     )  # fmt: skip
 
 
-def widened(values: Array, pace: Pace) -> Array:
+def widened(values: Array, monitor: Monitor) -> Array:
     if values.dtype == np.float64:
         return values
     wide = cp.empty(values.shape, np.float64)
-    widen = kernel("widen", {"ROW": C_TYPES[values.dtype]}, pace)
+    widen = kernel("widen", {"ROW": C_TYPES[values.dtype]}, monitor)
     widen(-(-values.size // 256), 256, values, np.int64(values.size), wide)
     return wide

@@ -22,7 +22,7 @@ from mgknn.search.gpu.resident import Resident
 from mgknn.search.gpu.streaming import stream
 from mgknn.search.hits import Hits, TooMany, unite
 from mgknn.search.metrics import Metric
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors, concatenate
 from mgknn.search.searcher import F, Searcher
 
@@ -38,14 +38,14 @@ class GpuSearcher:
     """Keeps the rows on the GPU. Short of memory, it searches smaller batches, and then streams
     the rows from the host piece by piece. The answer is the same either way."""
 
-    def __init__(self, block: Block, metric: Metric, pace: Pace, *, copy: bool) -> None:
+    def __init__(self, block: Block, metric: Metric, monitor: Monitor, *, copy: bool) -> None:
         self._metric = metric
         self._device = cp.cuda.runtime.getDevice()
         self.answered: Counter[str] = Counter()
         self._evicted_at = 0.0
         # The host's rows if they are ours to keep; the resident ones if they fit; or both.
         self._host: Block | None = None if copy else block
-        self._resident = self._try_resident(block, pace)
+        self._resident = self._try_resident(block, monitor)
         if self._resident is None and copy:
             self._host = block.map(lambda a: to_host(a) if on_gpu(a) else a.copy())
 
@@ -61,41 +61,41 @@ class GpuSearcher:
     def rows_on_gpu(self) -> Array | None:
         return None if (kept := self._resident) is None else kept.block.rows
 
-    def _try_resident(self, block: Block, pace: Pace) -> Resident | None:
+    def _try_resident(self, block: Block, monitor: Monitor) -> Resident | None:
         try:
             if len(block) <= resident.MAX_ROWS:
-                rows = block.map(lambda array: _copy_to_gpu(array, pace))
-                return Resident(rows, self._metric, pace)
+                rows = block.map(lambda array: _copy_to_gpu(array, monitor))
+                return Resident(rows, self._metric, monitor)
         except MemoryError:
             logger.info("%d rows do not fit on the GPU; streaming them from the host.", len(block))
         self._evicted_at = time.monotonic()
         return None
 
-    def search(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+    def search(self, queries: Array, k: int, monitor: Monitor) -> Neighbors:
         k = min(k, len(self.block))
 
         def attempt(rows: Resident) -> Neighbors | None:
-            return _in_batches([Part(rows, 0, self.answered)], queries, k, pace)
+            return _in_batches([Part(rows, 0, self.answered)], queries, k, monitor)
 
         with cp.cuda.Device(self._device):
-            if (found := self._in_place(attempt, pace)) is not None:
+            if (found := self._in_place(attempt, monitor)) is not None:
                 return found
             # The rows pass once for each batch, which stays on the GPU with its best so far.
             size = max(1, settings.size("scratch") // 4 // (queries[0].nbytes + 64 * k))
             batches = (queries[start : start + size] for start in range(0, len(queries), size))
-            parts = [self._stream_batch(batch, k, pace) for batch in batches]
+            parts = [self._stream_batch(batch, k, monitor) for batch in batches]
         return concatenate(parts).like(queries)
 
-    def _stream_batch(self, queries: Array, k: int, pace: Pace) -> Neighbors:
+    def _stream_batch(self, queries: Array, k: int, monitor: Monitor) -> Neighbors:
         """The payload does not travel: the host looks up the neighbours' entries."""
         block = self.block
 
         def run(batch: Array) -> Neighbors:
             def advance(piece: Block, start: int, best: Neighbors | None) -> Neighbors | None:
-                part = Part(Resident(piece, self._metric, pace), start, self.answered)
-                return _in_batches([part], batch, k, pace, best)
+                part = Part(Resident(piece, self._metric, monitor), start, self.answered)
+                return _in_batches([part], batch, k, monitor, best)
 
-            found = stream(Block(block.rows), advance, pace).map(to_host)
+            found = stream(Block(block.rows), advance, monitor).map(to_host)
             # A query that is about to be refused for a NaN has no positions.
             return Neighbors.within(block, found.keys, found.positions.clip(0, len(block) - 1))
 
@@ -103,18 +103,18 @@ class GpuSearcher:
             return run(to_gpu(queries))
         return run(to_host(queries))
 
-    def within(self, queries: Array, bounds: Array, most: int, pace: Pace) -> Hits:
+    def within(self, queries: Array, bounds: Array, most: int, monitor: Monitor) -> Hits:
         def attempt(rows: Resident) -> Hits | None:
             scratch = settings.size("scratch")
             while True:
-                search = RadiusSearch(rows, queries, bounds, most, scratch, pace)
+                search = RadiusSearch(rows, queries, bounds, most, scratch, monitor)
                 with suppress(MemoryError):
                     return search.run(self.answered)
                 if not (scratch := _less(scratch)):
                     return None
 
         def advance(piece: Block, start: int, best: Hits | None) -> Hits | None:
-            found = attempt(Resident(piece, self._metric, pace))
+            found = attempt(Resident(piece, self._metric, monitor))
             if found is None or best is None:
                 return found
             if len(best.keys) + len(found.keys) > most:
@@ -122,14 +122,14 @@ class GpuSearcher:
             return unite([best, found.shifted(start)])
 
         with cp.cuda.Device(self._device):
-            if (found := self._in_place(attempt, pace)) is not None:
+            if (found := self._in_place(attempt, monitor)) is not None:
                 return found
-            return stream(self.block, advance, pace).like(queries)
+            return stream(self.block, advance, monitor).like(queries)
 
-    def _in_place(self, attempt: Callable[[Resident], F | None], pace: Pace) -> F | None:
+    def _in_place(self, attempt: Callable[[Resident], F | None], monitor: Monitor) -> F | None:
         """None if the rows have to be streamed. So does `attempt` say that it has no memory."""
         if self._resident is None and time.monotonic() > self._evicted_at + _RETURN_AFTER:
-            self._resident = self._try_resident(self.block, pace)
+            self._resident = self._try_resident(self.block, monitor)
         if (kept := self._resident) is None:
             return None
         if (found := attempt(kept)) is None:
@@ -140,7 +140,7 @@ class GpuSearcher:
 
 
 def search_resident(
-    searchers: Mapping[int, Searcher], queries: Array, k: int, pace: Pace
+    searchers: Mapping[int, Searcher], queries: Array, k: int, monitor: Monitor
 ) -> tuple[Neighbors | None, list[int]]:
     """One search of the blocks that are on the current GPU, given by their first positions; and
     which of them it covers. If memory is short it covers none, and each can see to its own."""
@@ -150,24 +150,28 @@ def search_resident(
         if isinstance(searcher, GpuSearcher) and (rows := searcher._resident) is not None
     ]
     k = min(k, sum(len(part.rows.block) for part in parts))
-    found = _in_batches(parts, queries, k, pace) if parts else None
+    found = _in_batches(parts, queries, k, monitor) if parts else None
     return found, [] if found is None else [part.start for part in parts]
 
 
 def _in_batches(
-    parts: Sequence[Part], queries: Array, k: int, pace: Pace, earlier: Neighbors | None = None
+    parts: Sequence[Part],
+    queries: Array,
+    k: int,
+    monitor: Monitor,
+    earlier: Neighbors | None = None,
 ) -> Neighbors | None:
     """None if even the smallest batch runs out of memory."""
     scratch, found, start = settings.size("scratch"), [], 0
     while start < len(queries):
-        search = NearestSearch(parts, k, scratch, pace)
+        search = NearestSearch(parts, k, scratch, monitor)
         batch = slice(start, start + search.batch_size)
         with suppress(MemoryError):
             best = None if earlier is None else earlier.map(itemgetter(batch))
             some = queries if batch.stop >= len(queries) and not start else queries[batch]
             found.append(search.run(some, best).like(queries))
             start += len(found[-1])
-            pace.progress(start, len(queries))
+            monitor.progress(start, len(queries))
             continue
         if not (scratch := _less(scratch)):
             return None
@@ -181,13 +185,13 @@ def _less(scratch: int) -> int:
     return scratch // 4 if scratch // 4 >= _LEAST_BYTES else 0
 
 
-def _copy_to_gpu(array: Array, pace: Pace) -> Array:
+def _copy_to_gpu(array: Array, monitor: Monitor) -> Array:
     if on_gpu(array):
         return cp.array(array, order="C")
     copy = cp.empty(array.shape, array.dtype)
     step = max(1, 2**26 // max(1, array[0].nbytes))
     for start in range(0, len(array), step):
         copy[start : start + step].set(array[start : start + step])
-        pace.progress(start, len(array))
-        pace.step()
+        monitor.progress(start, len(array))
+        monitor.step()
     return copy

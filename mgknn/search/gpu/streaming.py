@@ -12,7 +12,7 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.search import driver
 from mgknn.search.block import Block
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.search.searcher import F
 
 #: Bytes of rows in a piece, at most. If the least is too much, the search fails.
@@ -21,7 +21,9 @@ _PIECE_BYTES, _LEAST_BYTES = 2**28, 2**20
 _THREADS, _STAGING_BYTES = 6, 2**23
 
 
-def stream(block: Block, advance: Callable[[Block, int, F | None], F | None], pace: Pace) -> F:
+def stream(
+    block: Block, advance: Callable[[Block, int, F | None], F | None], monitor: Monitor
+) -> F:
     """``advance(piece, its first row, the result so far)`` for each piece of the host's `block`.
 
     It gives None for want of memory, and then gets smaller pieces.
@@ -37,7 +39,7 @@ def stream(block: Block, advance: Callable[[Block, int, F | None], F | None], pa
                     if (stop := start + len(present.piece)) < len(block):
                         coming = _Upload(block[stop : stop + size], threads)
                     present.wait()
-                    pace.step()
+                    monitor.step()
                     if (found := advance(present.piece, start, best)) is None:
                         break
                     best, start = found, stop

@@ -16,7 +16,7 @@ from mgknn.search.gpu.ordering import Ordering
 from mgknn.search.gpu.screens import Scan
 from mgknn.search.gpu.shapes import QUERY_BLOCK, Shape, shape_for
 from mgknn.search.metrics import Metric
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 
 def fits_int8(rows: Array, metric: Metric) -> bool:
@@ -47,7 +47,7 @@ class TensorScreen:
     biases: Array | None
 
     def __init__(
-        self, rows: Array, measures: Measures, ordering: Ordering, shape: Shape, pace: Pace
+        self, rows: Array, measures: Measures, ordering: Ordering, shape: Shape, monitor: Monitor
     ) -> None:
         n_rows, self._width = rows.shape
         self.frame, self.centre = frame, centre = measures.frame, measures.centre
@@ -60,23 +60,23 @@ class TensorScreen:
         self._packed = cp.empty((n_tiles, shape.chunks, schedule.TILE, 128), np.uint8)
         self._facts = cp.empty((n_tiles, 4), np.float32)
         self.biases = cp.empty(n_rows, np.float32)
-        kernel("pack_rows", row_defines(frame.metric, rows.dtype) | integers, pace)(
+        kernel("pack_rows", row_defines(frame.metric, rows.dtype) | integers, monitor)(
             n_tiles, schedule.TILE * TEAM,
             rows, n_rows, self._width, shape.chunks, centre, frame.scale,
             self.order, measures.norms, measures.biases, measures.inverse_norms,
             self._packed, self.biases, self._facts,
         )  # fmt: skip
 
-    def open(self, queries: Array, lists: Lists, pace: Pace) -> Scan:
+    def open(self, queries: Array, lists: Lists, monitor: Monitor) -> Scan:
         padded, shape = lists.padded, self._shape
         packed = cp.cuda.alloc(padded * shape.chunks * 128)
         facts = cp.cuda.alloc(padded * 16)
-        kernel("pack_queries", self._defines | {"ROW": C_TYPES[queries.dtype]}, pace)(
+        kernel("pack_queries", self._defines | {"ROW": C_TYPES[queries.dtype]}, monitor)(
             padded * TEAM // 256, 256,
             queries, len(queries), self._width, shape.chunks, self.centre, self.frame.scale,
             self._slack, self._accumulation, packed, facts, lists.count_memory, lists.thresholds,
         )  # fmt: skip
-        scan = kernel(shape.kernel, shape.defines, pace, shape.shared_bytes)
+        scan = kernel(shape.kernel, shape.defines, monitor, shape.shared_bytes)
         return lambda grid, tiles: scan(
             grid, shape.threads, packed, facts, self._packed, self._facts,
             tiles, len(tiles), lists.thresholds, *lists.arguments,

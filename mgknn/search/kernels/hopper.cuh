@@ -1,6 +1,6 @@
 // Hopper's asynchronous barriers, bulk copies and warpgroup matrix product. Needs sm_90a.
 #pragma once
-#include "harvest.cuh"
+#include "epilogue.cuh"
 
 DEVICE void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");

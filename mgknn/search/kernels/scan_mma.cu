@@ -2,7 +2,7 @@
 // scan_wgmma.cu and takes the same arguments. Each of 8 warps scores 32 queries against a tile.
 // Defines: QUERY_BLOCK, INTEGERS, STEPS (32-byte steps in a row), STAGES, RESIDENT (the queries stay in
 // registers; otherwise each stage brings its chunk of them).
-#include "harvest.cuh"
+#include "epilogue.cuh"
 
 constexpr int CHUNKS = (STEPS + 3) / 4, THREADS = 256;
 constexpr int QUERY_BYTES = QUERY_BLOCK * 128, ROW_BYTES = TILE * 128;  // of one chunk
@@ -121,6 +121,6 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
     }
 #pragma unroll
     for (int m = 0; m < 2; m++)
-      harvest(a[m], query + 16 * m, threshold[m], facts[m], tile, tile_fact, counts, found, intervals, capacity);
+      epilogue(a[m], query + 16 * m, threshold[m], facts[m], tile, tile_fact, counts, found, intervals, capacity);
   }
 }

@@ -3,7 +3,7 @@
 // Four warpgroups multiply, 64 queries each; one more feeds them through a ring of stages.
 // Defines: QUERY_BLOCK, INTEGERS, STEPS (32-byte steps in a row), STAGES, RESIDENT (the queries stay in
 // shared memory; otherwise each stage brings its chunk of them).
-#include "harvest.cuh"
+#include "epilogue.cuh"
 #include "hopper.cuh"
 
 constexpr int CHUNKS = (STEPS + 3) / 4;
@@ -108,6 +108,6 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
     __syncwarp();
     products_wait(a);
     if (lane == 0) barrier_arrive(ring.empty(previous));
-    harvest(a, query, threshold, facts, tile, tile_fact, counts, found, intervals, capacity);
+    epilogue(a, query, threshold, facts, tile, tile_fact, counts, found, intervals, capacity);
   }
 }

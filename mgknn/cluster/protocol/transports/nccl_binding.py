@@ -11,7 +11,7 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.cluster.protocol.transports.nccl_rule import Fabric
 from mgknn.search import devices
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 
 INSTALL = "Install mgknn with its nccl12 or nccl13 extra, to match the driver."
 #: The first release with an all-to-all.
@@ -95,11 +95,11 @@ class Binding:
         if communicator is not None:
             communicator.abort()
 
-    def checksums(self, buffer: Array, parts: int, pace: Pace) -> list[int]:
+    def checksums(self, buffer: Array, parts: int, monitor: Monitor) -> list[int]:
         """One for each of the buffer's equal parts."""
         from mgknn.search.gpu.launch import kernel
 
         length, sums = len(buffer) // parts, self.xp.zeros(parts, np.uint64)
         blocks = min(256, -(-length // 4096))
-        kernel("checksum", pace=pace)((blocks, parts), 256, buffer, np.int64(length), sums)
+        kernel("checksum", monitor=monitor)((blocks, parts), 256, buffer, np.int64(length), sums)
         return list(sums.get().tolist())

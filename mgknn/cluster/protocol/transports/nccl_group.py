@@ -18,7 +18,7 @@ from mgknn.arrays import Array, on_gpu, to_host
 from mgknn.cluster.protocol.transports.nccl_binding import Binding
 from mgknn.cluster.protocol.transports.nccl_rule import Fabric
 from mgknn.search.merge import merge
-from mgknn.search.monitor import Pace
+from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 
 
@@ -56,47 +56,54 @@ class Group:
         self._rank = self._size = 0
 
     def join(
-        self, group: bytes, rank: int, size: int, fabric: Fabric, seconds: float, pace: Pace
+        self, group: bytes, rank: int, size: int, fabric: Fabric, seconds: float, monitor: Monitor
     ) -> None:
-        self.leave(pace)
+        self.leave(monitor)
         binding, self._rank, self._size = self.binding, rank, size
         binding.configure(fabric)
         there, back = (binding.xp.zeros(size, np.uint8) for _ in range(2))
-        binding.checksums(there, 1, pace)
-        self._complete(lambda: binding.join(group, rank, size), seconds, pace)
+        binding.checksums(there, 1, monitor)
+        self._complete(lambda: binding.join(group, rank, size), seconds, monitor)
         # NCCL connects the ranks on first use, which takes longer than a batch is allowed.
-        self._complete(lambda: binding.broadcast(there), seconds, pace)
-        self._complete(lambda: binding.all_to_all(there, back, size), seconds, pace)
+        self._complete(lambda: binding.broadcast(there), seconds, monitor)
+        self._complete(lambda: binding.all_to_all(there, back, size), seconds, monitor)
 
-    def leave(self, pace: Pace) -> None:
+    def leave(self, monitor: Monitor) -> None:
         self.binding.abort()
 
-    def _complete(self, start: Callable[[], None], seconds: float, pace: Pace) -> None:
+    def _complete(self, start: Callable[[], None], seconds: float, monitor: Monitor) -> None:
         """Whatever goes wrong, NCCL is aborted while the caller still holds the buffers."""
         try:
             began = time.monotonic()
             start()
             while not self.binding.done():
-                pace.step()
+                monitor.step()
                 waited = time.monotonic() - began
                 if waited > seconds:
                     raise TimeoutError(f"NCCL did not finish within {seconds:g} s.")
                 time.sleep(min(0.005, waited / 16))
         except BaseException:
-            self.leave(pace)
+            self.leave(monitor)
             raise
 
     def broadcast(
-        self, queries: Array | None, shape: tuple[int, ...], dtype: Any, seconds: float, pace: Pace
+        self,
+        queries: Array | None,
+        shape: tuple[int, ...],
+        dtype: Any,
+        seconds: float,
+        monitor: Monitor,
     ) -> tuple[Array, int]:
         """Rank 0's `queries` on this device, and their checksum."""
         xp = self.binding.xp
-        with pace.span("broadcast"):
+        with monitor.span("broadcast"):
             here = xp.empty(shape, dtype) if queries is None else xp.array(queries, order="C")
-            self._complete(lambda: self.binding.broadcast(_bytes(here)), seconds, pace)
-        return here, self.binding.checksums(_bytes(here), 1, pace)[0]
+            self._complete(lambda: self.binding.broadcast(_bytes(here)), seconds, monitor)
+        return here, self.binding.checksums(_bytes(here), 1, monitor)[0]
 
-    def exchange(self, mine: Neighbors | None, layout: Layout, seconds: float, pace: Pace) -> Slice:
+    def exchange(
+        self, mine: Neighbors | None, layout: Layout, seconds: float, monitor: Monitor
+    ) -> Slice:
         """Swap slices of the partial results with every rank, and reduce this rank's."""
         binding, size, xp = self.binding, self._size, self.binding.xp
         share, width = -(-layout.n_queries // size), max(layout.widths)
@@ -107,11 +114,11 @@ class Group:
             arrays = mine.keys, mine.positions, *(mine.payload[name] for name in layout.payload)
             for padded, array in zip(outgoing, arrays, strict=True):
                 padded[: layout.n_queries, : array.shape[1]] = array
-        with pace.span("exchange"):
+        with monitor.span("exchange"):
             for send, receive in zip(map(_bytes, outgoing), map(_bytes, incoming), strict=True):
-                self._complete(partial(binding.all_to_all, send, receive, size), seconds, pace)
+                self._complete(partial(binding.all_to_all, send, receive, size), seconds, monitor)
         sent, received = (
-            [binding.checksums(_bytes(array), size, pace) for array in side]
+            [binding.checksums(_bytes(array), size, monitor) for array in side]
             for side in (outgoing, incoming)
         )
         # The last ranks' slices run past the queries, wholly so if there are few.
@@ -123,7 +130,7 @@ class Group:
                 parts.append(
                     Neighbors(keys, positions, dict(zip(layout.payload, rest, strict=True)))
                 )
-        with pace.span("reduce", gpu=on_gpu(incoming[0])):
+        with monitor.span("reduce", gpu=on_gpu(incoming[0])):
             found = merge(parts, layout.k) if count else parts[0]
         return Slice(found.map(to_host), sent, received)
 

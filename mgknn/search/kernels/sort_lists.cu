@@ -1,7 +1,7 @@
 // One block a query: sort its verified list and cut it to k.
 #include "lists.cuh"
 
-KERNEL void rank(int k, int* counts, int* found, double* keys, int capacity) {
+KERNEL void sort_lists(int k, int* counts, int* found, double* keys, int capacity) {
   const int query = blockIdx.x, count = counts[query];
   if (count > capacity || count < 2) return;
   sort_list(found + (i64)query * capacity, keys + (i64)query * capacity, count);

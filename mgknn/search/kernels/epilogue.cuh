@@ -31,8 +31,8 @@ DEVICE float error_bound(float4 query, float4 tile) {
 DEVICE float inverse_power_of_two(float value) { return __int_as_float(0x7F000000 - __float_as_int(value)); }
 
 // The thread's queries are `query` and `query + 8`.
-DEVICE void harvest(const Product (&a)[64], int query, const float (&threshold)[2], const float4 (&facts)[2],
-                    int tile, float4 tile_fact, int* counts, int* found, float2* intervals, int capacity) {
+DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)[2], const float4 (&facts)[2],
+                     int tile, float4 tile_fact, int* counts, int* found, float2* intervals, int capacity) {
   // The least product that could reach the threshold, given the tile's least bias.
   Product cut[2], best[2][4];
   bool any = false;

@@ -2,7 +2,7 @@
 // in the slot before it. Defines: ROW.
 #include "common.cuh"
 
-KERNEL void twins(const ROW* rows, int n_rows, int width, const int* order, const double* keys, int* starts) {
+KERNEL void find_duplicates(const ROW* rows, int n_rows, int width, const int* order, const double* keys, int* starts) {
   const i64 slot = (i64)blockIdx.x * blockDim.x + threadIdx.x;
   if (slot >= n_rows) return;
   const i64 row = order[slot], before = slot ? order[slot - 1] : row;

@@ -7,8 +7,8 @@ constexpr int NO_ROW = 0x7FFFFFFF;
 
 // `order` maps a screening copy's slots to rows, and is null when the lists hold rows already.
 // Slots from `n_rows` on are a tile's padding. `hits` starts at zero.
-KERNEL void sift(const double* queries, const ROW* rows, int n_rows, int width, const int* order,
-                 const double* bounds, int* hits, const int* counts, int* found, double* keys, int capacity) {
+KERNEL void verify_within(const double* queries, const ROW* rows, int n_rows, int width, const int* order,
+                          const double* bounds, int* hits, const int* counts, int* found, double* keys, int capacity) {
   const int query = blockIdx.x, count = counts[query];
   if (count > capacity) return;
   const Team team(team_size(width));

@@ -5,9 +5,9 @@
 #include "frame.cuh"
 
 // A query's bound is the last of its `stride` values. With `direct`, a score is a negated distance.
-KERNEL void aim(const double* queries, int n_queries, int width, const double* centre, double scale,
-                const double* bounds, int stride, double margin, int direct, const int* counts,
-                float* thresholds) {
+KERNEL void set_thresholds(const double* queries, int n_queries, int width, const double* centre, double scale,
+                           const double* bounds, int stride, double margin, int direct, const int* counts,
+                           float* thresholds) {
   const Team team(FRAME_TEAM);
   const int at = (blockIdx.x * blockDim.x + threadIdx.x) / FRAME_TEAM;
   if (at >= n_queries || counts[at]) return;
