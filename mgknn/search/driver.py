@@ -55,3 +55,14 @@ def context_fault() -> str | None:
         except cupy.cuda.runtime.CUDARuntimeError as error:
             return str(error) if error.status in STICKY else None
     return None
+
+
+def gpu_memory() -> tuple[int, int] | None:
+    """Bytes that this process could still allocate on its GPU, and the GPU's total.
+
+    None if it has not turned to a GPU, and then it is left that way.
+    """
+    if (cupy := _cupy_in_use()) is None:
+        return None
+    free, total = cupy.cuda.runtime.memGetInfo()
+    return free + cupy.get_default_memory_pool().free_bytes(), total

@@ -167,7 +167,7 @@ class Rank:
             self._quit()
 
     def _quit(self) -> None:
-        """Nothing waits for the abort. If it sticks, that is a stall, and the worker is replaced."""
+        """Nothing waits for the abort. If it sticks, the worker stalls and is replaced."""
         if self._running is not None:
             abandon(self._running)
         if self._at is not None:
