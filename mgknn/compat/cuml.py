@@ -9,6 +9,7 @@ import numpy as np
 
 from mgknn.cluster.client import connect
 from mgknn.compat.results import in_kind_of, squeezed
+from mgknn.deadline import Deadline
 from mgknn.estimators import classifier, nearest, regressor
 from mgknn.index.request import ITSELF
 from mgknn.inputs.lazy import header
@@ -61,7 +62,7 @@ class NearestNeighbors:
     ) -> None:
         if not isinstance(batch_size, Integral) or batch_size < 1:
             raise ValueError(f"batch_size must be a positive integer, not {batch_size!r}.")
-        self.client: Any = connect.resolve(client, use_current=True)
+        self.client: Any = connect.resolve(client, Deadline(timeout), use_current=True)
         self.n_neighbors: int | None = n_neighbors
         self.batch_size, self.streams_per_handle = batch_size, streams_per_handle
         self.verbose, self.algorithm = verbose, algorithm

@@ -130,7 +130,7 @@ class Index(SavingMixin):
         if len(shape) == 2 and shape[1] > 0:
             metric.check_width(shape[1])
         with Progress(timeout, "mgknn fit") as deadline:
-            client = connect.resolve(client, use_current=self._lazy)
+            client = connect.resolve(client, deadline, use_current=self._lazy)
             if client is not None:
                 fitting = fit.Fit(client, metric, device, replicas, deadline)
                 self._described, self._shards = fitting.run(X, y, kind)

@@ -14,6 +14,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from mgknn.arrays import Array
 from mgknn.index.request import Request
 from mgknn.index.shards import Rows
+from mgknn.inputs.lazy import header
 from mgknn.inputs.matrices import as_matrix
 from mgknn.progress import Progress
 
@@ -23,7 +24,7 @@ def answer(request: Request, rows: Rows, queries: Any) -> list[Any]:
     arguments = [
         (TaskRef((queries.name, i, 0)), f"X (partition {i})") for i in range(queries.npartitions)
     ]
-    sizes, model = queries.chunks[0], queries._meta
+    sizes, model = queries.chunks[0], header(queries)
     return _arrays(_partition, request, rows, arguments, sizes, model, queries)
 
 

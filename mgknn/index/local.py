@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import dask
-from dask.callbacks import Callback
 
 from mgknn.arrays import Array, beside, to_host
 from mgknn.deadline import Deadline
@@ -30,8 +29,8 @@ def compute_here(collections: list[Any], deadline: Deadline) -> list[Any]:
         deadline.progress(done, done + sum(len(state[s]) for s in ("ready", "waiting", "running")))
         deadline.step()
 
-    watch = Callback(pretask=report)
-    options = {"scheduler": "threads", "optimize_graph": False, "callbacks": [watch._callback]}
+    watch = None, None, report, None, None  # The third is called before each task.
+    options = {"scheduler": "threads", "optimize_graph": False, "callbacks": [watch]}
     return list(dask.compute(*collections, **options))
 
 

@@ -63,7 +63,7 @@ def load(
     if header.model:
         models.check_known(header.model, folder.show(manifest.NAME))
     shards: Shards
-    if (cluster := connect.resolve(client)) is not None:
+    if (cluster := connect.resolve(client, deadline)) is not None:
         shards = files.load(cluster, contents, device, replicas, deadline)
     else:
         block = contents.read(0, header.described.n_rows, deadline)

@@ -27,7 +27,13 @@ def is_lazy(data: object) -> bool:
 
 def header(data: Any) -> Any:
     """What carries the column names and types of `data`, without computing it."""
-    return getattr(data, "_meta", None) if is_lazy(data) else data
+    if not is_lazy(data):
+        return data
+    if _is_frame(data):
+        return importlib.import_module("dask.dataframe.utils").make_meta(data)
+    if hasattr(type(data), "numblocks"):
+        return importlib.import_module("dask.array.utils").meta_from_array(data)
+    return None
 
 
 def _is_frame(collection: Any) -> bool:
@@ -92,7 +98,7 @@ def lazy_matrix(collection: Any, *, alone: bool = True) -> Any:
     source that differs from run to run would part the rows from their labels.
     """
     if _is_frame(collection):
-        meta = collection._meta
+        meta = header(collection)
         names, unknown = tables.column_names(meta), tables.may_hold_embedding(meta)
         if not unknown:
             check_shape((np.nan, *meta.shape[1:]), "X")

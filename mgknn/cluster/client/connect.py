@@ -11,6 +11,7 @@ from distributed.comm import get_address_host
 
 from mgknn.cluster.protocol import dask_internals
 from mgknn.cluster.protocol.transports import device_buffers
+from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError
 from mgknn.settings import Limits
 
@@ -19,8 +20,12 @@ _by_address: dict[str, Client] = {}
 _lock = threading.Lock()
 
 
-def resolve(client: Any, *, use_current: bool = False) -> Client | None:
+def resolve(
+    client: Any, deadline: Deadline | None = None, *, use_current: bool = False
+) -> Client | None:
     if isinstance(client, str):
+        if deadline:
+            deadline.step()
         return _connected(client)
     if client is None and use_current:
         try:

@@ -71,15 +71,15 @@ class RemoteRows:
         limits = current_limits() if self._link else self._limits
         return RemoteRows, (self._spec, self._scheduler, limits)
 
-    def _linked(self) -> Link:
+    def _linked(self, deadline: Deadline) -> Link:
         # Not remembered: workers that share a process can share this object too.
-        return self._link or Link.from_task(self._scheduler, self._limits)
+        return self._link or Link.from_task(self._scheduler, self._limits, deadline)
 
     def forget_route(self) -> None:
         self._route = None
 
     def search(self, queries: Array, query_type: QueryType[F], deadline: Deadline) -> F:
-        link, spec, host = self._linked(), self._spec, to_host(queries)
+        link, spec, host = self._linked(deadline), self._spec, to_host(queries)
         limits, each = link.refresh(), max(host[0].nbytes, reply_bytes(spec, query_type))
         size, work = max(1, min(BATCH, messages.MESSAGE_BYTES // each)), []
         first = size if len(host) <= size else min(size, _FIRST_BATCH)
@@ -114,7 +114,7 @@ class RemoteRows:
         return members if worth and isinstance(batch.query_type, Nearest) else ()
 
     def read(self, start: int, stop: int, deadline: Deadline) -> Block:
-        link, spec, work = self._linked(), self._spec, []
+        link, spec, work = self._linked(deadline), self._spec, []
         step = max(1, messages.MESSAGE_BYTES // spec.row_bytes)
 
         async def piece(shard: int, rows: slice, attempt: Attempt) -> Block:
@@ -131,7 +131,7 @@ class RemoteRows:
 
     def store(self, blocks: dict[int, Block], deadline: Deadline) -> None:
         """Put one copy of each shard on a worker. The catalog makes the others."""
-        link, spec = self._linked(), self._spec
+        link, spec = self._linked(deadline), self._spec
 
         async def send(shard: int, attempt: Attempt) -> None:
             (worker,), transfer = attempt.shards_of, uuid.uuid4().hex

@@ -137,7 +137,7 @@ class BorrowedShards:
         try:
             get_worker()
         except ValueError:
-            client = connect.resolve(self.scheduler)
+            client = connect.resolve(self.scheduler, deadline)
         else:
             client = connect.resolve(None, use_current=True)
         assert client is not None

@@ -62,11 +62,11 @@ class Link:
                 trace.watch(self)
 
     @classmethod
-    def from_task(cls, scheduler: str, limits: Limits) -> Link:
+    def from_task(cls, scheduler: str, limits: Limits, deadline: Deadline) -> Link:
         try:
             return cls(get_worker(), limits)
         except ValueError:
-            return cls(connect.resolve(scheduler), limits)
+            return cls(connect.resolve(scheduler, deadline), limits)
 
     def refresh(self) -> Limits:
         """Read the settings again, unless they came with a task."""

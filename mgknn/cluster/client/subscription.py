@@ -37,7 +37,8 @@ class Subscription:
         if self.closed:
             raise ValueError(f"This handle on {self.name!r} has been closed. Attach again.")
         # An address gives a new client once the old one has given up on its scheduler.
-        client, edition, hold = connect.resolve(self._client), self._latest, uuid.uuid4().hex
+        client = connect.resolve(self._client, deadline)
+        edition, hold = self._latest, uuid.uuid4().hex
         assert client is not None
         if edition is None or edition.shards.client is not client:
             edition, shards = None, RemoteShards(client, deadline)
