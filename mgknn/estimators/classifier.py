@@ -15,14 +15,14 @@ from sklearn.metrics import accuracy_score
 
 from mgknn.arrays import Array, to_host
 from mgknn.estimators import radius_voting, voting
+from mgknn.estimators.class_counts import class_counts
 from mgknn.estimators.searching import RadiusSearch
 from mgknn.estimators.supervised import NearestSupervised, SupervisedBase
 from mgknn.estimators.voting import Weights
-from mgknn.index import Index, self_join
+from mgknn.index import Index
 from mgknn.index.outputs import Output
 from mgknn.inputs.lazy import is_lazy
 from mgknn.inputs.targets import Labels, is_column
-from mgknn.progress import Progress
 
 
 class _Classifier(ClassifierMixin, SupervisedBase):
@@ -153,8 +153,7 @@ class RadiusNeighborsClassifier(_Classifier, RadiusSearch):
         if given is None:
             return None
         if isinstance(given, str) and given == "most_frequent":
-            with Progress(self.timeout, "mgknn fit") as progress:
-                counts = self_join.class_counts(index._open(), index._described, progress)
+            counts = class_counts(index, self.timeout)
             return [names[count.argmax()] for names, count in zip(classes, counts, strict=True)]
         labels: Any = [given] * len(classes) if np.isscalar(given) else given
         if len(labels) != len(classes):

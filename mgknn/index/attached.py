@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from mgknn.cluster.client.subscription import Edition, Subscription
 from mgknn.deadline import Deadline
@@ -19,6 +20,8 @@ from mgknn.index.models import PLACE
 
 #: Methods that concern the handle itself, by how their names begin.
 _OWN = ("close", "fit", "set_", "get_params", "get_metadata_routing")
+#: The snapshots of an edition share one `Index._memo`. By the shards of the edition.
+_memos: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 def follow(subscription: Subscription, client: Any, timeout: float | None) -> Any:
@@ -70,7 +73,9 @@ class _Following:
         return snapshot
 
     def _over(self, edition: Edition, shards: Any) -> Any:
-        return Index._around(shards, edition.header, shards.spec.device, self._settings["timeout"])
+        index = Index._around(shards, edition.header, shards.spec.device, self._settings["timeout"])
+        index._memo = _memos.setdefault(edition.shards, {})
+        return index
 
     def _show(self, edition: Edition) -> None:
         """Take on an edition's attributes, for the repr and the like, without holding it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import cached_property
 from numbers import Integral
 from typing import Any, Self
 
@@ -35,6 +36,11 @@ class SavingMixin:
     _open: Callable[..., Shards]
     status: Callable[..., dict[str, Any]]
     _columns: list[Any] | None = None
+
+    @cached_property
+    def _memo(self) -> dict[str, Any]:
+        """What has been worked out from all the rows, so that they need not be read again."""
+        return {}
 
     @classmethod
     def _around(cls, shards: Shards, header: Header, device: str, timeout: float | None) -> Self:

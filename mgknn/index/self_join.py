@@ -9,12 +9,10 @@ from typing import Any
 import dask
 import numpy as np
 
-from mgknn.arrays import to_host
 from mgknn.index.radius import Radius
 from mgknn.index.request import Parts, Request
 from mgknn.index.shards import Rows, Shards
-from mgknn.inputs.dataset import TARGET, Description
-from mgknn.inputs.targets import Labels
+from mgknn.inputs.dataset import Description
 from mgknn.progress import Progress
 
 #: Most rows that one task takes, and most bytes of them.
@@ -22,7 +20,8 @@ ROWS = 16384
 _BYTES = 2**25
 
 
-def _tasks(function: Callable[[int, int], Any], described: Description) -> list[Any]:
+def tasks_over_rows(function: Callable[[int, int], Any], described: Description) -> list[Any]:
+    """Delayed calls of ``function(start, stop)``, which between them cover every row."""
     step = max(1, min(ROWS, _BYTES // (described.width * described.dtype.itemsize)))
     task, n_rows = dask.delayed(function, name="mgknn-self-join", pure=False), described.n_rows
     return [task(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
@@ -31,7 +30,7 @@ def _tasks(function: Callable[[int, int], Any], described: Description) -> list[
 def search(
     request: Request, shards: Shards, described: Description, leave_out: bool, progress: Progress
 ) -> Parts:
-    tasks = _tasks(partial(_join, request, shards.rows, leave_out), described)
+    tasks = tasks_over_rows(partial(_join, request, shards.rows, leave_out), described)
     if isinstance(radius := request.reach, Radius) and request.keeps_hits:
         # Nothing comes here until a running count has shown that all of it fits.
         count, add = 0, partial(_add_hits, radius.room(), radius[:0])
@@ -56,16 +55,3 @@ def _add_hits(room: int, radius: Radius, count: int, parts: Parts) -> int:
 
 def _after(count: int, parts: Parts) -> Parts:
     return parts
-
-
-def class_counts(shards: Shards, described: Description, progress: Progress) -> list[Any]:
-    """For each output, how many rows each class has."""
-    assert isinstance(described.targets, Labels)
-    sizes = [len(classes) for classes in described.targets.classes]
-    counts = shards.compute(_tasks(partial(_count, shards.rows, sizes), described), progress)
-    return [sum(parts) for parts in zip(*counts, strict=True)]
-
-
-def _count(rows: Rows, sizes: list[int], start: int, stop: int) -> list[Any]:
-    codes = to_host(rows.read(start, stop, Progress(None)).payload[TARGET])
-    return [np.bincount(column, minlength=n) for column, n in zip(codes.T, sizes, strict=True)]
