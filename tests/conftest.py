@@ -32,8 +32,23 @@ PRELOADED = ["dask.dataframe", "mgknn.compat.cuml", "mgknn.search.cpu.searcher",
 QUIET = {
     "distributed.admin.system-monitor.interval": "10s",
     "distributed.admin.tick.interval": "1s",
+    "distributed.worker.memory.monitor-interval": "10s",
     "distributed.worker.profile.enabled": False,
 }
+#: Idle threads of OpenBLAS and OpenMP otherwise spin, on cores that other tests could use.
+NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
+#: `make test` hands out whole files in this order, and then the rest. Those that wait for short
+#: timeouts run together, while the cores are not crowded; then come the longest of the others.
+FIRST = [
+    "tests/faults/test_worker_faults.py",
+    "tests/faults/",
+    "tests/exchange/",
+    "tests/service/test_faults.py",
+    "tests/service/test_notebooks.py",
+    "tests/search/test_kernels.py",
+    "tests/service/",
+    "tests/api/",
+]
 
 
 def pytest_addoption(parser):
@@ -42,6 +57,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    for variable, value in NO_SPINNING.items():
+        os.environ.setdefault(variable, value)
     transports.raise_loopback()
     if name := config.getoption("--transport"):
         os.environ[transports.VARIABLE] = name
@@ -57,6 +74,20 @@ def pytest_sessionstart():
         dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
         ucx = ["distributed_ucxx", "ucxx"] * (transports.default() == "ucx")
         get_mp_context().set_forkserver_preload([*PRELOADED, *ucx])
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    def turn(item):
+        return next((i for i, part in enumerate(FIRST) if item.nodeid.startswith(part)), len(FIRST))
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=turn)
+
+
+def pytest_collection_finish():
+    """A full collection holds up the schedulers in this process, so it skips what is imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -80,9 +111,7 @@ def shared_cluster(no_process_left_behind):
 
         def get(n_workers):
             if n_workers not in clients:
-                with dask.config.set({"distributed.worker.memory.monitor-interval": "10s"}):
-                    client = stack.enter_context(plain_cluster(n_workers))
-                clients[n_workers] = patient_workers(client)
+                clients[n_workers] = patient_workers(stack.enter_context(plain_cluster(n_workers)))
             return clients[n_workers]
 
         yield get

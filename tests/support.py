@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import dask
 import dask.array as da
 import numpy as np
+import pytest
 from distributed import Client, LocalCluster
 
 import mgknn
@@ -55,6 +56,11 @@ class Place:
     def get(self, *results):
         """Results of any kind as NumPy arrays; lazy ones are computed on the cluster."""
         return tuple(map(to_host, dask.compute(*results, scheduler=self.client or "threads")))
+
+
+def comms(*values, **options):
+    """A case of a parametrized test that has the mark `comms`, where the others do not."""
+    return pytest.param(*values, marks=pytest.mark.comms, **options)
 
 
 def chunked(array, sizes):

@@ -59,6 +59,7 @@ def gathered(index):
     return sum(batch.callers for batch in list(index._shards.rows._batcher._gathering.values()))
 
 
+@pytest.mark.comms
 @pytest.mark.parametrize("joined_by", ["the worker", "the client"])
 def test_queries_that_wait_together_are_searched_together(client, device, joined_by):
     index = mgknn.Index.build(X, client=client, device=device)

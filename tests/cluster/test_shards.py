@@ -20,7 +20,7 @@ from mgknn.deadline import Deadline
 from tests import transports
 from tests.datasets import gaussian, rows_and_queries
 from tests.oracle import assert_exact
-from tests.support import another_client, chunked, id_of, indexes_on_workers, wait_until
+from tests.support import another_client, chunked, comms, id_of, indexes_on_workers, wait_until
 
 X, Q = rows_and_queries(gaussian, 0, 1000, 12)
 COMMS = {"ucx": "distributed_ucxx.ucxx"}
@@ -44,6 +44,7 @@ def test_lopsided_partitions_become_even_shards(client, device, replicas):
     assert {len(set(shard["copies"])) for shard in shards} == {min(replicas, 3)}
 
 
+@pytest.mark.comms
 def test_small_shards_messages_and_batches(client, device, monkeypatch):
     monkeypatch.setattr(messages, "MESSAGE_BYTES", 1000)
     monkeypatch.setattr(dispatch, "BATCH", 3)
@@ -55,6 +56,7 @@ def test_small_shards_messages_and_batches(client, device, monkeypatch):
     np.testing.assert_array_equal(index._shards.rows.read(7, 900, Deadline(None)).rows, X[7:900])
 
 
+@pytest.mark.comms
 def test_a_shard_larger_than_a_message(shared_cluster):
     client = shared_cluster(2)
     rows = np.random.default_rng(0).integers(256, size=(2**15, 2**12 + 99), dtype=np.uint8)
@@ -62,6 +64,7 @@ def test_a_shard_larger_than_a_message(shared_cluster):
         assert index.search(rows[-1:], 1)[1] == len(rows) - 1
 
 
+@pytest.mark.comms
 def test_dask_data_does_not_pass_through_the_client(client, monkeypatch):
     comms = importlib.import_module(COMMS.get(transports.default(), "distributed.comm.tcp"))
     sizes, original = [], comms.from_frames
@@ -78,7 +81,7 @@ def test_dask_data_does_not_pass_through_the_client(client, monkeypatch):
     assert 0 < max(sizes) < rows.nbytes / 200
 
 
-@pytest.mark.parametrize("how", ["close", "refit", "collect", "failed fit", "disconnect"])
+@pytest.mark.parametrize("how", ["close", "refit", "collect", "failed fit", comms("disconnect")])
 def test_the_workers_memory_and_files_are_freed(client, device, how):
     with another_client(client) as owner:
         model = mgknn.NearestNeighbors(client=owner, device=device).fit(chunked(X, (600, 400)))
@@ -125,6 +128,7 @@ def _gpu_bytes():
     return cp.get_default_memory_pool().used_bytes()
 
 
+@pytest.mark.comms
 @pytest.mark.gpu
 def test_only_serving_copies_take_gpu_memory(client):
     gc.collect()
@@ -140,6 +144,7 @@ def _mapped_bytes():
     return sum(part.rss for part in psutil.Process().memory_maps() if "/mgknn-" in part.path)
 
 
+@pytest.mark.comms
 @pytest.mark.gpu
 def test_rows_on_the_gpu_take_no_host_memory(client):
     rows = gaussian(np.random.default_rng(0), 2**14, 128)
@@ -147,6 +152,7 @@ def test_rows_on_the_gpu_take_no_host_memory(client):
         assert sum(client.run(_mapped_bytes).values()) < rows.nbytes / 4
 
 
+@pytest.mark.comms
 def test_concurrent_clients(client, device):
     def work(seed):
         rows, queries = rows_and_queries(gaussian, seed, 500, 12)
@@ -161,6 +167,7 @@ def test_concurrent_clients(client, device):
         list(pool.map(work, range(3)))
 
 
+@pytest.mark.comms
 def test_a_scheduler_address_in_place_of_a_client(client):
     index = mgknn.Index.build(X, client=client.scheduler.address, device="cpu")
     try:
@@ -180,6 +187,7 @@ def test_only_a_dask_input_goes_to_the_current_client(client):
     assert [list(places[0]), places[1].keys()] == [["this process"], client.nthreads().keys()]
 
 
+@pytest.mark.comms
 def test_a_client_that_reaches_only_the_scheduler(client, monkeypatch):
     class Firewalled(link.Channel):
         async def use(self, exchange):

@@ -25,11 +25,17 @@ from tests.oracle import assert_exact, assert_identical
 from tests.support import Place, chunked, id_of, patient_workers, plain_cluster, wait_until
 
 X, Q = rows_and_queries(half_identical, 0, 2000, 24, 97)
-ON_GPU = [pytest.param((n, "gpu"), marks=pytest.mark.gpu) for n in ("tcp", "tls", "ucx", "nccl")]
-ON_CPU = [(name, "cpu") for name in ("tcp", "tls", "ucx", "fake-nccl")]
+SETTINGS = [
+    pytest.param(
+        (name, device),
+        marks=[pytest.mark.gpu] * (device == "gpu") + [pytest.mark.comms] * (name == "ucx"),
+    )
+    for device, nccl in [("cpu", "fake-nccl"), ("gpu", "nccl")]
+    for name in ("tcp", "tls", "ucx", nccl)
+]
 
 
-@pytest.fixture(scope="module", params=[*ON_CPU, *ON_GPU], ids="-".join)
+@pytest.fixture(scope="module", params=SETTINGS, ids="-".join)
 def setting(request):
     name, device = request.param
     if problem := transports.obstacle(name):
@@ -131,12 +137,14 @@ def test_a_missing_nccl_names_its_extra(monkeypatch):
             index.search(Q, 3)
 
 
+@pytest.mark.comms
 def test_a_missing_ucx_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed_ucxx", None)
     with pytest.raises(ValueError, match="ucx12 or ucx13 extra"):
         mgknn.local_cluster(1, protocol="ucx")
 
 
+@pytest.mark.comms
 def test_ucx_is_refused_where_encryption_is_required():
     with (
         dask.config.set({"distributed.comm.require-encryption": True}),
@@ -152,14 +160,17 @@ def run_with_ucx(folder, script, *arguments):
     subprocess.run(command, env=environment(folder), check=True, timeout=200)
 
 
+@pytest.mark.comms
 def test_a_local_ucx_cluster(device, tmp_path):
     run_with_ucx(tmp_path, "local_ucx", device)
 
 
+@pytest.mark.comms
 def test_a_ucx_handshake_can_be_given_up(tmp_path):
     run_with_ucx(tmp_path, "handshakes")
 
 
+@pytest.mark.comms
 def test_a_ucx_listener_can_be_stopped_while_it_is_dialled(tmp_path):
     run_with_ucx(tmp_path, "stopping")
 

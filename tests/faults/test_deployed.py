@@ -40,6 +40,7 @@ def deployed(tmp_path):
             yield deployment
 
 
+@pytest.mark.comms
 def test_workers_and_clients_fail(deployed, problem, trap):
     doomed = deployed.start("-c", DOOMED_CLIENT, deployed.address, stdout=subprocess.PIPE)
     assert doomed.stdout.readline() == b"\n"
@@ -61,6 +62,7 @@ def test_workers_and_clients_fail(deployed, problem, trap):
     problem.check(model)
 
 
+@pytest.mark.comms
 def test_the_scheduler_freezes_and_then_dies(deployed, problem):
     model = problem.fit(deployed.client)
 

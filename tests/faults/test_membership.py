@@ -23,6 +23,7 @@ def lose_for_good(client, nanny):
     wait_until(lambda: address not in client.nthreads() and nanny.status.name == "closed")
 
 
+@pytest.mark.comms
 def test_copies_are_restored_and_a_new_worker_gets_its_share(problem):
     with plain_cluster(3) as client:
         model = problem.fit(client)
@@ -49,6 +50,7 @@ def test_a_crash_during_repair(problem, trap):
         wait_until_whole(model, 2)
 
 
+@pytest.mark.comms
 def test_workers_that_are_retired_or_scaled_away_hand_over_their_last_copies(problem):
     with plain_cluster(3) as client:
         model = problem.fit(client, replicas=1)
@@ -95,6 +97,7 @@ def test_a_damaged_copy_is_never_used(client, problem):
     assert "repair" in actions(model)
 
 
+@pytest.mark.comms
 def test_a_restart_of_the_cluster_keeps_the_index(client, problem):
     model = problem.fit(client, replicas=1)
     client.restart()

@@ -18,7 +18,7 @@ from tests import transports
 from tests.faults import injection
 from tests.faults.injection import alive, pids
 from tests.faults.problem import actions, wait_until_whole
-from tests.support import addresses, id_of, plain_cluster, wait_until
+from tests.support import addresses, comms, id_of, plain_cluster, wait_until
 
 pytestmark = pytest.mark.parametrize("device", ["cpu"])
 
@@ -45,7 +45,8 @@ def _restore():
 
 
 @pytest.mark.parametrize(
-    ("how", "seconds", "callers"), [("search", 5, 1), ("compilation", 5, 1), ("queue", 0.7, 14)]
+    ("how", "seconds", "callers"),
+    [comms("search", 5, 1), ("compilation", 5, 1), ("queue", 0.7, 14)],
 )
 @pytest.mark.usefixtures("patient")
 def test_long_work_is_left_alone(client, problem, how, seconds, callers):
@@ -112,6 +113,7 @@ def test_it_is_killed_in_the_end(client, problem, tmp_path):
     assert any("busy-timeout" in event["message"] for event in model.index_.status()["events"])
 
 
+@pytest.mark.comms
 def test_with_kills_off_a_frozen_worker_is_routed_around_until_it_returns(client, problem, trap):
     with dask.config.set({"mgknn.kill": False}):
         model, before = problem.fit(client), pids(client)
@@ -163,6 +165,7 @@ def test_one_callers_stall_is_routed_around_by_all_until_the_next_report(client,
     wait_until(lambda: slow in firsts(None))
 
 
+@pytest.mark.comms
 @pytest.mark.usefixtures("patient")
 def test_one_slow_connection_diverts_calls_through_the_scheduler_only_briefly(
     client, problem, monkeypatch

@@ -48,6 +48,7 @@ class Unloadable(WorkerPlugin):
         injection.always(self.phase, injection.segfault)
 
 
+@pytest.mark.comms
 def test_a_poison_query_spends_its_budget_and_harms_no_other(problem, tmp_path):
     with plain_cluster(3) as client, ThreadPoolExecutor(2) as pool:
         client.register_plugin(PoisonedQuery(tmp_path / "deaths"))

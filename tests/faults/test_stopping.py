@@ -34,6 +34,7 @@ def _make_searches_endless(folder):
     coordinator._search_shards = search
 
 
+@pytest.mark.comms
 @pytest.mark.parametrize("how", ["timeout", "ctrl-c"])
 def test_stopping_a_query(client, problem, tmp_path, request, how):
     model, before = problem.fit(client), pids(client)

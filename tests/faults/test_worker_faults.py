@@ -20,7 +20,7 @@ from tests import transports
 from tests.faults import injection as faults
 from tests.faults.injection import alive, pids
 from tests.faults.problem import Problem, actions, wait_until_whole
-from tests.support import addresses, plain_cluster, wait_until
+from tests.support import addresses, comms, plain_cluster, wait_until
 
 REDUCING = "exchange" if transports.is_nccl() else "merge"
 
@@ -37,6 +37,7 @@ def survives(client, problem, trap, phase, fault):
     return model
 
 
+@pytest.mark.comms
 @pytest.mark.parametrize(("phase", "fault"), [("search", faults.segfault), (REDUCING, faults.kill)])
 def test_a_crash_in_a_query(client, problem, trap, caplog, phase, fault):
     with caplog.at_level(logging.INFO, "mgknn"):
@@ -53,6 +54,7 @@ def test_a_task_may_start_while_the_plugin_is_set_up():
     assert isinstance(link.Link._not_foreign(SimpleNamespace(node=joining)), nullcontext)
 
 
+@pytest.mark.comms
 def test_dead_workers_are_forgotten(client, problem):
     scheduler, model = client.cluster.scheduler, problem.fit(client)
     problem.check(model)
@@ -67,11 +69,14 @@ def test_dead_workers_are_forgotten(client, problem):
     assert victim not in [worker.address for worker in list(stealing.in_flight_tasks)]
 
 
-@pytest.mark.parametrize("fault", faults.STALLS)
+@pytest.mark.parametrize(
+    "fault", [comms(f) if f in (faults.freeze, faults.stuck) else f for f in faults.STALLS]
+)
 def test_a_stalled_worker_is_replaced(client, problem, trap, fault):
     assert {"evict", "kill"} <= set(actions(survives(client, problem, trap, "search", fault)))
 
 
+@pytest.mark.comms
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["gpu"])
 @pytest.mark.parametrize("fault", faults.GPU_FAULTS)
@@ -79,6 +84,7 @@ def test_a_fault_on_the_gpu(client, problem, trap, fault):
     assert "kill" in actions(survives(client, problem, trap, "search", fault))
 
 
+@pytest.mark.comms
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["gpu"])
 def test_a_context_ruined_by_someone_elses_task(client, problem):
@@ -102,6 +108,7 @@ def _streamed_shards(dask_worker):
     return sum(each.searcher._resident is None for each in loaded)
 
 
+@pytest.mark.comms
 @pytest.mark.gpu
 @pytest.mark.usefixtures("patient")
 def test_workers_short_of_gpu_memory(client):
@@ -118,7 +125,10 @@ def test_workers_short_of_gpu_memory(client):
 
 
 def test_out_of_host_memory(problem, trap):
-    with plain_cluster(2, memory_limit="1500MB") as client:
+    with (
+        dask.config.set({"distributed.worker.memory.monitor-interval": "100ms"}),
+        plain_cluster(2, memory_limit="1500MB") as client,
+    ):
         model = problem.fit(client)
         with dask.config.set({"mgknn.kill": False}):
             sprung = trap(client, "search", faults.out_of_memory)
@@ -129,12 +139,12 @@ def test_out_of_host_memory(problem, trap):
 @pytest.mark.parametrize(
     ("phase", "fault", "lazy"),
     [
-        ("store", faults.segfault, False),
-        ("store", faults.freeze, True),
+        comms("store", faults.segfault, False),
+        comms("store", faults.freeze, True),
         ("load", faults.kill, True),
         ("load", faults.stuck, False),
-        ("repair", faults.segfault, False),
-        ("copy", faults.stuck_with_gil, True),
+        comms("repair", faults.segfault, False),
+        comms("copy", faults.stuck_with_gil, True),
         ("store", faults.exception, True),
         ("load", faults.exception, False),
     ],
@@ -149,6 +159,7 @@ def test_a_fault_in_a_fit(client, problem, trap, phase, fault, lazy):
         wait_until_whole(model, 3)
 
 
+@pytest.mark.comms
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_fault_while_idle(client, problem, sent):
     model, pid = problem.fit(client), min(pids(client).values())
@@ -167,6 +178,7 @@ def test_an_exception_is_retried_elsewhere(client, problem, trap):
     assert (pids(client), actions(model)) == (before, ["retry"])
 
 
+@pytest.mark.comms
 def test_an_exception_with_no_other_copy_comes_with_its_traceback(client, problem, trap):
     model, worker = problem.fit(client, replicas=1), addresses(client)[0]
     # A failure within an NCCL group earns one more attempt, over Dask's comms.
@@ -178,6 +190,7 @@ def test_an_exception_with_no_other_copy_comes_with_its_traceback(client, proble
     problem.check(model)
 
 
+@pytest.mark.comms
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_every_worker_segfaults_at_once(client, problem, trap, replicas):
     model = problem.fit(client, replicas=replicas)
@@ -196,7 +209,9 @@ def test_the_only_worker_segfaults(problem, trap):
         assert sprung.sprung
 
 
-@pytest.mark.parametrize("fault", [faults.segfault, faults.freeze, faults.stuck_with_gil])
+@pytest.mark.parametrize(
+    "fault", [comms(faults.segfault), comms(faults.freeze), faults.stuck_with_gil]
+)
 def test_a_lazy_result_survives_the_worker_running_a_block(client, problem, trap, fault):
     model = mgknn.NearestNeighbors(client=client, device=problem.device).fit(problem.X)
     result = problem.lazy_result(model)
