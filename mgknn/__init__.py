@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from mgknn.estimators.regressor import KNeighborsRegressor, RadiusNeighborsRegressor
     from mgknn.estimators.transformers import KNeighborsTransformer, RadiusNeighborsTransformer
     from mgknn.index import Index
-    from mgknn.index.service import attach, load, published, unpublish
+    from mgknn.index.loading import load
+    from mgknn.index.publishing import attach, published, unpublish
     from mgknn.tracing import trace
 
 __version__ = "0.1.0"
@@ -59,15 +60,16 @@ _HOMES = {
     "kneighbors_graph": "estimators.graphs",
     "radius_neighbors_graph": "estimators.graphs",
     "local_cluster": "cluster.client.launch",
-    "attach": "index.service",
-    "load": "index.service",
-    "published": "index.service",
-    "unpublish": "index.service",
+    "attach": "index.publishing",
+    "load": "index.loading",
+    "published": "index.publishing",
+    "unpublish": "index.publishing",
     "trace": "tracing",
 }
 
 
 def __getattr__(name: str) -> Any:
+    """Pickles call this to find their class, so it must stay."""
     if name not in _HOMES:
         raise AttributeError(f"module 'mgknn' has no attribute {name!r}")
     return getattr(importlib.import_module(f"mgknn.{_HOMES[name]}"), name)

@@ -1,5 +1,5 @@
-"""Pickles of release 0.1.0 name this module."""
+"""Pickles with no state version name this module. See `mgknn.index.old_pickles`."""
 
-from mgknn.index.local import LocalShards
+from mgknn.index.old_pickles import LocalShards
 
 __all__ = ["LocalShards"]

@@ -15,7 +15,7 @@ from mgknn.cli.results import Batch
 from mgknn.cli.sources import ids_of
 from mgknn.cluster.client import files
 from mgknn.deadline import Deadline
-from mgknn.index.index import result_columns
+from mgknn.index.searching import result_columns
 from mgknn.inputs.dataset import TARGET
 from mgknn.search import devices, driver
 from mgknn.search.engine import open_searcher

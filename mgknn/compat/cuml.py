@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -11,6 +12,7 @@ from mgknn.cluster.client import connect
 from mgknn.compat.results import in_kind_of, squeezed
 from mgknn.deadline import Deadline
 from mgknn.estimators import classifier, nearest, regressor
+from mgknn.index import pickling
 from mgknn.index.request import ITSELF
 from mgknn.inputs.lazy import header
 
@@ -122,7 +124,15 @@ class NearestNeighbors:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the rows, and loads with no cluster."""
-        return {**self.__dict__, "client": None}
+        state = {**vars(self), "client": None}
+        if (frame := state.get("_frame")) is not None:
+            state["_frame"] = "cudf" if type(frame).__module__.startswith("cudf") else "pandas"
+        return pickling.versioned(state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(pickling.checked(state))
+        if isinstance(library := state.get("_frame"), str):
+            self._frame = importlib.import_module(library).DataFrame()
 
 
 class _Supervised(NearestNeighbors):

@@ -6,7 +6,7 @@ import copy
 import warnings
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -14,7 +14,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from mgknn.estimators.saving import SavingEstimator
-from mgknn.index import Index
+from mgknn.index import Index, pickling
 from mgknn.index.outputs import Output
 from mgknn.index.radius import Radius
 from mgknn.index.request import ITSELF
@@ -44,7 +44,7 @@ _SHARED_PARAMETERS = """algorithm, leaf_size, n_jobs
         Seconds that one call may take. Stalls are caught regardless."""
 
 
-class NeighborsBase(SavingEstimator, BaseEstimator):
+class NeighborsBase(SavingEstimator, pickling.PickledByPublicName, BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "n_neighbors": [Interval(Integral, 1, None, closed="left"), None],
         "radius": [Interval(Real, 0, None, closed="both"), None],
@@ -182,7 +182,11 @@ class NeighborsBase(SavingEstimator, BaseEstimator):
         """
         address = getattr(getattr(self.client, "scheduler", None), "address", None)
         address = self.client if isinstance(self.client, str) else address
-        return {**super().__getstate__(), "client": None if hasattr(self, "index_") else address}
+        client = None if hasattr(self, "index_") else address
+        return pickling.versioned({**cast(Any, super().__getstate__()), "client": client})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(pickling.checked(state))
 
 
 def _header(X: Any) -> Any:

@@ -7,6 +7,7 @@ needs to know of this.
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from typing import Any
@@ -90,7 +91,10 @@ class _Following:
         """A pickle or a copy is of the present edition, and follows nothing."""
         on_loop = self._edition.shards.would_block()
         present = self._over(self._edition, self._edition.shards) if on_loop else self._snapshot()
-        return object.__new__, (self._kind,), present.__getstate__()
+        return present.__reduce_ex__(protocol)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self._snapshot())
 
 
 class _FollowingEstimator(_Following):

@@ -10,8 +10,10 @@ from typing import Any
 import dask
 
 from mgknn.arrays import Array, beside, to_host
+from mgknn.cluster.client import connect, fit
 from mgknn.deadline import Deadline
 from mgknn.errors import CLOSED
+from mgknn.inputs.lazy import needs_cluster
 from mgknn.search import devices, driver
 from mgknn.search.block import Block
 from mgknn.search.cpu.threads import share_out
@@ -32,6 +34,12 @@ def compute_here(collections: list[Any], deadline: Deadline) -> list[Any]:
     watch = None, None, report, None, None  # The third is called before each task.
     options = {"scheduler": "threads", "optimize_graph": False, "callbacks": [watch]}
     return list(dask.compute(*collections, **options))
+
+
+def compute_beside(parts: list[Any], sources: list[Any], deadline: Deadline) -> list[Any]:
+    """For an index in this process: here too, unless the sources are tied to the current client."""
+    client = connect.resolve(None, use_current=any(map(needs_cluster, sources)))
+    return fit.compute(client, parts, deadline) if client else compute_here(parts, deadline)
 
 
 class LocalShards:
@@ -63,11 +71,14 @@ class LocalShards:
             self._waiting = self._searcher = None
         driver.release_memory()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def on_host(self) -> Block | None:
+        """All the rows, unless it is closed."""
         # Dask's event loop must not wait for the lock. `open` sets these in the other order.
         waiting, searcher = self._waiting, self._searcher
-        block = searcher.block.map(to_host) if searcher else waiting
-        return LocalShards, (block, self._metric, self._choice)
+        return searcher.block.map(to_host) if searcher else waiting
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalShards, (self.on_host(), self._metric, self._choice)
 
     @property
     def rows(self) -> LocalShards:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -19,6 +20,17 @@ class Output:
     dtype: Any
     #: Whether it grows with the number of neighbours found.
     holds_hits: ClassVar[bool] = False
+    #: The least that each entry takes outside the array, if it is an object of its own.
+    object_bytes: int = 0
+
+    @property
+    def numeric(self) -> bool:
+        """Whether it is one array of numbers, which goes to the queries' device."""
+        return not self.holds_hits and np.dtype(self.dtype).kind in "biuf"
+
+    def query_bytes(self, k: int) -> int:
+        """What one query's part takes. `k` is 0 if the number of neighbours is not known."""
+        return math.prod(self.shape) * (int(np.dtype(self.dtype).itemsize) + self.object_bytes)
 
     def assemble(self, parts: Sequence[Any], model: Array) -> Any:
         """In the kind of `model`."""
@@ -57,13 +69,35 @@ class Graph(Output):
     as_array: bool = False
     holds_hits = True
 
+    def query_bytes(self, k: int) -> int:
+        """A value and a column for each neighbour, and the int32 column that SciPy makes."""
+        return 20 * k
+
     def assemble(self, parts: Sequence[Any], model: Array) -> Any:
         from scipy.sparse import csr_array, csr_matrix
 
-        nothing = np.empty(0), np.empty(0, np.int64), np.zeros(1, np.int64)
-        values, columns, counts = map(np.concatenate, zip(nothing, *parts, strict=True))
-        graph = csr_array((values, columns, counts.cumsum()), (len(counts) - 1, *self.shape))
+        parts = parts or [(np.empty(0), np.empty(0, np.int64), np.empty(0, np.int64))]
+        joined = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        # SciPy sorts in place, and what came in a message may be read-only.
+        values, columns, counts = (np.require(array, requirements=["A", "W"]) for array in joined)
+        offsets = np.concatenate([[0], counts.cumsum()])
+        graph = csr_array((values, columns, offsets), (len(counts), *self.shape))
         return graph if self.as_array else csr_matrix(graph)
+
+
+def filled(whole: Any, part: Any, start: int, stop: int, total: int) -> Any:
+    """`whole` with the part of queries `start` to `stop` in it, where each has as many entries.
+
+    The first part makes `whole`, for `total` queries. Joining parts would take twice the memory.
+    """
+    if isinstance(part, list | tuple):
+        pairs = zip(whole or [None] * len(part), part, strict=True)
+        return [filled(into, each, start, stop, total) for into, each in pairs]
+    per_query = len(part) // (stop - start)
+    if whole is None:
+        whole = namespace(part).empty((total * per_query, *part.shape[1:]), part.dtype)
+    whole[start * per_query : stop * per_query] = part
+    return whole
 
 
 def _numbers_like(array: Array, model: Array) -> Array:

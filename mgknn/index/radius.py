@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import psutil
 from dask.utils import format_bytes
-from distributed import get_worker
-from distributed.system import MEMORY_LIMIT
 
 from mgknn import settings
 from mgknn.arrays import Array, to_host
+from mgknn.index import memory
 from mgknn.index.shards import Rows
 from mgknn.inputs.dataset import Description
 from mgknn.progress import Progress
@@ -47,17 +44,15 @@ class Radius:
         if np.isnan(given).any() or (not products and (given < 0).any()):
             raise ValueError(f"radius must not be negative or NaN, but is {radius!r}.")
         bounds = given.astype(np.float64) * (-1 if products else 1)
-        targets = described.targets
-        payload = int(np.prod(targets.shape)) * targets.dtype.itemsize if targets else 0
-        limit = settings.size("result-size")
-        return cls(bounds if given.ndim else float(bounds), described.n_rows, 16 + payload, limit)
+        size, limit = memory.hit_bytes(described), settings.size("result-size")
+        return cls(bounds if given.ndim else float(bounds), described.n_rows, size, limit)
 
     def __getitem__(self, queries: slice) -> Radius:
         return replace(self, bounds=self.bounds[queries]) if np.ndim(self.bounds) else self
 
     def room(self) -> int:
         """How many hits this process can keep."""
-        return int(min(self.limit, _SHARE * _free_memory())) // self.hit_bytes
+        return int(min(self.limit, _SHARE * memory.free())) // self.hit_bytes
 
     def refusal(self, room: int) -> ValueError:
         by_setting = room == self.limit // self.hit_bytes
@@ -94,14 +89,3 @@ class Radius:
                 raise self.refusal(room)
             else:
                 size = max(1, len(batch) // 8)
-
-
-def _free_memory() -> int:
-    """What the machine has free, within the limits of this container and of this worker."""
-    limit = MEMORY_LIMIT
-    with suppress(ValueError):
-        limit = get_worker().memory_manager.memory_limit or limit
-    used = psutil.Process().memory_info()
-    # Mapped files, such as a worker's shards, give way when memory is needed.
-    unused = limit - used.rss + getattr(used, "shared", 0)
-    return max(0, min(int(psutil.virtual_memory().available), int(unused)))

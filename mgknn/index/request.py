@@ -9,11 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mgknn.arrays import Array, all_finite, beside, namespace, on_gpu, to_host
-from mgknn.index.outputs import Output
+from mgknn.index import memory
+from mgknn.index.outputs import Output, filled
 from mgknn.index.radius import Radius
 from mgknn.index.shards import Rows
 from mgknn.inputs.matrices import check_finite
 from mgknn.progress import Progress
+from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest
 
 #: In place of X: the index's own rows, each among its own neighbours. None leaves each one out.
@@ -35,6 +37,8 @@ class Request:
     finish: Callable[[Any], Sequence[Any]]
     outputs: Sequence[Output]
     width: int
+    #: What one neighbour takes before `finish`.
+    hit_bytes: int
     timeout: float | None
     #: What the user called: an estimator's name, or "Index".
     asker: str
@@ -57,6 +61,11 @@ class Request:
                 f"memory; X {'is lazy' if np.isnan(n_queries) else f'has {n_queries} rows'}."
             )
 
+    def check_size(self, n_queries: int, model: Array, host_copies: int = 0) -> None:
+        """Of the result. The hits within a radius are counted as they come."""
+        k = 0 if isinstance(self.reach, Radius) else self.reach
+        memory.check_result(self.outputs, n_queries, k, model, host_copies)
+
     @property
     def keeps_hits(self) -> bool:
         """Whether the answer's size is only known once it has been found."""
@@ -70,6 +79,7 @@ class Request:
         if not len(queries):
             return self.assemble([], queries)
         self.check_width(queries.shape[1], name)
+        self.check_size(len(queries), queries)
         with beside(queries):
             return self.assemble(self._parts(rows, queries, progress, name, 0, False), queries)
 
@@ -80,6 +90,7 @@ class Request:
         may not fit."""
         if start == stop:
             return []
+        self.check_size(stop - start, model)
         queries = rows.read(start, stop, progress).rows
         queries = queries if on_gpu(model) else to_host(queries)
         reach = self.reach[start:stop] if isinstance(self.reach, Radius) else self.reach
@@ -99,17 +110,34 @@ class Request:
                     raise _overflow(first + start + hits.queries[~finite][0], name)
                 parts.append(self._finished(hits, first + start, name))
             return parts
-        k, xp = self.reach, namespace(queries)
-        found = rows.search(queries, Nearest(k + leave_out), progress)
-        if self.unchecked and not found.screened:
-            check_finite(queries, name)
+        k, total = self.reach, len(queries)
+
+        def part(batch: Array, start: int) -> Sequence[Any]:
+            found = rows.search(batch, Nearest(k + leave_out), progress)
+            if self.unchecked and not found.screened:
+                check_finite(queries, name)
+            return self._finished_nearest(found, first + start, name, leave_out)
+
+        result = sum(output.query_bytes(k) for output in self.outputs)
+        if (step := memory.batch_size(total, k * self.hit_bytes, result, queries)) >= total:
+            return [part(queries, 0)]
+        whole: Any = None
+        for start in range(0, total, step):
+            progress.narrow(start, stop := min(start + step, total), total)
+            whole = filled(whole, part(queries[start:stop], start), start, stop, total)
+        return [whole]
+
+    def _finished_nearest(
+        self, found: Neighbors, first: int, name: str, leave_out: bool
+    ) -> Sequence[Any]:
         if leave_out:
             # Duplicates can push a row out of its own list; then the last entry goes instead.
-            own = xp.arange(first, first + len(queries))[:, None]
+            k, xp = found.keys.shape[1] - 1, namespace(found.keys)
+            own = xp.arange(first, first + len(found))[:, None]
             found = found.take(xp.arange(k) + (found.positions[:, :k] == own).cumsum(axis=1))
         if not (found.screened or all_finite(found.keys)):
             raise _overflow(first + np.argwhere(~np.isfinite(to_host(found.keys)))[0, 0], name)
-        return [self._finished(found, first, name)]
+        return self._finished(found, first, name)
 
     def _finished(self, found: Any, first: int, name: str) -> Sequence[Any]:
         try:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import cached_property
-from numbers import Integral
-from typing import Any, Self
+from typing import Any
 
 from mgknn.cluster.client import files
 from mgknn.cluster.client.handle import RemoteShards
@@ -14,48 +12,15 @@ from mgknn.cluster.protocol.messages import check_name
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError
 from mgknn.index import display
-from mgknn.index.shards import Shards
-from mgknn.inputs.dataset import Description
-from mgknn.search.metrics import Metric
+from mgknn.index.base import IndexBase
 from mgknn.storage import contents, draft
 from mgknn.storage.contents import Header
 from mgknn.storage.folder import Folder, absolute
 from mgknn.storage.shardfiles import SavedShard
 
 
-class SavingMixin:
-    """A part of `Index`."""
-
-    _shards: Shards
-    _described: Description
-    _metric: Metric
-    _timeout: float | None
-    _device: str
-    _lazy: bool
-    _on_gpu: bool
-    _open: Callable[..., Shards]
+class SavingMixin(IndexBase):
     status: Callable[..., dict[str, Any]]
-    _columns: list[Any] | None = None
-
-    @cached_property
-    def _memo(self) -> dict[str, Any]:
-        """What has been worked out from all the rows, so that they need not be read again."""
-        return {}
-
-    @classmethod
-    def _around(cls, shards: Shards, header: Header, device: str, timeout: float | None) -> Self:
-        self = cls.__new__(cls)
-        self._shards, self._described, self._metric = shards, header.described, header.metric
-        self._lazy, self._columns = header.lazy, [*(header.feature_names or ())] or None
-        self._device, self._timeout, self._on_gpu = device, timeout, False
-        return self
-
-    def _header(self) -> Header:
-        given = (name for name in self._columns or () if isinstance(name, str | Integral))
-        names = tuple(str(name) if isinstance(name, str) else int(name) for name in given)
-        # A column of embeddings does not name their features.
-        named = len(names) == self._described.width
-        return Header(self._metric, self._described, self._lazy, names if named else None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the index to a folder, which `mgknn.load` opens on any cluster or none.

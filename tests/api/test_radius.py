@@ -91,7 +91,7 @@ def test_a_result_that_is_too_large_is_refused(either, monkeypatch):
 
 def test_the_refusal_comes_before_the_memory_is_used(monkeypatch):
     index = mgknn.Index.build(np.zeros((100_000, 1)), device="cpu")
-    monkeypatch.setattr(radius, "_free_memory", lambda: 3 * 2**20)
+    monkeypatch.setattr("mgknn.index.memory.free", lambda: 3 * 2**20)
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match="the free memory"):
