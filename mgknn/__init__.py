@@ -1,6 +1,17 @@
 """Exact k-nearest-neighbour search across many GPUs, on Dask.
 
-The names in ``__all__`` are the public interface. Every submodule is private.
+`Index` searches by count or by radius. `NearestNeighbors`, `KNeighborsClassifier` and the other
+estimators stand in for those of ``sklearn.neighbors``, and `mgknn.compat.cuml` for cuML's. All run
+in this process, or on the workers of a ``client`` such as `local_cluster` gives. `load` opens a
+saved index, and `attach` one that a cluster serves.
+
+Those, and the other names in ``__all__``, are the public interface. Other submodules are private.
+
+Examples
+--------
+>>> import mgknn
+>>> mgknn.Index.build([[0, 0], [3, 4], [6, 8]]).search([[6, 8]], k=2)
+(array([[0., 5.]]), array([[2, 1]]))
 """
 
 from __future__ import annotations

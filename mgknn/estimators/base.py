@@ -23,26 +23,6 @@ from mgknn.inputs.lazy import header
 from mgknn.inputs.targets import TargetKind
 from mgknn.search.metrics import Metric
 
-_SHARED_PARAMETERS = """algorithm, leaf_size, n_jobs
-        Accepted as in scikit-learn. They cannot change an exact answer, and have no effect.
-    metric : str, default="minkowski"
-        ``euclidean``, ``sqeuclidean``, ``cosine``, ``manhattan``, ``chebyshev``, ``minkowski``,
-        ``correlation``, ``hamming``, ``canberra``, ``braycurtis``, ``haversine``, or one of
-        scikit-learn's aliases for these.
-    p : float, default=2
-        The power of the minkowski metric.
-    metric_params : dict, optional
-        For minkowski: ``w``, one weight a feature, and ``p``, which replaces the parameter.
-    client : distributed.Client or scheduler address, optional
-        Where to run. By default, on the current client if X is a Dask collection and there is
-        one, else in this process.
-    device : {"auto", "gpu", "cpu"}, default="auto"
-        Decided on each worker. ``"gpu"`` is an error where there is none.
-    replicas : int, default=2
-        Copies of each shard, at most one a worker.
-    timeout : float, optional
-        Seconds that one call may take. Stalls are caught regardless."""
-
 
 class NeighborsBase(SavingEstimator, pickling.PickledByPublicName, BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = {
@@ -62,10 +42,6 @@ class NeighborsBase(SavingEstimator, pickling.PickledByPublicName, BaseEstimator
     device: str
     replicas: int
     timeout: float | None
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        cls.__doc__ = cls.__doc__ and cls.__doc__.replace("{shared parameters}", _SHARED_PARAMETERS)
 
     def _keep_parameters(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's arguments unchanged, as scikit-learn requires."""
@@ -152,7 +128,19 @@ class NeighborsBase(SavingEstimator, pickling.PickledByPublicName, BaseEstimator
         return self.index_._search(X, reach, finish, outputs, self.timeout, type(self).__name__)
 
     def close(self) -> None:
-        """Free the fitted index's memory and files. The estimator can be fitted again."""
+        """Free the fitted rows' memory and files.
+
+        Searches raise from then on, and so do lazy results that have yet to be computed. The
+        estimator can be fitted again. Leaving a ``with`` block calls this.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> model = mgknn.NearestNeighbors().fit([[0], [1]])
+        >>> model.close()
+        >>> model.index_
+        <mgknn.Index: 2 x 1, euclidean, closed>
+        """
         if hasattr(self, "index_"):
             self.index_.close()
 

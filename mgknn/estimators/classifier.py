@@ -5,109 +5,111 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from numbers import Integral, Number
-from typing import Any, ClassVar, Self
+from numbers import Integral
+from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.base import ClassifierMixin
-from sklearn.exceptions import DataConversionWarning
-from sklearn.metrics import accuracy_score
 
-from mgknn.arrays import Array, to_host
+from mgknn.arrays import to_host
+from mgknn.docstrings import filled
 from mgknn.estimators import radius_voting, voting
 from mgknn.estimators.class_counts import class_counts
+from mgknn.estimators.classifying import ClassifierBase, classes_of
 from mgknn.estimators.searching import RadiusSearch
 from mgknn.estimators.supervised import NearestSupervised, SupervisedBase
 from mgknn.estimators.voting import Weights
 from mgknn.index import Index
 from mgknn.index.outputs import Output
 from mgknn.inputs.lazy import is_lazy
-from mgknn.inputs.targets import Labels, is_column
 
 
-class _Classifier(ClassifierMixin, SupervisedBase):
-    def fit(self, X: Any, y: Any) -> Self:
-        """Index the rows of `X` with their labels: one a row, or one a row and output."""
-        if is_column(y):
-            warnings.warn(
-                "A column-vector y was passed when a 1d array was expected. Please change the "
-                "shape of y to (n_samples,), for example using ravel().",
-                DataConversionWarning,
-                stacklevel=2,
-            )
-        return self._fit(X, y, Labels)
+@filled
+class KNeighborsClassifier(ClassifierBase, NearestSupervised):
+    """Classifier by the vote of each query's k nearest fitted rows, which it finds exactly.
 
-    def _adopt(self, index: Index) -> None:
-        super()._adopt(index)
-        classes = _classes(index)
-        self.outputs_2d_ = len(classes) > 1
-        self.classes_ = classes if self.outputs_2d_ else classes[0]
-
-    def _vote(self, X: Any, outputs: list[Output], shares: bool) -> Sequence[Any]:
-        """Each output's shares of the vote, or one array of the winners."""
-        raise NotImplementedError
-
-    def predict(self, X: Any) -> Any:
-        """Each query's class, in the kind of `X`. Labels that are not numbers stay on the host."""
-        return self._predict(self._named(X))
-
-    def _predict(self, X: Any) -> Any:
-        classes = _classes(self.index_)
-        output = Output((len(classes),) if self.outputs_2d_ else (), classes[0].dtype)
-        return self._vote(X, [output], shares=False)[0]
-
-    def predict_proba(self, X: Any) -> Any:
-        """Each class's share of the vote, in the order of ``classes_``; a list for many outputs."""
-        outputs = [Output((len(names),), np.float64) for names in _classes(self._fitted())]
-        shares = self._vote(self._named(X), outputs, shares=True)
-        return list(shares) if self.outputs_2d_ else shares[0]
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of queries whose labels are all predicted rightly."""
-        return self._score(_accuracy, X, y, sample_weight)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = True
-        return tags
-
-
-class KNeighborsClassifier(_Classifier, NearestSupervised):
-    """Exact k-nearest-neighbour classifier, as ``sklearn.neighbors.KNeighborsClassifier``.
+    It has the interface of ``sklearn.neighbors.KNeighborsClassifier``,
+    and runs on a GPU or on a Dask cluster of them.
 
     Parameters
     ----------
     n_neighbors : int, default=5
-    weights : {"uniform", "distance"} or callable, default="uniform"
-        A callable maps an array of distances to an array of weights.
-    {shared parameters}
+        How many neighbours vote.
+    {weights}
+    {estimator parameters}
+
+    Attributes
+    ----------
+    {classifier attributes}
+    {fitted attributes}
+
+    See Also
+    --------
+    RadiusNeighborsClassifier : The vote of the rows within a radius.
+    KNeighborsRegressor : The same neighbours' mean.
+    NearestNeighbors : The search alone.
+
+    Notes
+    -----
+    {estimator notes}
 
     Examples
     --------
     >>> import mgknn
-    >>> knn = mgknn.KNeighborsClassifier(3).fit([[0], [1], [2], [3]], ["a", "a", "b", "b"])
+    >>> X, y = [[0], [1], [2], [3]], ["a", "a", "b", "b"]
+    >>> knn = mgknn.KNeighborsClassifier(3).fit(X, y)
     >>> knn.predict([[1.1]])
     array(['a'], dtype='<U1')
+    >>> knn.predict_proba([[1.1]]).round(2)
+    array([[0.67, 0.33]])
+
+    On a cluster, and with lazy predictions for Dask queries:
+
+    >>> import dask.array as da
+    >>> client = mgknn.local_cluster(2)  # doctest: +SKIP
+    >>> knn = mgknn.KNeighborsClassifier(3, client=client).fit(X, y)
+    >>> client.compute(knn.predict(da.from_array([[0.2], [2.9]]))).result()
+    array(['a', 'b'], dtype='<U1')
     """
 
     def _vote(self, X: Any, outputs: list[Output], shares: bool) -> Sequence[Any]:
         count = voting.probabilities if shares else voting.labels
         return self._search(
-            X, self._k(X), partial(count, self.weights, _classes(self.index_)), outputs
+            X, self._k(X), partial(count, self.weights, classes_of(self.index_)), outputs
         )
 
 
-class RadiusNeighborsClassifier(_Classifier, RadiusSearch):
-    """Classifier by the vote within a radius, as ``sklearn.neighbors.RadiusNeighborsClassifier``.
+@filled
+class RadiusNeighborsClassifier(ClassifierBase, RadiusSearch):
+    """Classifier by the vote of the fitted rows within a radius, which it finds exactly.
+
+    It has the interface of ``sklearn.neighbors.RadiusNeighborsClassifier``,
+    and runs on a GPU or on a Dask cluster of them.
 
     Parameters
     ----------
-    radius : float, default=1.0
-    weights : {"uniform", "distance"} or callable, default="uniform"
-        A callable maps an object array, with one array of distances a query, to their weights.
+    {radius}
+    {radius weights}
     outlier_label : a label, one label an output, or "most_frequent", optional
-        What a query with no neighbours gets. By default such a query is an error.
-    {shared parameters}
+        What a query with no neighbours gets. By default such a query is a ``ValueError``. A label
+        that is not among the classes gives a warning, and probabilities that are all zero.
+    {estimator parameters}
+
+    Attributes
+    ----------
+    {classifier attributes}
+    outlier_label_ : list with one label an output, or None
+        What `outlier_label` comes to.
+    {fitted attributes}
+
+    See Also
+    --------
+    KNeighborsClassifier : The vote of a fixed number of rows.
+    RadiusNeighborsRegressor : The same neighbours' mean.
+    NearestNeighbors : The search alone.
+
+    Notes
+    -----
+    {estimator notes}
 
     Examples
     --------
@@ -149,7 +151,7 @@ class RadiusNeighborsClassifier(_Classifier, RadiusSearch):
         super()._adopt(index)
 
     def _outlier_labels(self, index: Index) -> Any:
-        given, classes = self.outlier_label, _classes(index)
+        given, classes = self.outlier_label, classes_of(index)
         if given is None:
             return None
         if isinstance(given, str) and given == "most_frequent":
@@ -173,7 +175,7 @@ class RadiusNeighborsClassifier(_Classifier, RadiusSearch):
         return labels
 
     def _vote(self, X: Any, outputs: list[Output], shares: bool) -> Sequence[Any]:
-        classes, labels = _classes(self.index_), self.outlier_label_
+        classes, labels = classes_of(self.index_), self.outlier_label_
         count = radius_voting.probabilities if shares else radius_voting.labels
         votes = self._search(
             X, self._radius(), partial(count, self.weights, classes, labels), outputs
@@ -189,38 +191,3 @@ class RadiusNeighborsClassifier(_Classifier, RadiusSearch):
                     stacklevel=3,
                 )
         return votes
-
-
-def _classes(index: Index) -> list[Array]:
-    labels = index._described.targets
-    assert isinstance(labels, Labels)
-    return labels.classes
-
-
-def matches(y: Array, predicted: Array) -> Array:
-    """Whether each query's label is right, for each output.
-
-    scikit-learn's own comparison refuses several outputs of many classes, and some types of label.
-    """
-    if not len(y):
-        raise ValueError("X has no rows, so there is nothing to score.")
-    y, predicted = y.reshape(len(y), -1), predicted.reshape(len(y), -1)
-    if y.shape != predicted.shape:
-        raise ValueError(f"y has shape {y.shape}, but the predictions have {predicted.shape}.")
-    for classes, ours in zip(Labels.survey(y, "y").classes, predicted.T, strict=True):
-        # Among labels held as objects, an outlier's may be of any sort.
-        if _sort_of(classes[0]) not in map(_sort_of, ours):
-            raise ValueError(
-                f"Mix of label input types: y has labels such as {classes[0]!r}, but the fitted "
-                f"ones are such as {ours[0]!r}."
-            )
-    return y == predicted
-
-
-def _sort_of(label: Any) -> list[bool]:
-    return [isinstance(label, sort) for sort in (str, bytes, Number | np.bool_)]
-
-
-def _accuracy(y: Array, predicted: Array, sample_weight: Any) -> Any:
-    right = matches(y, predicted).all(axis=1)
-    return accuracy_score(np.ones_like(right), right, sample_weight=sample_weight)

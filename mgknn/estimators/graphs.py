@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mgknn.docstrings import filled
 from mgknn.estimators.base import NeighborsBase
 from mgknn.estimators.nearest import NearestNeighbors
 from mgknn.index.request import ITSELF
@@ -14,6 +15,7 @@ from mgknn.inputs.lazy import is_lazy
 _PLACE = {"client": None, "device": "auto", "replicas": 2, "timeout": None}
 
 
+@filled
 def kneighbors_graph(
     X: Any,
     n_neighbors: int,
@@ -29,11 +31,33 @@ def kneighbors_graph(
     replicas: int = 2,
     timeout: float | None = None,
 ) -> Any:
-    """Each row's nearest rows as a CSR matrix, as ``sklearn.neighbors.kneighbors_graph``.
+    """Give each row's exact nearest rows, as ``sklearn.neighbors.kneighbors_graph`` does.
 
-    `X` is the data, or an estimator fitted on it. With ``include_self="auto"``, a row is its own
-    neighbour in connectivity mode only. The other parameters are those of `NearestNeighbors` and
-    of its ``kneighbors_graph``.
+    Parameters
+    ----------
+    {graph data}
+    n_neighbors : int
+        How many neighbours each row gets.
+    {graph parameters}
+
+    Returns
+    -------
+    graph : SciPy CSR matrix of shape (n_samples, n_samples)
+        Each row has its neighbours in order of distance, and keeps distances of zero. For a Dask
+        collection it is a lazy Dask array of such matrices.
+
+    Raises
+    ------
+    {fit errors}
+
+    See Also
+    --------
+    radius_neighbors_graph : The graph of the rows within a radius.
+    KNeighborsTransformer : The same as a step of a pipeline.
+
+    Notes
+    -----
+    A graph that cannot fit in the free memory is a ``ValueError`` too.
 
     Examples
     --------
@@ -46,6 +70,7 @@ def kneighbors_graph(
     return _graph("kneighbors_graph", n_neighbors, locals())
 
 
+@filled
 def radius_neighbors_graph(
     X: Any,
     radius: float,
@@ -61,9 +86,34 @@ def radius_neighbors_graph(
     replicas: int = 2,
     timeout: float | None = None,
 ) -> Any:
-    """The rows within a radius of each as a CSR matrix, as scikit-learn's function of this name.
+    """Give the rows within a radius of each, as ``sklearn.neighbors.radius_neighbors_graph`` does.
 
-    The parameters are as for `kneighbors_graph`.
+    Parameters
+    ----------
+    {graph data}
+    radius : float
+        How far a neighbour may be. The boundary counts.
+    {graph parameters}
+
+    Returns
+    -------
+    graph : SciPy CSR matrix of shape (n_samples, n_samples)
+        Each row has its neighbours in order of distance, and keeps distances of zero. For a Dask
+        collection it is a lazy Dask array of such matrices.
+
+    Raises
+    ------
+    {fit errors}
+
+    See Also
+    --------
+    kneighbors_graph : The graph of a fixed number of rows.
+    RadiusNeighborsTransformer : The same as a step of a pipeline.
+
+    Notes
+    -----
+    A graph beyond the setting ``mgknn.result-size``, or a third of the free memory, is a
+    ``ValueError`` too.
 
     Examples
     --------

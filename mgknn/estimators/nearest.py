@@ -4,23 +4,48 @@ from __future__ import annotations
 
 from typing import Any, Self
 
+from mgknn.docstrings import filled
 from mgknn.estimators.searching import NearestSearch, RadiusSearch
 
 
+@filled
 class NearestNeighbors(NearestSearch, RadiusSearch):
-    """Exact nearest-neighbour search, as ``sklearn.neighbors.NearestNeighbors``.
+    """Exact search for the nearest rows, or for the rows within a radius.
+
+    It has the interface of ``sklearn.neighbors.NearestNeighbors``,
+    and runs on a GPU or on a Dask cluster of them.
 
     Parameters
     ----------
     n_neighbors : int, default=5
-    radius : float, default=1.0
-    {shared parameters}
+        How many neighbours a query gets, unless a call says otherwise.
+    {radius}
+    {estimator parameters}
+
+    Attributes
+    ----------
+    {fitted attributes}
+
+    See Also
+    --------
+    Index : The same searches, also by inner product and with ids.
+    KNeighborsTransformer : The neighbours' graph, as a step of a pipeline.
+    KNeighborsClassifier, KNeighborsRegressor : Predictions from the neighbours.
+
+    Notes
+    -----
+    {estimator notes}
 
     Examples
     --------
     >>> import mgknn
-    >>> nn = mgknn.NearestNeighbors(n_neighbors=1).fit([[0], [0], [5], [7]])
-    >>> nn.kneighbors(return_distance=False).ravel()
+    >>> model = mgknn.NearestNeighbors(n_neighbors=1).fit([[0], [0], [5], [7]])
+    >>> model.kneighbors([[5.5]])
+    (array([[0.5]]), array([[2]]))
+
+    With no queries, each fitted row gets its nearest other row.
+
+    >>> model.kneighbors(return_distance=False).ravel()
     array([1, 0, 3, 2])
     """
 
@@ -42,6 +67,27 @@ class NearestNeighbors(NearestSearch, RadiusSearch):
     ) -> None:
         self._keep_parameters(locals())
 
+    @filled
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Index the rows of `X`. `y` is ignored."""
+        """Index the rows of `X`.
+
+        Parameters
+        ----------
+        {rows}
+        {unused y}
+
+        Returns
+        -------
+        {self}
+
+        Raises
+        ------
+        {fit errors}
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> mgknn.NearestNeighbors().fit([[0, 0], [3, 4], [6, 8]]).n_samples_fit_
+        3
+        """
         return self._fit(X)

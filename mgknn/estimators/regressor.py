@@ -11,6 +11,7 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
 from mgknn.arrays import to_host
+from mgknn.docstrings import filled
 from mgknn.estimators import radius_voting, voting
 from mgknn.estimators.searching import RadiusSearch
 from mgknn.estimators.supervised import NearestSupervised, SupervisedBase
@@ -21,12 +22,62 @@ from mgknn.inputs.targets import Values
 
 
 class _Regressor(RegressorMixin, SupervisedBase):
+    @filled
     def fit(self, X: Any, y: Any) -> Self:
-        """Index the rows of `X` with their targets: one a row, or one a row and output."""
+        """Index the rows of `X` with their targets.
+
+        Parameters
+        ----------
+        {rows}
+        y : array, frame or Dask collection of shape (n_samples,) or (n_samples, n_outputs)
+            Finite numbers. They are matched to `X` by position, however either is partitioned.
+
+        Returns
+        -------
+        {self}
+
+        Raises
+        ------
+        {fit errors}
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> model = mgknn.KNeighborsRegressor(2).fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+        >>> model.n_samples_fit_
+        4
+        """
         return self._fit(X, y, Values)
 
+    @filled
     def predict(self, X: Any) -> Any:
-        """The weighted mean of each query's neighbours' targets, in the kind of `X`."""
+        """Predict each query's target: the weighted mean of its neighbours' targets.
+
+        Parameters
+        ----------
+        {queries or none}
+
+        Returns
+        -------
+        means : array of shape (n_queries,) or (n_queries, n_outputs)
+            float64, unless `y` was float32 and the weights are uniform. It is
+            {result kind}
+
+        Raises
+        ------
+        {query errors}
+
+        See Also
+        --------
+        score : How good the predictions are.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> model = mgknn.KNeighborsRegressor(2).fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+        >>> model.predict([[1.5], [9]])
+        array([0.5, 1. ])
+        """
         return self._predict(self._named(X))
 
     def _output(self) -> Output:
@@ -35,26 +86,76 @@ class _Regressor(RegressorMixin, SupervisedBase):
         uniform = self.weights in ("uniform", None)
         return Output(values.shape, values.dtype if uniform else np.dtype(np.float64))
 
+    @filled
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The coefficient of determination, R²."""
+        """Give the coefficient of determination, R², averaged over the outputs.
+
+        Parameters
+        ----------
+        {queries or none}
+        y : array, frame or Dask collection of shape (n_queries,) or (n_queries, n_outputs)
+            The true targets.
+        {sample_weight}
+
+        Returns
+        -------
+        float
+            1 for perfect predictions, 0 for ones as good as the mean of `y`, and less for worse.
+
+        Raises
+        ------
+        {query errors}
+
+        Notes
+        -----
+        Of Dask collections, only the predictions, `y` and the weights come to this process.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> model = mgknn.KNeighborsRegressor(2).fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+        >>> model.score([[0], [3]], [0, 1])
+        1.0
+        """
         return self._score(r2_score, X, y, sample_weight)
 
 
+@filled
 class KNeighborsRegressor(_Regressor, NearestSupervised):
-    """Exact k-nearest-neighbour regressor, as ``sklearn.neighbors.KNeighborsRegressor``.
+    """Regressor by the mean of each query's k nearest fitted rows, which it finds exactly.
+
+    It has the interface of ``sklearn.neighbors.KNeighborsRegressor``,
+    and runs on a GPU or on a Dask cluster of them.
 
     Parameters
     ----------
     n_neighbors : int, default=5
-    weights : {"uniform", "distance"} or callable, default="uniform"
-        A callable maps an array of distances to an array of weights.
-    {shared parameters}
+        How many neighbours are averaged.
+    {weights}
+    {estimator parameters}
+
+    Attributes
+    ----------
+    {fitted attributes}
+
+    See Also
+    --------
+    RadiusNeighborsRegressor : The mean of the rows within a radius.
+    KNeighborsClassifier : The same neighbours' vote.
+    NearestNeighbors : The search alone.
+
+    Notes
+    -----
+    {estimator notes}
 
     Examples
     --------
     >>> import mgknn
-    >>> mgknn.KNeighborsRegressor(2).fit([[0], [1], [2], [3]], [0, 0, 1, 1]).predict([[1.5]])
+    >>> X, y = [[0], [1], [2], [3]], [0, 0, 1, 1]
+    >>> mgknn.KNeighborsRegressor(2).fit(X, y).predict([[1.75]])
     array([0.5])
+    >>> mgknn.KNeighborsRegressor(2, weights="distance").fit(X, y).predict([[1.75]])
+    array([0.75])
     """
 
     def _predict(self, X: Any) -> Any:
@@ -63,22 +164,40 @@ class KNeighborsRegressor(_Regressor, NearestSupervised):
         return self._search(X, self._k(X), finish, [output])[0]
 
 
+@filled
 class RadiusNeighborsRegressor(_Regressor, RadiusSearch):
-    """Regressor by the mean within a radius, as ``sklearn.neighbors.RadiusNeighborsRegressor``.
+    """Regressor by the mean of the fitted rows within a radius, which it finds exactly.
 
-    A query with no neighbours gets NaN.
+    It has the interface of ``sklearn.neighbors.RadiusNeighborsRegressor``,
+    and runs on a GPU or on a Dask cluster of them.
 
     Parameters
     ----------
-    radius : float, default=1.0
-    weights : {"uniform", "distance"} or callable, default="uniform"
-        A callable maps an object array, with one array of distances a query, to their weights.
-    {shared parameters}
+    {radius}
+    {radius weights}
+    {estimator parameters}
+
+    Attributes
+    ----------
+    {fitted attributes}
+
+    See Also
+    --------
+    KNeighborsRegressor : The mean of a fixed number of rows.
+    RadiusNeighborsClassifier : The same neighbours' vote.
+    NearestNeighbors : The search alone.
+
+    Notes
+    -----
+    A query with no neighbours gets NaN, and a warning unless the result is lazy.
+
+    {estimator notes}
 
     Examples
     --------
     >>> import mgknn
-    >>> mgknn.RadiusNeighborsRegressor(1.0).fit([[0], [1], [2], [3]], [0, 0, 1, 1]).predict([[1.5]])
+    >>> model = mgknn.RadiusNeighborsRegressor(1.0).fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+    >>> model.predict([[1.5]])
     array([0.5])
     """
 

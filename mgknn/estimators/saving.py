@@ -10,6 +10,7 @@ from typing import Any
 from sklearn.utils.validation import check_is_fitted
 
 from mgknn.deadline import Deadline
+from mgknn.docstrings import filled
 from mgknn.index import Index
 from mgknn.index.models import PLACE
 from mgknn.storage import values
@@ -21,23 +22,73 @@ class SavingEstimator:
     timeout: float | None
     get_params: Callable[..., dict[str, Any]]
 
+    @filled
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted estimator to a folder, which `mgknn.load` opens on any cluster or none.
 
         Parameters
         ----------
-        path : path or fsspec URL
-            A new or empty folder, or a saved index, which stays whole until this one is.
-            On a cluster the workers write, so they must all see the folder under this path.
+        {path}
+
+        Raises
+        ------
+        ValueError
+            If it is not fitted, or is closed.
+        TypeError
+            If only a pickle could hold it: for a subclass of yours, or a callable `weights`.
+        {save errors}
+
+        See Also
+        --------
+        mgknn.load : Open the folder.
+        publish : Share the estimator on its cluster instead.
+
+        Notes
+        -----
+        `client`, `device`, `replicas` and `timeout` are not saved; whoever loads it gives them.
+
+        Examples
+        --------
+        >>> import mgknn, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     mgknn.KNeighborsClassifier(1).fit([[0], [1]], [5, 7]).save(folder)
+        ...     mgknn.load(folder).predict([[0.9]])
+        array([7])
         """
         header = self._header()
         self.index_._save(path, header, Deadline(self.timeout))
 
+    @filled
     def publish(self, name: str) -> None:
         """Keep the fitted estimator on its cluster under `name`, for any client to `mgknn.attach`.
 
-        It then outlives this object and this client, until `mgknn.unpublish`. It takes the place
-        of whatever had the name, in one step; calls under way finish on the old one.
+        It then outlives this object and this client, until `mgknn.unpublish`.
+
+        Parameters
+        ----------
+        {name}
+
+        Raises
+        ------
+        ValueError
+            If it is in this process rather than on a cluster, or the name is invalid.
+        TypeError
+            If only a pickle could hold it: for a subclass of yours, or a callable `weights`.
+        {cluster error}
+
+        See Also
+        --------
+        mgknn.attach : Use it from any client.
+        save : Write it to a folder, which outlasts the cluster.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> client = mgknn.local_cluster(2)  # doctest: +SKIP
+        >>> mgknn.KNeighborsClassifier(1, client=client).fit([[0], [1]], [5, 7]).publish("knn")
+        >>> mgknn.attach("knn", client=client).predict([[0.9]])
+        array([7])
+        >>> mgknn.unpublish("knn", client=client)
         """
         header = self._header()
         self.index_._publish(name, header, Deadline(self.timeout))

@@ -9,6 +9,7 @@ import numpy as np
 from sklearn import get_config
 
 from mgknn.arrays import Array, to_host
+from mgknn.docstrings import filled
 from mgknn.estimators.base import NeighborsBase
 from mgknn.index.outputs import Graph
 from mgknn.index.radius import Radius
@@ -23,36 +24,75 @@ class NearestSearch(NeighborsBase):
         k = self.n_neighbors if n_neighbors is None else n_neighbors
         return self._fitted()._checked_k(k, "n_neighbors", X)
 
+    @filled
     def kneighbors(
         self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> Any:
-        """Find each query's nearest fitted rows, ordered by (distance, position).
+        """Find each query's nearest fitted rows.
 
         Parameters
         ----------
-        X : array, frame or Dask collection of shape (n_queries, n_features), optional
-            By default each fitted row is a query, and is left out of its own neighbours.
+        {queries or none}
         n_neighbors : int, optional
-            By default, the estimator's.
-        return_distance : bool, default=True
+            How many neighbours, k, each query gets. By default, the estimator's.
+        {return_distance}
 
         Returns
         -------
-        distances : float64 array of shape (n_queries, n_neighbors), if `return_distance`
-        positions : int64 array of shape (n_queries, n_neighbors)
-            Both are of the kind of `X`, or else of the fitted input. Dask arrays are lazy.
+        {nearest}
+
+        Raises
+        ------
+        {query errors}
+
+        See Also
+        --------
+        kneighbors_graph : The same neighbours as a sparse matrix.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> model = mgknn.NearestNeighbors().fit([[0], [1], [5]])
+        >>> model.kneighbors([[4]], 2)
+        (array([[1., 3.]]), array([[2, 1]]))
+        >>> model.kneighbors(n_neighbors=1, return_distance=False).ravel()
+        array([1, 0, 1])
         """
         k = self._k(self._named(X), n_neighbors)
         found = self.index_._neighbors(X, k, self.timeout, type(self).__name__)
         return found if return_distance else found[1]
 
+    @filled
     def kneighbors_graph(
         self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> Any:
-        """`kneighbors` as a SciPy CSR matrix of shape (n_queries, n_samples_fit_).
+        """Find each query's nearest fitted rows, as a sparse matrix.
 
-        It holds ones, or with ``mode="distance"`` the distances, zeros included. Each row is in
-        order of distance. For Dask queries it is a lazy Dask array of such matrices.
+        Parameters
+        ----------
+        {queries or none}
+        n_neighbors : int, optional
+            How many neighbours, k, each query gets. By default, the estimator's.
+        {mode}
+
+        Returns
+        -------
+        {graph}
+
+        Raises
+        ------
+        {query errors}
+
+        See Also
+        --------
+        kneighbors : The same neighbours as arrays.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> model = mgknn.NearestNeighbors().fit([[0], [1], [5]])
+        >>> model.kneighbors_graph([[4]], 2, mode="distance").toarray()
+        array([[0., 3., 1.]])
         """
         return _graph(self, X, self._k(self._named(X), n_neighbors), mode)
 
@@ -63,6 +103,7 @@ class RadiusSearch(NeighborsBase):
     def _radius(self, radius: Any = None) -> Radius:
         return self._fitted()._checked_radius(self.radius if radius is None else radius)
 
+    @filled
     def radius_neighbors(
         self,
         X: Any = None,
@@ -72,23 +113,35 @@ class RadiusSearch(NeighborsBase):
     ) -> Any:
         """Find the fitted rows within a radius of each query, its boundary included.
 
-        A result beyond the setting ``mgknn.result-size``, or the free memory, is a ValueError.
-
         Parameters
         ----------
-        X : array, frame or Dask collection of shape (n_queries, n_features), optional
-            By default each fitted row is a query, and is left out of its own neighbours.
-        radius : float, or one float a query, optional
-            By default, the estimator's.
-        return_distance : bool, default=True
+        {queries or none}
+        radius : float, or array of shape (n_queries,), optional
+            By default, the estimator's. Dask queries take only one number.
+        {return_distance}
         sort_results : bool, default=False
-            Results are ordered by (distance, position) either way.
+            Results are ordered by (distance, position) either way. As in scikit-learn, it needs
+            `return_distance`.
 
         Returns
         -------
-        distances : object array of shape (n_queries,), if `return_distance`
-        positions : object array of shape (n_queries,)
-            Each entry is an array, on the GPU if `X` is. For Dask queries both are lazy.
+        {within}
+
+        Raises
+        ------
+        {radius errors}
+
+        See Also
+        --------
+        radius_neighbors_graph : The same neighbours as a sparse matrix.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> model = mgknn.NearestNeighbors().fit([[0], [1], [5]])
+        >>> distances, positions = model.radius_neighbors([[0.75], [3]], radius=1)
+        >>> distances[0], positions[0], positions[1]
+        (array([0.25, 0.75]), array([1, 0]), array([], dtype=int64))
         """
         self._named(X)
         if sort_results and not return_distance:
@@ -96,6 +149,7 @@ class RadiusSearch(NeighborsBase):
         found = self.index_._within(X, self._radius(radius), self.timeout, type(self).__name__)
         return found if return_distance else found[1]
 
+    @filled
     def radius_neighbors_graph(
         self,
         X: Any = None,
@@ -103,10 +157,36 @@ class RadiusSearch(NeighborsBase):
         mode: str = "connectivity",
         sort_results: bool = False,
     ) -> Any:
-        """`radius_neighbors` as a SciPy CSR matrix of shape (n_queries, n_samples_fit_).
+        """Find the fitted rows within a radius of each query, as a sparse matrix.
 
-        It holds ones, or with ``mode="distance"`` the distances, zeros included. Each row is in
-        order of distance. For Dask queries it is a lazy Dask array of such matrices.
+        Parameters
+        ----------
+        {queries or none}
+        radius : float, or array of shape (n_queries,), optional
+            By default, the estimator's. Dask queries take only one number.
+        {mode}
+        sort_results : bool, default=False
+            Results are ordered by (distance, position) either way.
+
+        Returns
+        -------
+        {graph}
+
+        Raises
+        ------
+        {radius errors}
+
+        See Also
+        --------
+        radius_neighbors : The same neighbours as arrays.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> model = mgknn.NearestNeighbors().fit([[0], [1], [5]])
+        >>> model.radius_neighbors_graph([[0.75], [3]], radius=1).toarray()
+        array([[1., 1., 0.],
+               [0., 0., 0.]])
         """
         return _graph(self, self._named(X), self._radius(radius), mode)
 

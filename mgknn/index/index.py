@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
+from mgknn.docstrings import filled
 from mgknn.index.building import BuildingMixin
 from mgknn.index.pickling import PicklingMixin
 from mgknn.index.saving import SavingMixin
@@ -11,8 +12,25 @@ from mgknn.index.searching import SearchingMixin
 from mgknn.search.metrics import Metric
 
 
+@filled
 class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
-    """Rows prepared for exact nearest-neighbour search. Make one with `Index.build`.
+    """Rows prepared for exact nearest-neighbour search, in this process or on a cluster.
+
+    Make one with `Index.build`, or get one from `mgknn.load` or `mgknn.attach`. It is the engine
+    of the estimators, and unlike them it also searches by inner product and returns ids.
+
+    See Also
+    --------
+    NearestNeighbors : The same searches, as a scikit-learn estimator.
+    load : Open an index that `save` wrote.
+    attach : Use an index that `publish` left on a cluster.
+
+    Notes
+    -----
+    {exactness}
+
+    `close`, or leaving a ``with`` block, frees the rows. A pickle holds them, and loads with no
+    cluster.
 
     Examples
     --------
@@ -26,6 +44,7 @@ class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
         raise TypeError("Make an Index with Index.build(X).")
 
     @classmethod
+    @filled
     def build(
         cls,
         X: Any,
@@ -37,73 +56,127 @@ class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
         replicas: int = 2,
         timeout: float | None = None,
     ) -> Self:
-        """Index the rows of `X`. The index keeps its own copy of them.
+        """Index the rows of `X`.
 
         Parameters
         ----------
-        X : array, frame or Dask collection of shape (n_rows, width)
-        metric : str
-            ``euclidean``, ``sqeuclidean``, ``cosine``, ``inner_product``, ``manhattan``,
-            ``chebyshev``, ``minkowski``, ``correlation``, ``hamming``, ``canberra``,
-            ``braycurtis``, ``haversine``, or one of scikit-learn's aliases for these.
-        p : float
-            The power of ``metric="minkowski"``. No other metric reads it.
-        client : distributed.Client or scheduler address, optional
-            Where to run. By default, on the current client if `X` is a Dask collection and there
-            is one, else in this process.
-        device : {"auto", "gpu", "cpu"}
-            Decided on each worker. ``"gpu"`` is an error where there is none.
-        replicas : int
-            Copies of each shard, at most one a worker.
-        timeout : float, optional
-            Seconds that this call, and each search, may take. Stalls are caught regardless.
+        {rows}
+        metric : str, default="minkowski"
+            {metric names}
+            Or ``"inner_product"``, which is as fast, and finds the largest products.
+        {p}
+        {client}
+        {device, replicas and timeout}
+
+        Returns
+        -------
+        Index
+            Ready to search.
+
+        Raises
+        ------
+        {fit errors}
+
+        See Also
+        --------
+        load : Open a saved index, such as one from ``mgknn build``.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> mgknn.Index.build([[1, 0], [0, 1], [1, 1]], "cosine")
+        <mgknn.Index: 3 x 2, cosine>
+
+        On a cluster, the partitions of a Dask collection go straight to the workers.
+
+        >>> import dask.array as da
+        >>> client = mgknn.local_cluster(2)  # doctest: +SKIP
+        >>> mgknn.Index.build(da.ones((1000, 8), chunks=(250, 8)), client=client)
+        <mgknn.Index: 1000 x 8, euclidean>
         """
         return cls._build(
             X, None, None, Metric.resolve(metric, p), client, device, replicas, timeout
         )
 
+    @filled
     def search(self, X: Any, k: int = 10, *, return_ids: bool = False) -> tuple[Any, ...]:
-        """Find each query's `k` nearest rows, ordered by (distance, position).
+        """Find each query's `k` nearest rows.
 
         Parameters
         ----------
-        X : array, frame or Dask collection of shape (n_queries, width), or None
-            With None, each indexed row is a query and is left out of its own neighbours.
-        k : int
-        return_ids : bool
-            For an index from ``mgknn build --id-column``.
+        {queries or none}
+        k : int, default=10
+            How many neighbours each query gets.
+        return_ids : bool, default=False
+            Whether to return the rows' ids too. An index from ``mgknn build --id-column`` has them.
 
         Returns
         -------
-        distances : float64 array of shape (n_queries, k)
-            For ``inner_product``, the products, largest first.
-        positions : int64 array of shape (n_queries, k)
-        ids : array of integers or strings, of shape (n_queries, k), if `return_ids`
-            All are of the kind of `X`, though strings stay on the host. Dask arrays are lazy, and
-            partitioned like `X`.
+        {nearest}
+        ids : array of integers or strings, of shape (n_queries, k)
+            Only with `return_ids`. Strings stay on the host.
+
+        Raises
+        ------
+        {query errors}
+
+        See Also
+        --------
+        radius_search : Find the rows within a distance.
+
+        Notes
+        -----
+        For ``inner_product``, `distances` holds the products, largest first.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> index = mgknn.Index.build([[0], [1], [5]])
+        >>> distances, positions = index.search([[4]], k=2)
+        >>> distances, positions
+        (array([[1., 3.]]), array([[2, 1]]))
+
+        Each row's nearest other row:
+
+        >>> index.search(None, k=1)[1].ravel()
+        array([1, 0, 1])
+
+        Dask queries give a lazy result, which may be larger than memory.
+
+        >>> import dask.array as da
+        >>> distances, positions = index.search(da.full((1000, 1), 4, chunks=500), k=2)
+        >>> positions.chunks
+        ((500, 500), (2,))
         """
         ids = self._ids() if return_ids else None
         return self._neighbors(X, self._checked_k(k, "k", X), self._timeout, "Index", ids)
 
+    @filled
     def radius_search(self, X: Any, radius: Any, *, return_ids: bool = False) -> tuple[Any, ...]:
-        """Find the rows within `radius` of each query, ordered by (distance, position).
-
-        A result beyond the setting ``mgknn.result-size``, or the free memory, is a ValueError.
+        """Find the rows within `radius` of each query.
 
         Parameters
         ----------
-        X : array, frame or Dask collection of shape (n_queries, width), or None
-            With None, each indexed row is a query and is left out of its own neighbours.
-        radius : float, or one float a query
-            Rows at exactly this distance count. For ``inner_product``, the least product.
-        return_ids : bool
-            As for `search`.
+        {queries or none}
+        radius : float, or array of shape (n_queries,)
+            Rows at exactly this distance count. For ``inner_product``, the least product. Dask
+            queries take only one number.
+        return_ids : bool, default=False
+            Whether to return the rows' ids too. An index from ``mgknn build --id-column`` has them.
 
         Returns
         -------
-        distances, positions, and perhaps ids : object arrays of shape (n_queries,)
-            Each entry is an array, on the GPU if `X` is. For a Dask `X` they are lazy, and
-            partitioned like it.
+        {within}
+        ids : object array of shape (n_queries,)
+            Only with `return_ids`.
+
+        Raises
+        ------
+        {radius errors}
+
+        See Also
+        --------
+        search : Find a fixed number of rows.
 
         Examples
         --------
@@ -115,13 +188,58 @@ class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
         return self._within(X, self._checked_radius(radius), self._timeout, "Index", ids)
 
     def status(self) -> dict[str, Any]:
-        """Where the rows are and how they are doing; docs/api.md lists the entries."""
+        """Say where the rows are and how they are doing.
+
+        Returns
+        -------
+        dict
+            ``rows``, ``width``, ``metric``
+                What was indexed.
+            ``state``
+                ``"ok"``; ``"degraded"`` while a shard lacks a copy or is not loaded;
+                ``"unavailable"`` while one has no copy within reach.
+            ``shards``
+                For each: its ``rows`` as (start, stop), the workers that hold ``copies``, and
+                those that are ``serving`` it.
+            ``workers``
+                By address, or ``"this process"``: its ``device``, its ``state``, and how many
+                queries it has ``answered`` by each path.
+            ``events``
+                The latest retries, evictions and repairs: ``time``, ``action`` and ``message``.
+
+        Raises
+        ------
+        ValueError
+            If the index is closed.
+        ClusterError
+            If the scheduler cannot be reached.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> status = mgknn.Index.build([[0], [1], [5]]).status()
+        >>> status["state"], status["rows"], list(status["workers"])
+        ('ok', 3, ['this process'])
+        """
         described = self._described
         facts = {"rows": described.n_rows, "width": described.width, "metric": self._metric.name}
         return {**facts, **self._open().status()}
 
     def close(self) -> None:
-        """Free the index's memory and files. Its lazy results raise from then on."""
+        """Free the index's memory and files.
+
+        Searches raise from then on, and so do lazy results that have yet to be computed. Closing
+        twice does no harm. Garbage collection frees an index too, but in this process it leaves the
+        GPU memory in CuPy's pool.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> index = mgknn.Index.build([[0], [1]])
+        >>> index.close()
+        >>> index
+        <mgknn.Index: 2 x 1, euclidean, closed>
+        """
         if not self._closed:
             self._closed = True
             self._shards.close()

@@ -7,6 +7,7 @@ from typing import Any
 
 from mgknn.cluster.client import connect, files
 from mgknn.deadline import Deadline
+from mgknn.docstrings import filled
 from mgknn.index import models
 from mgknn.index.base import checked_count
 from mgknn.index.index import Index
@@ -18,6 +19,7 @@ from mgknn.storage import manifest
 from mgknn.storage.folder import Folder, absolute
 
 
+@filled
 def load(
     path: str | os.PathLike[str],
     *,
@@ -26,7 +28,7 @@ def load(
     replicas: int = 2,
     timeout: float | None = None,
 ) -> Any:
-    """Open what ``save`` wrote, on any number of workers or in this process.
+    """Open what ``save`` or ``mgknn build`` wrote, on any number of workers or in this process.
 
     Parameters
     ----------
@@ -34,14 +36,28 @@ def load(
         On a cluster the workers read it, so they must see it under this path. They read a shard
         again if its every copy is lost.
     client : distributed.Client or scheduler address, optional
-        Where to run. By default, in this process.
-    device, replicas, timeout
-        As for `Index.build`.
+        The cluster whose workers hold and search the rows. By default, this process does.
+    {device, replicas and timeout}
 
     Returns
     -------
     Index or fitted estimator
         The kind that was saved.
+
+    Raises
+    ------
+    FileNotFoundError
+        If no saved index is at `path`.
+    OSError
+        If the folder cannot be read.
+    ValueError
+        If a file is damaged, or needs a newer mgknn.
+    {cluster error}
+
+    See Also
+    --------
+    Index.save : Write such a folder.
+    attach : Use an index that a cluster already holds.
 
     Examples
     --------

@@ -10,11 +10,13 @@ from mgknn.cluster.client import connect
 from mgknn.cluster.client.handle import call_catalog
 from mgknn.cluster.client.subscription import Subscription
 from mgknn.cluster.protocol.messages import check_name
+from mgknn.docstrings import filled
 from mgknn.index import attached
 
 
+@filled
 def attach(name: str, *, client: Any = None, timeout: float | None = None) -> Any:
-    """A handle on what is published as `name`.
+    """Get a handle on what is published as `name`.
 
     It follows the name: each call uses whatever has it when the call begins, and nothing else.
     Closing it leaves the index published.
@@ -22,30 +24,118 @@ def attach(name: str, *, client: Any = None, timeout: float | None = None) -> An
     Parameters
     ----------
     name : str
-    client : distributed.Client or scheduler address, optional
-        By default, the current client.
+        As given to ``publish`` or ``mgknn serve``.
+    {current client}
     timeout : float, optional
         Seconds that this call, and each later one, may take.
 
     Returns
     -------
     Index or fitted estimator
-        The kind that was published.
+        The kind that was published. No rows come to this process.
+
+    Raises
+    ------
+    ValueError
+        If nothing has the name, or there is no client.
+    {cluster error}
+
+    See Also
+    --------
+    Index.publish : Give an index a name.
+    published : List the names.
+
+    Notes
+    -----
+    A pickle of the handle holds the rows that have the name just then, and follows nothing.
+
+    Examples
+    --------
+    >>> import mgknn
+    >>> client = mgknn.local_cluster(2)  # doctest: +SKIP
+    >>> mgknn.Index.build([[0], [5]], client=client).publish("points")
+    >>> index = mgknn.attach("points", client=client)
+    >>> index.search([[4]], k=1)[0]
+    array([[1.]])
+    >>> mgknn.Index.build([[0], [4]], client=client).publish("points")
+    >>> index.search([[4]], k=1)[0]
+    array([[0.]])
+    >>> mgknn.unpublish("points", client=client)
     """
     check_name(name)
     client = client if isinstance(client, str) else _cluster(client)
     return attached.follow(Subscription(client, name), client, timeout)
 
 
+@filled
 def published(*, client: Any = None) -> list[str]:
-    """The names that can be attached, sorted. `client` is as for `attach`."""
+    """List the names that can be attached.
+
+    Parameters
+    ----------
+    {current client}
+
+    Returns
+    -------
+    list of str
+        Sorted.
+
+    Raises
+    ------
+    ValueError
+        If there is no client.
+    ClusterError
+        If the scheduler cannot be reached.
+
+    See Also
+    --------
+    attach : Use one of them.
+    unpublish : Withdraw one.
+
+    Examples
+    --------
+    >>> import mgknn
+    >>> client = mgknn.local_cluster(2)  # doctest: +SKIP
+    >>> mgknn.Index.build([[0], [5]], client=client).publish("points")
+    >>> "points" in mgknn.published(client=client)
+    True
+    >>> mgknn.unpublish("points", client=client)
+    """
     return list(call_catalog(_cluster(client), "published"))
 
 
+@filled
 def unpublish(name: str, *, client: Any = None) -> None:
-    """Withdraw a name. `client` is as for `attach`.
+    """Withdraw a name.
 
     The index is freed once the calls under way have ended and its publisher's handle has gone.
+
+    Parameters
+    ----------
+    name : str
+        As given to ``publish`` or ``mgknn serve``.
+    {current client}
+
+    Raises
+    ------
+    ValueError
+        If nothing has the name, or there is no client.
+    ClusterError
+        If the scheduler cannot be reached.
+
+    See Also
+    --------
+    Index.publish : Give an index a name.
+    published : List the names.
+
+    Examples
+    --------
+    >>> import mgknn
+    >>> client = mgknn.local_cluster(2)  # doctest: +SKIP
+    >>> mgknn.Index.build([[0], [5]], client=client).publish("points")
+    >>> mgknn.unpublish("points", client=client)
+    >>> "points" in mgknn.published(client=client)
+    False
     """
     check_name(name)
     call_catalog(_cluster(client), "unpublish", name)

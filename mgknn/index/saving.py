@@ -10,6 +10,7 @@ from mgknn.cluster.client import files
 from mgknn.cluster.client.handle import RemoteShards
 from mgknn.cluster.protocol.messages import check_name
 from mgknn.deadline import Deadline
+from mgknn.docstrings import filled
 from mgknn.errors import ClusterError
 from mgknn.index import display
 from mgknn.index.base import IndexBase
@@ -22,14 +23,36 @@ from mgknn.storage.shardfiles import SavedShard
 class SavingMixin(IndexBase):
     status: Callable[..., dict[str, Any]]
 
+    @filled
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the index to a folder, which `mgknn.load` opens on any cluster or none.
 
         Parameters
         ----------
-        path : path or fsspec URL
-            A new or empty folder, or a saved index, which stays whole until this one is.
-            On a cluster the workers write, so they must all see the folder under this path.
+        {path}
+
+        Raises
+        ------
+        ValueError
+            If the index is closed.
+        {save errors}
+
+        See Also
+        --------
+        mgknn.load : Open the folder.
+        publish : Share the index on its cluster instead.
+
+        Notes
+        -----
+        The folder holds arrays and a manifest with their checksums, and no pickle.
+
+        Examples
+        --------
+        >>> import mgknn, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     mgknn.Index.build([[0], [1], [5]]).save(folder)
+        ...     mgknn.load(folder)
+        <mgknn.Index: 3 x 1, euclidean>
         """
         self._save(path, self._header(), Deadline(self._timeout))
 
@@ -47,11 +70,35 @@ class SavingMixin(IndexBase):
 
         draft.save(folder, header, fill)
 
+    @filled
     def publish(self, name: str) -> None:
         """Keep the index on its cluster under `name`, for any client to `mgknn.attach`.
 
-        It then outlives this handle and this client, until `mgknn.unpublish`. It takes the place
-        of whatever had the name, in one step; calls under way finish on the old index.
+        It then outlives this handle and this client, until `mgknn.unpublish`.
+
+        Parameters
+        ----------
+        {name}
+
+        Raises
+        ------
+        ValueError
+            If it is in this process rather than on a cluster, or the name is invalid.
+        {cluster error}
+
+        See Also
+        --------
+        mgknn.attach : Use it from any client.
+        save : Write it to a folder, which outlasts the cluster.
+
+        Examples
+        --------
+        >>> import mgknn
+        >>> client = mgknn.local_cluster(2)  # doctest: +SKIP
+        >>> mgknn.Index.build([[0], [1], [5]], client=client).publish("points")
+        >>> mgknn.attach("points", client=client)
+        <mgknn.Index: 3 x 1, euclidean>
+        >>> mgknn.unpublish("points", client=client)
         """
         self._publish(name, self._header(), Deadline(self._timeout))
 

@@ -17,17 +17,41 @@ _one_at_a_time = threading.Lock()
 
 @contextmanager
 def trace(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Write a timeline of the searches that this process runs or computes within the block.
+    """Write a timeline of the searches that this process runs or computes within a ``with`` block.
 
-    The file is in Trace Event Format, which https://ui.perfetto.dev opens. Once it is open,
-    nothing that goes wrong with tracing disturbs the searches.
+    It shows what the caller and each worker were doing, and so where a search's time goes.
+
+    Parameters
+    ----------
+    path : path
+        The file to write, in Trace Event Format, which https://ui.perfetto.dev opens.
+
+    Returns
+    -------
+    context manager
+        The file is whole once its block has ended.
+
+    Raises
+    ------
+    OSError
+        If the file cannot be opened. After that, nothing that goes wrong with tracing disturbs the
+        searches.
+    RuntimeError
+        If this process is already writing a trace.
+
+    See Also
+    --------
+    Index.status : Where the rows are, and the latest retries.
 
     Examples
     --------
-    >>> import mgknn
+    >>> import mgknn, pathlib, tempfile
     >>> index = mgknn.Index.build([[0], [1]])
-    >>> with mgknn.trace("run.json"):  # doctest: +SKIP
-    ...     index.search([[1]], k=1)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with mgknn.trace(path := pathlib.Path(folder, "run.json")):
+    ...         found = index.search([[1]], k=1)
+    ...     path.exists()
+    True
     """
     if not _one_at_a_time.acquire(blocking=False):
         raise RuntimeError("A trace is already being written in this process.")

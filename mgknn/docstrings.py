@@ -1,0 +1,227 @@
+"""Text that several public docstrings share. A line ``{name}`` in one stands for `TEXTS[name]`."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import textwrap
+from typing import TypeVar
+
+T = TypeVar("T")
+
+TEXTS = {
+    # Parameters.
+    "rows": """
+        X : array, frame or Dask collection of shape (n_samples, n_features)
+            Finite numbers: a NumPy or CuPy array, a nested list, a tensor with DLPack, a pandas,
+            polars, Arrow or cuDF table, one column of embeddings, or a Dask array or frame of
+            these. The rows are copied, so `X` may be changed or released afterwards.""",
+    "queries": """
+        X : array, frame or Dask collection of shape (n_queries, n_features)
+            The queries, in any container that the fitted rows could have come in.""",
+    "queries or none": """
+        X : array, frame or Dask collection of shape (n_queries, n_features), or None
+            The queries, in any container that the fitted rows could have come in. With None,
+            each fitted row is a query, and is left out of its own neighbours.""",
+    "unused y": """
+        y : ignored
+            Accepted so that the estimator can be a step of a pipeline.""",
+    "sample_weight": """
+        sample_weight : array, series or Dask collection of shape (n_queries,), optional
+            How much each query counts. By default, all count alike.""",
+    "metric names": """
+        ``"euclidean"`` (``"l2"``), ``"sqeuclidean"``, ``"cosine"``, ``"manhattan"`` (``"l1"``,
+        ``"cityblock"``), ``"chebyshev"`` (``"infinity"``), ``"minkowski"`` (``"p"``),
+        ``"correlation"``, ``"hamming"``, ``"canberra"``, ``"braycurtis"`` or ``"haversine"``.
+        The first three, and minkowski with p = 2, are by far the fastest on a GPU.""",
+    "p": """
+        p : float, default=2
+            The power of the minkowski metric: 1 is manhattan, 2 euclidean and infinity
+            chebyshev. No other metric reads it.""",
+    "metric": """
+        metric : str, default="minkowski"
+            {metric names}
+            Callables and ``"precomputed"`` are not supported.
+        {p}
+        metric_params : dict, optional
+            Only for minkowski: ``"w"``, one weight a feature, and ``"p"``, which replaces `p`.""",
+    "client": """
+        client : distributed.Client or scheduler address, optional
+            The cluster whose workers hold and search the rows. By default, the current client
+            if `X` is a Dask collection and there is one; else all runs in this process.""",
+    "current client": """
+        client : distributed.Client or scheduler address, optional
+            The cluster to ask. By default, that of the current client.""",
+    "device, replicas and timeout": """
+        device : {"auto", "gpu", "cpu"}, default="auto"
+            What searches, decided on each worker. ``"auto"`` takes the GPU if there is one that
+            works, and ``"gpu"`` is an error where there is none.
+        replicas : int, default=2
+            Copies of each shard of the rows on a cluster, at most one a worker. With two or
+            more, no row is lost with a worker.
+        timeout : float, optional
+            Seconds that one call, or one block of a lazy result, may take. A worker that stalls
+            or dies is noticed without it.""",
+    "estimator parameters": """
+        {metric}
+        algorithm : {"auto", "ball_tree", "kd_tree", "brute"}, default="auto"
+            Accepted as in scikit-learn. It cannot change an exact answer, and has no effect.
+        leaf_size : int, default=30
+            Has no effect either.
+        n_jobs : int, optional
+            Has no effect. On the CPU, a search uses as many threads as BLAS is allowed.
+        {client}
+        {device, replicas and timeout}""",
+    "graph data": """
+        X : array, frame or Dask collection of shape (n_samples, n_features), or an estimator
+            The rows, or an estimator of mgknn's that was fitted on them. The metric's arguments
+            must then agree with its own, and so must any that are given on where to run.""",
+    "graph parameters": """
+        {mode}
+        {metric}
+        include_self : bool or "auto", default=False
+            Whether a row is among its own neighbours. With ``"auto"``, only in connectivity mode.
+        n_jobs : int, optional
+            Accepted as in scikit-learn, and has no effect.
+        {client}
+        {device, replicas and timeout}""",
+    "weights": """
+        weights : {"uniform", "distance"} or callable, default="uniform"
+            How much each neighbour counts: all alike, or by the inverse of its distance, in
+            which case any at distance zero take all the weight. A callable maps distances to
+            weights of the same shape. It gets batches of queries, perhaps on workers, so it
+            must treat each query alone.""",
+    "radius weights": """
+        {weights}
+            Its argument is an object array with one array of distances a query.""",
+    "radius": """
+        radius : float, default=1.0
+            How far a neighbour may be, unless a call says otherwise. The boundary counts.""",
+    "mode": """
+        mode : {"connectivity", "distance"}, default="connectivity"
+            Whether an edge holds 1 or its distance.""",
+    "return_distance": """
+        return_distance : bool, default=True
+            If false, only the positions are returned.""",
+    "path": """
+        path : path or fsspec URL
+            A new or empty folder, or a saved index, which stays whole until this one is. On a
+            cluster the workers write, so they must all see the folder under this path.""",
+    "name": """
+        name : str
+            Printable and not blank. Whatever had the name is replaced in one step, and calls
+            under way finish on the old index.""",
+    "cuml parameters": """
+        client : distributed.Client or scheduler address, optional
+            The cluster to run on. By default the current client, or this process if there is none.
+        n_neighbors : int, default=5
+            How many neighbours a query gets: any number up to that of the fitted rows.
+        batch_size : int, default=2000000
+            Accepted as in cuML. It cannot change an exact answer, and has no effect.
+        streams_per_handle, verbose, algorithm
+            Have no effect either. An approximate `algorithm` makes `fit` raise ``ValueError``.
+        {metric}
+        {device, replicas and timeout}""",
+    "convert_dtype": """
+        convert_dtype : bool, default=True
+            Has no effect: queries of any numeric type are taken as they are.""",
+    # Attributes.
+    "n_cols": """
+        n_cols : int
+            The width of the fitted rows.""",
+    "fitted attributes": """
+        index_ : Index
+            The fitted rows. Its ``status()`` says where they are.
+        n_samples_fit_ : int
+            The number of fitted rows.
+        n_features_in_ : int
+            Their width.
+        feature_names_in_ : ndarray of str, of shape (n_features_in_,)
+            The column names, only if `X` had names that are all strings.
+        effective_metric_ : str
+            `metric`, or the name that minkowski has for this `p`, such as ``"euclidean"``.
+        effective_metric_params_ : dict
+            ``"p"`` and ``"w"`` if the effective metric is minkowski; else empty.""",
+    "classifier attributes": """
+        classes_ : ndarray of shape (n_classes,), or a list with one for each output
+            The labels, sorted.
+        outputs_2d_ : bool
+            Whether `y` had several outputs.""",
+    # Returns.
+    "self": """
+        self
+            The fitted estimator. A fit that fails changes nothing.""",
+    "result kind": """
+        NumPy for queries on the host, CuPy for queries on the GPU, and a lazy Dask array,
+        partitioned like the queries, for a Dask collection.""",
+    "nearest": """
+        distances : float64 array of shape (n_queries, k)
+            Each query's distances, nearest first. Ties go to the earlier row.
+        positions : int64 array of shape (n_queries, k)
+            Which fitted rows they are, counted from 0. Both arrays are
+            {result kind}
+            With no queries, the fitted input decides.""",
+    "within": """
+        distances : object array of shape (n_queries,)
+            For each query a float64 array, nearest first. Ties go to the earlier row.
+        positions : object array of shape (n_queries,)
+            For each query an int64 array of fitted rows, counted from 0. The entries of both
+            are on the GPU if `X` is. For a Dask collection both are lazy.""",
+    "graph": """
+        graph : SciPy CSR matrix of shape (n_queries, n_samples_fit)
+            Each row has its query's neighbours in order of distance, and keeps distances of
+            zero. For Dask queries it is a lazy Dask array of such matrices.""",
+    # Raises.
+    "cluster error": """
+        ClusterError
+            If the cluster cannot answer; its subclass `DeadlineError` if the timeout passes.""",
+    "fit errors": """
+        ValueError
+            If a parameter is invalid, or the input is empty, ragged or of unequal lengths, or
+            has a missing or infinite value, or text in `X`. The message says where.
+        TypeError
+            If `X` is sparse.
+        {cluster error}""",
+    "query errors": """
+        ValueError
+            If the queries are not finite numbers in the fitted columns, there are fewer rows
+            than neighbours asked for, the result cannot fit in the free memory, or the index is
+            not fitted or is closed. A lazy result raises some of these when it is computed.
+        {cluster error}""",
+    "radius errors": """
+        ValueError
+            If the radius is NaN or a negative distance, the queries are not finite numbers in
+            the fitted columns, the index is not fitted or is closed, or the neighbours pass the
+            setting ``mgknn.result-size`` or a third of the free memory.
+        {cluster error}""",
+    "save errors": """
+        FileExistsError
+            If `path` is a file, or a folder that holds other files.
+        OSError
+            If the folder cannot be written.
+        {cluster error}""",
+    # Notes.
+    "exactness": """
+        The neighbours are those of an exhaustive float64 search, ordered by (distance,
+        position). On one kind of device the answer is the same, bit for bit, for any
+        partitioning and any number of workers.""",
+    "estimator notes": """
+        {exactness}
+
+        `close`, or leaving a ``with`` block, frees the fitted rows. A pickle holds them, and
+        loads with no cluster. Clones share the `client`.""",
+}
+
+
+def filled(documented: T) -> T:
+    """A decorator that puts the shared texts into a class's or a function's docstring."""
+    if documented.__doc__:
+        documented.__doc__ = _expanded(documented.__doc__)
+    return documented
+
+
+def _expanded(text: str) -> str:
+    def shared(line: re.Match[str]) -> str:
+        return textwrap.indent(_expanded(inspect.cleandoc(TEXTS[line[2]])), line[1])
+
+    return re.sub(r"^( *)\{([a-z_, ]+)\}$", shared, text, flags=re.MULTILINE)
