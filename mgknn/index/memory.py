@@ -50,6 +50,11 @@ def hit_bytes(described: Description) -> int:
     return 16 + (math.prod(targets.shape) * targets.dtype.itemsize if targets else 0)
 
 
+def is_tiny(n_queries: int, k: int) -> bool:
+    """Whether a search is so short that even adding up its sizes would show in its time."""
+    return n_queries <= 64 and k <= 1024
+
+
 def check_result(
     outputs: Sequence[Output], n_queries: int, k: int, model: Array, host_copies: int = 0
 ) -> None:

@@ -64,7 +64,8 @@ class Request:
     def check_size(self, n_queries: int, model: Array, host_copies: int = 0) -> None:
         """Of the result. The hits within a radius are counted as they come."""
         k = 0 if isinstance(self.reach, Radius) else self.reach
-        memory.check_result(self.outputs, n_queries, k, model, host_copies)
+        if not memory.is_tiny(n_queries, k):
+            memory.check_result(self.outputs, n_queries, k, model, host_copies)
 
     @property
     def keeps_hits(self) -> bool:
@@ -118,6 +119,8 @@ class Request:
                 check_finite(queries, name)
             return self._finished_nearest(found, first + start, name, leave_out)
 
+        if memory.is_tiny(total, k):
+            return [part(queries, 0)]
         result = sum(output.query_bytes(k) for output in self.outputs)
         if (step := memory.batch_size(total, k * self.hit_bytes, result, queries)) >= total:
             return [part(queries, 0)]
