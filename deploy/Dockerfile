@@ -2,6 +2,7 @@
 # CUDA's libraries come as wheels, and the NVIDIA container toolkit supplies the driver.
 FROM python:3.12-slim AS build
 # Comma-separated extras, such as cuda13 or cuda12,nccl12. Empty gives an image for CPUs.
+# CUDA 13 does not run on Volta or older GPUs.
 ARG EXTRAS=cuda12
 COPY pyproject.toml README.md LICENSE /source/
 COPY mgknn /source/mgknn

@@ -129,9 +129,17 @@ print(dict(pair.split("=", 1) for pair in sys.argv[1:]))' "${served[@]}")
 workers() {
   local launcher=(worker --nworkers "${cpu:-2}") gpus
   settings_for worker
-  gpus=$("$PYTHON" -c 'from mgknn.search import devices; print(devices.gpu_count())')
+  # With no GPU, that says if the driver is at fault, and fails under mgknn.require-gpu.
+  [ -n "$cpu" ] || gpus=$("$PYTHON" -c 'import sys
+from mgknn.search import devices, driver
+try:
+    if not driver.gpu_count() and (warning := devices.select("auto").warning):
+        print(warning, file=sys.stderr)
+except ValueError as error:
+    sys.exit(str(error))
+print(driver.gpu_count())') || fail "the workers were not started"
   if [ -z "$cpu" ] && [ "$gpus" != 0 ]; then
-    installed dask_cuda || fail "there is a GPU: install mgknn's cuda12 or cuda13 extra, or use --cpu"
+    installed dask_cuda || fail "there is a GPU: install mgknn's cuda12 or cuda13 extra (12 up to Volta), or use --cpu"
     launcher=(cuda worker)
   else
     export CUDA_VISIBLE_DEVICES=

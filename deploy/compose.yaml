@@ -52,6 +52,9 @@ services:
     command: [workers, "tls://scheduler:8786", --tls, /run/secrets]
     secrets: [worker.yaml]
     depends_on: [scheduler]
+    # Workers that cannot use a GPU fail, instead of serving from the CPU.
+    environment:
+      DASK_MGKNN__REQUIRE_GPU: "true"
     shm_size: 1gb
     deploy:
       resources:

@@ -98,6 +98,10 @@ spec:
           env:
             # Left unset, the operator would put a tcp:// address here.
             - {name: DASK_SCHEDULER_ADDRESS, value: "tls://mgknn-scheduler:8786"}
+            # GKE mounts the driver's libraries here, and does not tell the loader.
+            - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
+            # A pod that cannot use its GPU fails, instead of serving from the CPU.
+            - {name: DASK_MGKNN__REQUIRE_GPU, value: "true"}
           # No probes: mgknn and the nanny replace a stuck worker, and keep its copies meanwhile.
           resources:
             requests: {cpu: "4", memory: 32Gi}

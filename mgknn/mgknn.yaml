@@ -4,6 +4,10 @@ mgknn:
   # GPU memory that one search may use beside the index. Read by the process that searches.
   scratch: 1GiB
 
+  # Whether device="auto" is an error where no GPU can be used, instead of meaning the CPU. Read by
+  # the process that searches.
+  require-gpu: false
+
   # How workers exchange queries and partial results: dask (the cluster's own comms), nccl, or
   # auto, which takes NCCL where it should win. Read by the caller.
   exchange: auto

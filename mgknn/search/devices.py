@@ -10,16 +10,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from mgknn import settings
 from mgknn.arrays import Array
-from mgknn.search import driver
-from mgknn.search.driver import (
-    NO_MEMORY,
-    STICKY,
-    gpu_name,
-)
+from mgknn.search import driver, pools
+from mgknn.search.driver import NO_MEMORY, STICKY
 
 CHOICES = ("auto", "gpu", "cpu")
-_INSTALL = "Install mgknn with its cuda12 or cuda13 extra, to match the driver."
+#: What to do about a driver that fails, and about one that is not found or shows no GPU.
+MEND_DRIVER = "Check nvidia-smi, mend the driver, and restart this process."
+FIND_GPU = "Check nvidia-smi, CUDA_VISIBLE_DEVICES, and that libcuda.so.1 is on the library path."
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,10 @@ def check_choice(choice: object) -> None:
 
 def select(choice: str) -> Device:
     """The device for ``device=choice`` in this process. ``"cpu"`` never touches CUDA."""
-    return _instead_of_gpu(choice, gpu_problem) or Device("gpu", gpu_name())
+    if cpu := _instead_of_gpu(choice, gpu_problem):
+        return cpu
+    pools.start_counting(sys.modules["cupy"])
+    return Device("gpu", driver.gpu_name())
 
 
 def select_for_workers(choice: str) -> Device:
@@ -56,13 +58,21 @@ def _instead_of_gpu(choice: str, find_problem: Callable[[], str | None]) -> Devi
     check_choice(choice)
     if choice == "cpu":
         return Device("cpu")
-    problem = find_problem() if driver.gpu_count() else None
-    if driver.gpu_count() and problem is None:
-        return None
-    reason = f"a GPU is present but cannot be used ({problem}). {_INSTALL}"
-    if choice == "gpu":
-        raise ValueError(f"device='gpu', but {reason if problem else 'no GPU is visible.'}")
-    return Device("cpu", warning=f"Searching on the CPU: {reason}" if problem else None)
+    required = choice == "gpu" or settings.flag("require-gpu")
+    if driver.gpu_count():
+        if (problem := find_problem()) is None:
+            return None
+        reason = f"a GPU is present but cannot be used ({problem}). {driver.install_advice('cuda')}"
+    elif failure := driver.failure():
+        reason = f"{failure}. {MEND_DRIVER}"
+    elif required:
+        reason = f"no GPU is visible. {FIND_GPU}"
+    else:
+        return Device("cpu")
+    if required:
+        demand = "device='gpu'" if choice == "gpu" else "The setting mgknn.require-gpu is on"
+        raise ValueError(f"{demand}, but {reason}")
+    return Device("cpu", warning=f"Searching on the CPU: {reason}")
 
 
 @functools.cache

@@ -7,25 +7,52 @@ import functools
 import sys
 from typing import Any
 
-# CUDA's error codes. After a sticky one, every call in the process fails.
-NO_MEMORY = 2
+from mgknn.search import pools
 
+#: CUDA's error codes.
+NO_MEMORY, _NO_DEVICE = 2, 100
+#: After one of these, every call in the process fails.
 STICKY = (214, 700, 702, 710, 714, 715, 716, 717, 718, 719)
+
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 #: The GPUs that this process has searched on, by number.
 _names: dict[int, str] = {}
 
 
 @functools.cache
-def gpu_count() -> int:
-    """How many GPUs the driver shows this process. It needs no CuPy and creates no context."""
+def _start() -> tuple[int, str | None]:
+    """The number of GPUs, or why the driver will not say. It creates no context."""
     try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return 0
-    count = ctypes.c_int()
-    failed = library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
+        library = ctypes.CDLL(_LIBRARY)
+    except OSError as error:
+        absent = isinstance(error, FileNotFoundError) or "no such file" in str(error).lower()
+        return 0, None if absent else f"the CUDA driver cannot be loaded ({error})"
+    count, name = ctypes.c_int(), ctypes.c_char_p()
+    status = library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count))
+    if status in (0, _NO_DEVICE):
+        return count.value, None
+    library.cuGetErrorName(status, ctypes.byref(name))
+    cause = (name.value or b"unknown").decode()
+    return 0, f"the CUDA driver fails to start with error {status} ({cause})"
+
+
+def gpu_count() -> int:
+    """How many GPUs the driver shows this process; none after a `failure`. It needs no CuPy."""
+    return _start()[0]
+
+
+def failure() -> str | None:
+    """What is wrong with the driver. To have none, or no GPU, is no failure."""
+    return _start()[1]
+
+
+def install_advice(extra: str) -> str:
+    """For the extras whose names begin so. A driver for CUDA 13 still runs GPUs that it dropped."""
+    return (
+        f"Install mgknn with its {extra}12 or {extra}13 extra: 13 needs a driver for CUDA 13, and "
+        "a GPU newer than Volta."
+    )
 
 
 def gpu_name() -> str:
@@ -41,10 +68,11 @@ def _cupy_in_use() -> Any:
 
 
 def release_memory() -> None:
-    """Hand the memory that CuPy has cached back to the driver."""
+    """Hand the memory that CuPy has cached back to the driver. An RMM pool never shrinks."""
     for number in list(_names):
         with (cupy := sys.modules["cupy"]).cuda.Device(number):
-            cupy.get_default_memory_pool().free_all_blocks()
+            for pool in pools.of_cupy(cupy):
+                pool.free_all_blocks()
 
 
 def context_fault() -> str | None:
@@ -60,9 +88,10 @@ def context_fault() -> str | None:
 def gpu_memory() -> tuple[int, int] | None:
     """Bytes that this process could still allocate on its GPU, and the GPU's total.
 
+    That counts what is idle in its pool, and keeps to the pool's limit.
     None if it has not turned to a GPU, and then it is left that way.
     """
     if (cupy := _cupy_in_use()) is None:
         return None
     free, total = cupy.cuda.runtime.memGetInfo()
-    return free + cupy.get_default_memory_pool().free_bytes(), total
+    return min(pools.room(cupy, free), total), total

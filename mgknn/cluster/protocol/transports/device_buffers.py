@@ -32,10 +32,8 @@ def check_allowed(address: str, requires_encryption: bool) -> None:
 
 def check_installed() -> None:
     if importlib.util.find_spec("distributed_ucxx") is None:
-        raise ValueError(
-            "The protocol 'ucx' needs distributed-ucxx. Install mgknn with its ucx12 or ucx13 "
-            "extra, to match the driver."
-        )
+        advice = driver.install_advice("ucx")
+        raise ValueError(f"The protocol 'ucx' needs distributed-ucxx. {advice}")
 
 
 def can_travel(address: str) -> bool:
@@ -50,7 +48,8 @@ def _ucx_has_cuda() -> bool:
 
 
 class Parcel:
-    """Dask sends it with its "cuda" serialiser, and the receiver gets the bare value."""
+    """Owns one message's value on its way. Dask sends it with its "cuda" serialiser, and the
+    receiver gets the bare value."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -60,6 +59,8 @@ class Parcel:
 
 
 class _Packer(cloudpickle.Pickler):
+    """Owns the host and device buffers that it takes out of one message."""
+
     def __init__(self, file: io.BytesIO) -> None:
         self.host: list[pickle.PickleBuffer] = []
         self.device: list[Any] = []
@@ -73,6 +74,8 @@ class _Packer(cloudpickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
+    """Owns the device buffers of one message, until its arrays have been rebuilt on them."""
+
     device: list[Any]
 
     def persistent_load(self, name: Any) -> Any:
