@@ -83,7 +83,8 @@ class Rank:
                     gpu = self._group.binding.attach(device)
             except nccl_binding.Unusable as reason:
                 return Offer(host, obstacle=str(reason))
-            return Offer(host, gpu, trusts_fabric=settings.flag("trusted-fabric"))
+            bound = nccl_binding.environment.bound
+            return Offer(host, gpu, trusts_fabric=settings.flag("trusted-fabric"), bound=bound)
 
         return await self._executor.run("offer", attach)
 

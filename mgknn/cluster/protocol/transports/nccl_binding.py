@@ -10,20 +10,60 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.cluster.protocol.transports.nccl_rule import Fabric
-from mgknn.search import devices
+from mgknn.search import devices, driver
 from mgknn.search.monitor import Monitor
 
-INSTALL = "Install mgknn with its nccl12 or nccl13 extra, to match the driver."
+INSTALL = driver.install_advice("nccl")
 #: The first release with an all-to-all.
 _LEAST_VERSION = 22800
 
 
 class Unusable(Exception):
-    """Why this process cannot be a rank."""
+    """Why this process cannot be a rank. It owns only that sentence."""
+
+
+class Environment:
+    """Owns the variables that mgknn gives NCCL, and the memory of what they have bound it to.
+
+    NCCL takes its interface, its use of InfiniBand and its host's identity from the environment
+    alone, and reads each once in a process. So the first group decides, and the variables are there
+    only until NCCL has read them: no child process inherits them.
+    """
+
+    def __init__(self) -> None:
+        self.bound: Fabric | None = None
+        self._unread: dict[str, str] = {}
+        self._shown: list[str] = []
+
+    def choose(self, fabric: Fabric) -> None:
+        """The operator's own values stand."""
+        if self.bound is not None:
+            return
+        loopback = fabric.loopback and "NCCL_SOCKET_IFNAME" not in os.environ
+        self.bound = Fabric(loopback, fabric.shared_gpus)
+        if loopback:
+            self._unread.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        if fabric.shared_gpus:
+            # NCCL takes two ranks on one GPU only if they seem to be on different hosts.
+            self._unread.update(NCCL_HOSTID=f"mgknn-{os.urandom(8).hex()}")
+
+    def show(self) -> None:
+        for name in self._unread.keys() - os.environ.keys():
+            os.environ[name] = self._unread[name]
+            self._shown.append(name)
+
+    def hide(self, *, read: bool = False) -> None:
+        while self._shown:
+            os.environ.pop(self._shown.pop(), None)
+        if read:
+            self._unread.clear()
+
+
+environment = Environment()
 
 
 class Binding:
-    """At most one non-blocking communicator, on a stream of its own. Buffers are flat bytes."""
+    """Owns at most one non-blocking communicator, and its stream. Buffers are flat bytes."""
 
     def __init__(self) -> None:
         try:
@@ -48,20 +88,19 @@ class Binding:
         return repr(runtime.getDeviceProperties(runtime.getDevice())["uuid"])
 
     def configure(self, fabric: Fabric) -> None:
-        """NCCL reads these once in a process. The operator's own values stand."""
-        if fabric.loopback:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            os.environ.setdefault("NCCL_IB_DISABLE", "1")
-        if fabric.shared_gpus:
-            # NCCL takes two ranks on one GPU only if they seem to be on different hosts.
-            os.environ.setdefault("NCCL_HOSTID", f"mgknn-{os.urandom(8).hex()}")
+        environment.choose(fabric)
 
     def new_id(self) -> bytes:
-        return bytes(self._core.get_unique_id())
+        environment.show()
+        try:
+            return bytes(self._core.get_unique_id())
+        finally:
+            environment.hide()
 
     def join(self, group: bytes, rank: int, size: int) -> None:
         core = self._core
         self._settle_work()
+        environment.show()  # NCCL reads it in a thread of its own, until `done` or `abort`.
         self._communicator = core.Communicator.init(
             size, rank, core.UniqueId.from_bytes(group), core.NCCLConfig(blocking=False)
         )
@@ -88,12 +127,17 @@ class Binding:
         state, results = self._communicator.get_async_error(), self._calls.Result
         if state not in (results.Success, results.InProgress):
             raise OSError(f"NCCL reports {results(state).name}.")
+        if state == results.Success:
+            environment.hide(read=True)
         return bool(state == results.Success and self._stream.done)
 
     def abort(self) -> None:
         communicator, self._communicator = self._communicator, None
-        if communicator is not None:
-            communicator.abort()
+        try:
+            if communicator is not None:
+                communicator.abort()
+        finally:
+            environment.hide()
 
     def checksums(self, buffer: Array, parts: int, monitor: Monitor) -> list[int]:
         """One for each of the buffer's equal parts."""

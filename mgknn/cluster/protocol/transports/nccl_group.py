@@ -24,7 +24,7 @@ from mgknn.search.neighbors import Neighbors
 
 @dataclass(frozen=True)
 class Layout:
-    """The partial results of one batch."""
+    """The shape of one batch's partial results, which every rank must agree on. It owns no data."""
 
     n_queries: int
     k: int
@@ -36,7 +36,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Slice:
-    """One rank's share of the answer. It counts only if every rank's checksums agree."""
+    """Owns one rank's share of the answer, which counts only if every rank's checksums agree."""
 
     found: Neighbors
     #: For each array, the checksum of what went to each rank, and of what came from each.
@@ -51,6 +51,8 @@ def intact(slices: Sequence[Slice]) -> bool:
 
 
 class Group:
+    """Owns this rank's place in the group, and the buffers of the operation under way."""
+
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
         self._rank = self._size = 0

@@ -13,7 +13,7 @@ LEAST_BATCH = 4096
 
 @dataclass(frozen=True)
 class Offer:
-    """What one worker can bring to a group, and what its operator allows."""
+    """What one worker can bring to a group, and what its operator allows. It owns nothing."""
 
     host: str
     #: Its GPU's identity.
@@ -21,11 +21,13 @@ class Offer:
     #: Why it cannot or may not take part.
     obstacle: str = ""
     trusts_fabric: bool = False
+    #: What its NCCL was set up for by an earlier group, and stays so until its process ends.
+    bound: Fabric | None = None
 
 
 @dataclass(frozen=True)
 class Fabric:
-    """What a group runs on."""
+    """What a group runs on: a decision of `fabric_for`, which owns nothing."""
 
     #: Whether NCCL is to keep off the network.
     loopback: bool
@@ -48,8 +50,18 @@ def fabric_for(mode: str, offers: Mapping[str, Offer]) -> Fabric | None:
     one_host = len({offer.host for offer in offers.values()}) == 1
     trusted = all(offer.trusts_fabric for offer in offers.values())
     shared = len({offer.gpu for offer in offers.values()}) < len(offers)
-    if mode == "auto" and (shared or not (one_host or trusted)):
+    bound = {worker: offer.bound for worker, offer in offers.items() if offer.bound}
+    cut_off = [worker for worker in bound if bound[worker].loopback and not one_host]
+    # Ranks that have once shared a GPU go on talking through sockets.
+    slow = shared or any(each.shared_gpus for each in bound.values())
+    if mode == "auto" and (slow or cut_off or not (one_host or trusted)):
         return None
+    if cut_off:
+        raise Refusal(
+            f"mgknn.exchange is 'nccl' and the workers are on several hosts, but on worker "
+            f"{cut_off[0]} an earlier group bound NCCL to the loopback interface for good. Restart "
+            "that host's workers, with mgknn.trusted-fabric or NCCL_SOCKET_IFNAME set."
+        )
     return Fabric(loopback=one_host and not trusted, shared_gpus=shared)
 
 
