@@ -7,7 +7,6 @@ import logging
 import threading
 import uuid
 from collections.abc import Coroutine
-from contextlib import suppress
 from typing import Any
 
 from mgknn.cluster.client.link import Link
@@ -15,6 +14,7 @@ from mgknn.cluster.protocol.faults import Fault
 from mgknn.cluster.protocol.messages import Attempt
 from mgknn.cluster.worker.span_exporter import TOPIC
 from mgknn.deadline import Deadline
+from mgknn.errors import DeadlineError
 from mgknn.timeline import Span
 from mgknn.tracing.writer import Writer
 
@@ -25,10 +25,13 @@ PATIENCE = 5.0
 
 
 class Collector:
+    """Owns one trace's subscriptions, one for each scheduler."""
+
     def __init__(self, writer: Writer) -> None:
         self.id, self._writer = uuid.uuid4().hex, writer
         self._links: dict[str, Link] = {}
-        self._lock = threading.Lock()
+        #: One for each scheduler, so that a frozen one holds up no call to another.
+        self._locks: dict[str, threading.Lock] = {}
         #: Whose word has come that nothing of theirs is still on its way.
         self._heard: set[str] = set()
 
@@ -36,7 +39,7 @@ class Collector:
         self._writer.span("this process", span)
 
     def watch(self, link: Link) -> None:
-        with self._lock:
+        with self._locks.setdefault(link.scheduler, threading.Lock()):
             if link.scheduler not in self._links or not self._links[link.scheduler].open:
                 self._heard.discard(link.scheduler)
                 self._links[link.scheduler] = link
@@ -46,7 +49,8 @@ class Collector:
         try:
             link.run(work, Deadline(PATIENCE))
         except Exception as error:
-            cause = type(error).__name__
+            late = isinstance(error, DeadlineError)
+            cause = f"DeadlineError: no answer in {PATIENCE:g} s" if late else repr(error)
             logger.warning("mgknn: the trace may lack events of %s (%s)", link.scheduler, cause)
 
     def _receive(self, event: tuple[float, Any]) -> None:
@@ -67,12 +71,14 @@ class Collector:
 
     async def _finish(self, link: Link) -> None:
         async def drain(worker: str) -> None:
-            with suppress(Fault):
+            try:
                 await link.call_worker(
                     worker, Attempt({}, alone=False, connect=0.5), "flush", self.id
                 )
                 while worker not in self._heard:
                     await asyncio.sleep(0.005)
+            except Fault as fault:
+                logger.warning("mgknn: the trace may lack the last spans: %s", fault.headline)
 
         async def marks() -> None:
             for _, event in await link.node.get_events("mgknn"):
@@ -85,7 +91,7 @@ class Collector:
             link.node.unsubscribe_topic(TOPIC)
 
     def close(self) -> None:
-        with self._lock:
-            for link in self._links.values():
-                if link.open:
+        for scheduler, lock in list(self._locks.items()):
+            with lock:
+                if (link := self._links.get(scheduler)) and link.open:
                     self._try(link, self._finish(link))

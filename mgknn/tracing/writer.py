@@ -24,7 +24,7 @@ _ORDER = ("queue", "search", "exchange")
 
 
 class Writer:
-    """Safe from any thread."""
+    """Owns one trace's file. Safe from any thread."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._file = Path(path).expanduser().open("w", encoding="ascii")
