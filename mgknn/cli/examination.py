@@ -11,6 +11,7 @@ from mgknn.arrays import Array
 from mgknn.cluster.client.handle import call_catalog
 from mgknn.cluster.protocol import checkup
 from mgknn.cluster.protocol.checkup import Finding, Findings
+from mgknn.cluster.protocol.dask_internals import support
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.index import Index
 from mgknn.settings import Limits
@@ -24,12 +25,10 @@ def report(sections: Iterator[Section]) -> int:
     for place, findings in sections:
         click.echo(place)
         for finding in findings:
-            click.echo(
-                f"  {'FAIL' if finding.fix else 'ok':4}  {finding.subject:8}  {finding.fact}"
-            )
-            if finding.fix:
-                click.echo(f"{'':18}Fix: {finding.fix}")
-                problems += 1
+            click.echo(f"  {finding.label:4}  {finding.subject:8}  {finding.fact}")
+            if remedy := finding.fix or finding.advice:
+                click.echo(f"{'':18}Fix: {remedy}")
+            problems += bool(finding.fix)
     return problems
 
 
@@ -68,10 +67,20 @@ def compare(theirs: Mapping[str, str], ours: Mapping[str, str]) -> Finding:
     """Messages are pickles, so each package must agree in as much as those depend on."""
     places = {"python": 2, "numpy": 1}
     odd = [
-        f"{name} {version}"
+        name
         for name, version in ours.items()
         if theirs.get(name, "").split(".")[: places.get(name)]
         != version.split(".")[: places.get(name)]
     ]
-    fix = f"This process has {', '.join(odd)}; install the same on both." if odd else None
-    return Finding("versions", ", ".join(f"{n} {version}" for n, version in theirs.items()), fix)
+    fact = ", ".join(f"{name} {version}" for name, version in theirs.items())
+    if not odd:
+        return Finding("versions", fact)
+    here = f"This process has {', '.join(f'{name} {ours[name]}' for name in odd)}"
+    # The extras for GPUs and UCX pin Dask, and a plain install does not. Only graphs depend on it.
+    if all(
+        name in ("dask", "distributed") and all(map(support.is_tested, (ours[name], theirs[name])))
+        for name in odd
+    ):
+        install = f'pip install "dask[distributed]=={theirs[odd[0]]}"'
+        return Finding("versions", fact, advice=f"{here}. To pass Dask collections, {install}.")
+    return Finding("versions", fact, f"{here}; install the same on both.")

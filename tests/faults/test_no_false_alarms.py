@@ -170,7 +170,7 @@ def test_one_callers_stall_is_routed_around_by_all_until_the_next_report(client,
 def test_one_slow_connection_diverts_calls_through_the_scheduler_only_briefly(
     client, problem, monkeypatch
 ):
-    model, connect, dialled = problem.fit(client), dask_internals._connect, []
+    model, connect, dialled = problem.fit(client), dask_internals.comms._connect, []
 
     async def slow_at_first(pool, address, timeout):
         if pool is client.rpc and address != client.scheduler.address:
@@ -179,6 +179,6 @@ def test_one_slow_connection_diverts_calls_through_the_scheduler_only_briefly(
                 raise OSError("Timed out")
         return await connect(pool, address, timeout)
 
-    monkeypatch.setattr(dask_internals, "_connect", slow_at_first)
+    monkeypatch.setattr(dask_internals.comms, "_connect", slow_at_first)
     wait_until(lambda: problem.check(model) or len(dialled) > 1, link._LONG_SPELL / 2)
     assert actions(model) == []

@@ -12,7 +12,9 @@ from dataclasses import dataclass, field
 import dask.config
 import numpy as np
 
+from mgknn import settings
 from mgknn.arrays import Array
+from mgknn.cluster.protocol.dask_internals import support
 from mgknn.cluster.protocol.transports.nccl_binding import Binding
 from mgknn.search import devices, driver
 from mgknn.search.block import Block
@@ -26,14 +28,24 @@ _TRANSPORTS = {"UCX": ("distributed_ucxx", "ucx"), "NCCL": ("nccl.core", "nccl")
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report. It owns the verdict on its subject."""
+
     subject: str
     fact: str
     #: What to do, if something is wrong.
     fix: str | None = None
+    #: What to do about something that may well work, and so does not fail the examination.
+    advice: str | None = None
+
+    @property
+    def label(self) -> str:
+        return "FAIL" if self.fix else "warn" if self.advice else "ok"
 
 
 @dataclass(frozen=True)
 class Findings:
+    """What one process has found. It owns no verdict on the versions, which the caller compares."""
+
     versions: dict[str, str]
     checks: list[Finding] = field(default_factory=list)
 
@@ -46,7 +58,7 @@ def versions() -> dict[str, str]:
 
 def examine() -> Findings:
     transports = [_transport(name, *_TRANSPORTS[name]) for name in _TRANSPORTS]
-    return Findings(versions(), [*_gpu(), *transports, try_search(_search_here)])
+    return Findings(versions(), [_dask(), *_gpu(), *transports, try_search(_search_here)])
 
 
 async def examine_in_thread() -> Findings:
@@ -55,23 +67,32 @@ async def examine_in_thread() -> Findings:
 
 
 async def versions_only() -> Findings:
-    return Findings(versions())
+    return Findings(versions(), [_dask()])
+
+
+def _dask() -> Finding:
+    if problem := support.lacking():
+        return Finding("Dask", problem, support.INSTALL)
+    if doubt := support.untested():
+        return Finding("Dask", doubt, advice=support.INSTALL)
+    return Finding("Dask", f"in the tested range, {' to '.join(support.TESTED)}")
 
 
 def _gpu() -> list[Finding]:
     if not (count := driver.gpu_count()):
+        if failure := driver.failure():
+            return [Finding("GPU", failure, devices.MEND_DRIVER)]
+        if settings.flag("require-gpu"):
+            return [Finding("GPU", "none visible, but mgknn.require-gpu is on", devices.FIND_GPU)]
         hint = "if there should be one, check nvidia-smi and CUDA_VISIBLE_DEVICES"
         return [Finding("GPU", f"none visible, so searches use the CPU; {hint}")]
     try:
-        device = devices.select("auto")
+        if problem := devices.gpu_problem():
+            advice = driver.install_advice("cuda")
+            return [Finding("GPU", f"{count} visible"), Finding("CuPy", problem, advice)]
+        device = devices.select("gpu")
     except Exception as error:
         return [Finding("GPU", _one_line(error), "Free its memory, or restart this process.")]
-    if device.kind != "gpu":
-        fix = "Install mgknn with its cuda12 or cuda13 extra, to match the driver."
-        return [
-            Finding("GPU", f"{count} visible"),
-            Finding("CuPy", f"{devices.gpu_problem()}", fix),
-        ]
     cupy = importlib.import_module("cupy")
     major, minor = divmod(cupy.cuda.runtime.driverGetVersion() // 10, 100)
     return [
@@ -81,19 +102,17 @@ def _gpu() -> list[Finding]:
 
 
 def _transport(name: str, module: str, extra: str) -> Finding:
-    install = f"mgknn's {extra}12 or {extra}13 extra"
+    install = driver.install_advice(extra)
     if importlib.util.find_spec(module.partition(".")[0]) is None:
         if dask.config.get("mgknn.exchange") == extra:
-            return Finding(
-                name, "not installed, but mgknn.exchange wants it", f"Install {install}."
-            )
-        return Finding(name, f"not installed (optional: {install})")
+            return Finding(name, "not installed, but mgknn.exchange wants it", install)
+        return Finding(name, f"not installed (optional: mgknn's {extra}12 or {extra}13 extra)")
     try:
         importlib.import_module(module)
         if extra == "nccl" and driver.gpu_count():
             Binding()  # It loads the library itself, and checks its version.
     except Exception as error:
-        return Finding(name, _one_line(error), f"Install {install} again, to match the driver.")
+        return Finding(name, _one_line(error), install)
     return Finding(name, "installed")
 
 
