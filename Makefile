@@ -6,24 +6,37 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-
 	| awk 'NR == 1 && $$1 >= 12 { print $$1 == 12 ? "cuda12" : "cuda13" }')
 BIN := $(VENV)/bin
 READY := $(VENV)/ready-$(or $(CUDA),cpu)
-PYTEST = $(BIN)/pytest -n 2 --dist worksteal $(if $(CUDA),--gpu) $(ARGS)
+PYTEST = $(BIN)/pytest $(if $(CUDA),--gpu)
 DEVICE := $(if $(CUDA),gpu,cpu)
 
-.PHONY: demo test test-ucx lint soak sanitize benchmark
+# uv installs several times faster than pip, but does not read pip's settings.
+INDEX = $${PIP_INDEX_URL:-$$($(BIN)/python -m pip config get global.index-url 2>/dev/null)}
+INSTALL = index="$(INDEX)"; env $${index:+UV_DEFAULT_INDEX="$$index"} \
+	$(BIN)/uv pip install --quiet --python $(BIN)/python
+# Modules are compiled on their first import, and the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test test-ucx lint soak sanitize benchmark
+
+install: $(READY)
 
 demo: $(READY)
 	$(BIN)/mgknn demo
 
+# Much of the time is spent waiting, so there are more processes than a small machine has cores.
+# Each takes whole files, whose tests share clusters, in the order that tests/conftest.py gives.
 test: $(READY)
-	$(PYTEST)
+	$(PYTEST) -n $(if $(CUDA),2,4) --dist loadfile --no-loadscope-reorder $(ARGS)
 
+# UCX changes how bytes move and how a connection opens, breaks or hangs. So it gets the tests marked
+# `comms`: large and concurrent messages, workers that die, freeze, join or leave, cancelled calls,
+# and exits. What mgknn decides about a failure is the same on any transport.
 # Installing UCX takes Dask back to the version that it pins. UCX listens on every interface, so
 # the tests run in a network namespace that has only loopback.
 test-ucx: $(READY)
-	$(BIN)/python -m pip install --quiet --editable ".[ucx$(or $(CUDA:cuda%=%),13)]"
-	unshare --map-root-user --net $(PYTEST) -n 3 --transport ucx \
-		tests/faults tests/cluster/test_shards.py tests/cluster/test_batching.py
-	unshare --map-root-user --net $(PYTEST) -k ucx tests/exchange/test_transports.py
+	$(INSTALL) --editable ".[ucx$(or $(CUDA:cuda%=%),13)]"
+	unshare --map-root-user --net $(PYTEST) -n 3 --dist worksteal --transport ucx -m comms $(ARGS) \
+		tests/faults tests/cluster tests/exchange
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -43,9 +56,11 @@ sanitize: $(READY)
 benchmark: $(READY)
 	$(BIN)/python benchmarks/search.py
 
+# The import compiles the bulk of what is used once, where the tests' processes would each do it.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --group test --group lint --group notebooks \
+	$(BIN)/python -m pip install --quiet "uv>=0.7"
+	$(INSTALL) --group test --group lint --group notebooks \
 		$(if $(CUDA),--editable ".[$(CUDA)]",--group nvrtc --editable .)
+	$(BIN)/python -c 'import dask.dataframe; from mgknn import *'
 	touch $@

@@ -6,6 +6,7 @@ import dask
 import pytest
 
 import mgknn
+from tests import transports
 from tests.datasets import gaussian, rows_and_queries
 from tests.exchange.timelines import exchanges, traced
 from tests.oracle import assert_exact
@@ -21,6 +22,7 @@ def allow():
 
 def main(device):
     X, Q = rows_and_queries(gaussian, 0, 2000, 24)
+    dask.config.set(transports.settings("ucx"))
     with pytest.warns(UserWarning, match="every network interface"):
         client = mgknn.local_cluster(2, device, "ucx")
     with client:
