@@ -28,7 +28,9 @@ def write(url: str, batches: Iterable[Batch]) -> None:
     folder, suffix = Folder(parent or "/"), os.path.splitext(name)[1].lower()
     if suffix not in _WRITERS:
         raise ValueError(f"The result's name must end in .parquet or .npz, unlike {name!r}.")
-    if folder.names(name):
+    if parent.endswith(":/"):
+        raise ValueError(f"{url} names a bucket or a host, but the result is a file in one.")
+    if folder.has_folder(name):
         raise IsADirectoryError(f"{url} is a folder, but the result is one file.")
     pending = f".{name}.{uuid.uuid4().hex[:8]}"
     folder.make("")
@@ -37,7 +39,7 @@ def write(url: str, batches: Iterable[Batch]) -> None:
             _WRITERS[suffix](file, batches)
         folder.move(pending, name)
     finally:
-        with suppress(OSError):
+        with suppress(OSError):  # It would hide the first error, or fail a result that is whole.
             folder.remove(pending)
 
 

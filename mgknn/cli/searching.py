@@ -23,8 +23,7 @@ from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest
 from mgknn.search.searcher import Searcher
-from mgknn.storage import contents
-from mgknn.storage.contents import Contents
+from mgknn.storage.contents import Contents, regrouped
 
 Search = Callable[[Array, Nearest], Neighbors]
 
@@ -37,10 +36,9 @@ def batches(
         raise ValueError(f"-k is {k}, but {rows.url} has only {n_rows} rows.")
     # A neighbour takes its key, position and id, and as a Python string some more.
     neighbor_bytes = 64 + sum(column.nbytes for column in rows.header.empty(1).payload.values())
-    size = max(1, contents.STEP_BYTES // max(queries.header.row_bytes, k * neighbor_bytes))
+    start, blocks = 0, queries.excerpt(0, n_queries).blocks(Monitor())
     with _on_cluster(rows, client, device) if client else _here(rows, device) as search:
-        for start in range(0, n_queries, size):
-            block = queries.read(start, min(start + size, n_queries), Monitor())
+        for block in regrouped(blocks, k * neighbor_bytes):
             found = search(block.rows, Nearest(k))
             for row, _ in np.argwhere(~np.isfinite(found.keys))[:1]:
                 raise ValueError(
@@ -53,6 +51,7 @@ def batches(
             if ids := ids_of(queries.header):
                 batch["query_ids"] = ids.decode(block.payload[TARGET])
             yield batch
+            start += len(block)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from mgknn.search.metrics import Metric
 from mgknn.storage import arrayfiles, columns, listing, manifest, parquet
 from mgknn.storage.contents import Contents, Header
-from mgknn.storage.folder import Folder, absolute, locate, within
+from mgknn.storage.folder import Folder, absolute, within
 from mgknn.storage.ids import Ids
 from mgknn.storage.table import Table
 
@@ -21,9 +21,9 @@ def _is_index(path: str) -> bool:
 
 def _open(path: str) -> Table | parquet.Dataset:
     url = absolute(path)
-    files, inner = locate(url)
-    if not files.exists(inner):
-        raise FileNotFoundError(f"{url} does not exist.")
+    is_folder = Folder(url).has_folder()
+    if not is_folder and not Folder(url).has():
+        raise FileNotFoundError(f"{url} does not exist, or is not a plain file.")
     suffix = os.path.splitext(url)[1].lower()
     if suffix == ".npy":
         return arrayfiles.open_npy(url)
@@ -31,7 +31,7 @@ def _open(path: str) -> Table | parquet.Dataset:
         return arrayfiles.open_vectors(url, arrayfiles.VECTORS[suffix])
     if _is_index(path):
         raise ValueError(f"{url} is a saved index, where a data file was expected.")
-    if not files.isdir(inner) and not listing.is_parquet(url):
+    if not is_folder and not listing.is_parquet(url):
         raise ValueError(f"{url} is none of .npy, Parquet, .fvecs and .bvecs.")
     return parquet.Dataset(url)
 

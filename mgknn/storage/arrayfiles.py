@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,8 @@ from mgknn.errors import Refusal
 from mgknn.inputs.matrices import stored_type
 from mgknn.search.block import Block
 from mgknn.storage import contents
-from mgknn.storage.folder import locate
+from mgknn.storage.folder import Folder
+from mgknn.storage.shardfiles import read_npy_header
 from mgknn.storage.table import Table, finite, reading
 
 #: The type of the values in a file whose every row begins with its length.
@@ -33,12 +35,13 @@ class _Range:
     start: int = 0
     n_rows: int = 0
 
-    def blocks(self) -> Iterator[Block]:
-        files, path = locate(self.url)
-        with reading(self.url), files.open(path, "rb") as file:
+    def blocks(self, start: int, stop: int) -> Iterator[Block]:
+        yield replace(self, start=self.start + start, n_rows=stop - start)._read()
+
+    def _read(self) -> Block:
+        with reading(self.url), Folder(self.url).open() as file:
             rows = self._by_columns(file) if self.by_columns else self._by_rows(file)
-            rows = finite(rows, stored_type(self.dtype, self.url), self.url, self.start)
-        yield Block(rows)
+            return Block(finite(rows, stored_type(self.dtype, self.url), self.url, self.start))
 
     @property
     def row_bytes(self) -> int:
@@ -72,25 +75,23 @@ class _Range:
 
 
 def open_npy(url: str) -> Table:
-    files, path = locate(url)
-    with reading(url), files.open(path, "rb") as file:
-        old = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        (shape, by_columns, dtype), offset = read(file), file.tell()
+    with reading(url), Folder(url).open() as file:
+        (shape, by_columns, dtype), offset = read_npy_header(file), file.tell()
+        size = file.seek(0, os.SEEK_END)
     stored_type(dtype, url)
     if len(shape) != 2 or not shape[1]:
         raise ValueError(f"{url} must hold a matrix with one row a vector, but has shape {shape}.")
     whole = _Range(url, offset, (shape[0], shape[1]), dtype, by_columns)
-    if (size := files.size(path)) < (needed := offset + shape[0] * whole.row_bytes):
+    if size < (needed := offset + shape[0] * whole.row_bytes):
         raise ValueError(f"{url} is truncated: it has {size} bytes of {needed}.")
     return whole.table()
 
 
 def open_vectors(url: str, dtype: np.dtype[Any]) -> Table:
-    files, path = locate(url)
-    with reading(url):
-        width = int.from_bytes(files.cat_file(path, 0, 4), "little", signed=True)
-    n_rows, rest = divmod(files.size(path), 4 + max(width, 0) * dtype.itemsize)
+    with reading(url), Folder(url).open() as file:
+        width = int.from_bytes(file.read(4), "little", signed=True)
+        size = file.seek(0, os.SEEK_END)
+    n_rows, rest = divmod(size, 4 + max(width, 0) * dtype.itemsize)
     if width < 1 or rest:
         raise ValueError(
             f"{url} is empty, truncated or of another format: its size does not fit rows of "

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from mgknn.inputs.dataset import TARGET, Description
 from mgknn.search.block import Block
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
+from mgknn.storage.overlap import overlapped
 
 #: Most bytes of rows that are read or written in one step, and so in one saved shard.
 STEP_BYTES = 2**26
@@ -57,8 +58,9 @@ class Part(Protocol):
     @property
     def n_rows(self) -> int: ...
 
-    def blocks(self) -> Iterator[Block]:
-        """Checked rows, `STEP_BYTES` or so at a time. Raises a `Refusal` that names the file."""
+    def blocks(self, start: int, stop: int) -> Iterator[Block]:
+        """Those of its rows, checked, `STEP_BYTES` or so at a time. Raises a `Refusal` that names
+        the file."""
 
 
 @dataclass(frozen=True)
@@ -70,14 +72,43 @@ class Excerpt:
     stop: int
 
     def blocks(self, monitor: Monitor) -> Iterator[Block]:
-        at, blocks = 0, (block for part in self.parts for block in part.blocks())
-        while at < self.stop:
-            monitor.step()
-            with monitor.slow_step():  # The file may be far away.
-                block = next(blocks)
-            if at + len(block) > self.start:
-                yield block[max(0, self.start - at) : self.stop - at]
-            at += len(block)
+        """The next few parts are begun while one is in use."""
+        jobs = (partial(_begun, blocks) for blocks in self._readers())
+        for block, rest in overlapped(jobs, monitor):
+            while block is not None:
+                yield block
+                monitor.step()
+                with monitor.slow_step():  # The file may be far away.
+                    block = next(rest, None)
+
+    def _readers(self) -> Iterator[Iterator[Block]]:
+        at = 0
+        for part in self.parts:
+            start, stop = max(0, self.start - at), min(part.n_rows, self.stop - at)
+            if start < stop:
+                yield part.blocks(start, stop)
+            at += part.n_rows
+
+
+def _begun(blocks: Iterator[Block]) -> tuple[Block | None, Iterator[Block]]:
+    return next(blocks, None), blocks
+
+
+def regrouped(blocks: Iterable[Block], least_row_bytes: int = 0) -> Iterator[Block]:
+    """The same rows, in blocks of `STEP_BYTES`. A row counts for `least_row_bytes` or more."""
+    waiting: list[Block] = []
+    count = 0
+    for block in blocks:
+        row_bytes = max(1, least_row_bytes, sum(array[:1].nbytes for array in block.arrays))
+        size = max(1, STEP_BYTES // row_bytes)
+        while len(block):
+            waiting.append(block[: size - count])
+            block, count = block[size - count :], count + len(waiting[-1])
+            if count == size:
+                yield Block.concatenate(waiting)
+                waiting, count = [], 0
+    if waiting:
+        yield Block.concatenate(waiting)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+
+from mgknn.storage.filesystems import Missing, RangeReader, bound, is_object_store, locate, naming
 
 
 def absolute(path: object) -> str:
@@ -31,89 +35,165 @@ def within(url: str, other: str) -> bool:
     return any(f"{a}/".startswith(f"{b.rstrip('/')}/") for a, b in ((url, other), real))
 
 
-def locate(url: str) -> tuple[Any, str]:
-    """The file system of an `absolute` path, and the path within it."""
-    if "://" not in url:
-        return LocalFileSystem(), url
-    try:
-        files, inner = url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise ValueError(f"{url} cannot be opened: {error}") from None
-    return files, inner
-
-
 @dataclass(frozen=True)
 class Folder:
-    """Its methods take names relative to it. Remote listings are never taken from a cache."""
+    """The one way to files, on a disk or in a store.
+
+    Its methods take names relative to it, and the empty name for the `absolute` path `url` itself,
+    which may then be a file. A name is never a pattern. Only "not found" is taken for absence: any
+    other failure is an `OSError`. That rules out fsspec's ``exists``, ``isfile`` and ``isdir``,
+    which swallow errors, and its ``rm`` and ``copy``, which expand patterns.
+    """
 
     url: str
 
-    def _at(self, name: str) -> tuple[Any, str]:
-        files, root = locate(self.url)
-        files.invalidate_cache()
-        return files, f"{root}/{name}" if name else root
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
 
     def show(self, name: str) -> str:
-        return f"{self.url}/{name}"
+        return f"{self.url}/{name}" if name else self.url
 
-    def has(self, name: str) -> bool:
-        files, path = self._at(name)
-        return bool(files.isfile(path))
+    @contextmanager
+    def _request(self, action: str, name: str) -> Iterator[tuple[Any, str]]:
+        files, root = locate(self.url)
+        with naming(action, self.show(name)):
+            yield files, f"{root}/{name}" if name else root
 
-    def names(self, name: str = "") -> set[str]:
-        files, path = self._at(name)
-        with suppress(FileNotFoundError):
-            inside = {each.rstrip("/") for each in files.ls(path, detail=False)} - {path}
-            return {each.rpartition("/")[2] for each in inside}
+    def _info(self, name: str) -> dict[str, Any]:
+        with self._request("reach", name) as (files, path):
+            return dict(files.info(path, **bound(files)))
+
+    def _type(self, name: str) -> str | None:
+        try:
+            return str(self._info(name)["type"])
+        except (Missing, NotADirectoryError):
+            return None
+
+    def _list(self, name: str) -> set[str]:
+        with suppress(Missing), self._request("list", name) as (files, path):
+            inside = {each.rstrip("/") for each in files.ls(path, detail=False, **bound(files))}
+            return {each.rpartition("/")[2] for each in inside - {path}}
         return set()
 
-    def size(self, name: str) -> int:
-        files, path = self._at(name)
-        return int(files.size(path))
+    def has(self, name: str = "") -> bool:
+        """Whether it is a file."""
+        return self._type(name) == "file"
+
+    def has_folder(self, name: str = "") -> bool:
+        try:
+            return self._type(name) == "directory"
+        except PermissionError:
+            # Rights to the keys under a prefix do not cover the prefix as a key.
+            if self._list(name):
+                return True
+            raise
+
+    def names(self, name: str = "") -> set[str]:
+        """Of the files and folders directly in it."""
+        # To list what is absent, s3fs would list its parent, which can be vast.
+        return self._list(name) if self.has_folder(name) else set()
+
+    def tree(self, name: str = "") -> list[str]:
+        """The files in a folder at any depth, relative to that folder."""
+        with suppress(Missing), self._request("list", name) as (files, path):
+            found = files.find(path, **(bound(files) or {"on_error": "raise"}))
+            # A key that ends in a slash stands for a folder.
+            keys = (key for key in found if key.startswith(f"{path}/") and key[-1] != "/")
+            return [key[len(path) + 1 :] for key in keys]
+        return []
+
+    def size(self, name: str = "") -> int:
+        if (info := self._info(name))["type"] != "file" or info["size"] is None:
+            raise OSError(f"{self.show(name)} is not a plain file.")
+        return int(info["size"])
 
     def leads_outside(self, name: str) -> bool:
         """Whether a symbolic link does."""
         root = os.path.join(os.path.realpath(self.url), "")
-        return "://" not in self.url and not os.path.realpath(self.show(name)).startswith(root)
+        return self.is_local and not os.path.realpath(self.show(name)).startswith(root)
 
-    def read(self, name: str) -> bytes:
-        files, path = self._at(name)
-        return bytes(files.cat_file(path))
+    def read(self, name: str, span: range | None = None) -> bytes:
+        """A small file, or a span of bytes that lies within a file."""
+        with self._request("read", name) as (files, path):
+            ends = {"start": span.start, "end": span.stop} if span else {}
+            return bytes(files.cat_file(path, **ends, **bound(files, len(span or ()))))
+
+    def open(self, name: str = "") -> Any:
+        """For reading."""
+        size = self.size(name)
+        if not self.is_local:
+            return RangeReader(partial(self.read, name), size)
+        with naming("read", self.show(name)):
+            return open(self.show(name), "rb")
 
     def make(self, name: str) -> None:
-        files, path = self._at(name)
-        files.makedirs(path, exist_ok=True)
+        """A folder, with its parents. Never a bucket."""
+        with self._request("create", name) as (files, path):
+            if not is_object_store(files):
+                files.makedirs(path, exist_ok=True)
 
-    def create(self, name: str) -> Any:
-        files, path = self._at(name)
-        return files.open(path, "wb")
-
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, *pieces: bytes | memoryview) -> None:
         """On a local disk the file would outlast a power cut from here on."""
-        try:
-            with self.create(name) as file:
-                file.write(data)
-            self._sync(name)
-        except OSError as error:
-            cause = error.strerror or str(error)
-            raise OSError(error.errno, f"Could not write {self.show(name)}: {cause}") from None
+        with self._request("write", name) as (files, path):
+            if self.is_local:
+                with open(path, "wb") as file:
+                    file.writelines(pieces)
+                _sync(path)
+            else:
+                data = b"".join(pieces)
+                files.pipe_file(path, data, **bound(files, len(data)))
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[Any]:
+        """For a file of any size. One that cannot be written shows on entry."""
+        self.write(name)
+        with (
+            open(self.show(name), "wb") if self.is_local else tempfile.NamedTemporaryFile() as file
+        ):
+            yield file
+            if not self.is_local:
+                file.flush()
+                with self._request("write", name) as (files, path):
+                    files.put_file(file.name, path, **bound(files, file.tell()))
 
     def move(self, name: str, to: str) -> None:
-        """Replaces `to` in one step."""
-        files, path = self._at(name)
-        (os.replace if "://" not in self.url else files.mv)(path, self._at(to)[1])
-        self._sync(to)
-
-    def _sync(self, name: str) -> None:
-        if "://" not in self.url and os.name == "posix":
-            for path in self.show(name), os.path.dirname(self.show(name)):
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+        """Replaces `to` in one step. A store copies, and may fail to delete `name`. If it raises
+        anything but `Missing`, the copy may have been made, or may yet be."""
+        size, source = self.size(name), locate(self.show(name))[1]
+        with self._request("replace", to) as (files, path):
+            if self.is_local:
+                os.replace(source, path)
+                return _sync(path)
+            try:
+                files.cp_file(source, path, **bound(files, size))
+            except NotImplementedError:  # Such as SFTP, which renames.
+                files.mv(source, path)
+        with suppress(OSError):
+            self.remove(name)
 
     def remove(self, name: str) -> None:
-        files, path = self._at(name)
-        with suppress(FileNotFoundError):
-            files.rm(path, recursive=True)
+        """A file, if it is there."""
+        with suppress(Missing), self._request("delete", name) as (files, path):
+            files.rm_file(path, **bound(files))
+
+    def remove_folder(self, name: str) -> None:
+        """With all that it holds, if it is there."""
+        if not self.is_local:
+            for each in self.tree(name):
+                self.remove(f"{name}/{each}")
+        with suppress(Missing), self._request("delete", name) as (files, path):
+            if self.is_local:
+                files.rm(path, recursive=True)  # The local one takes no patterns.
+            elif not is_object_store(files):
+                files.rmdir(path)
+
+
+def _sync(path: str) -> None:
+    """Flush a file, and its entry in its folder, to the disk."""
+    for each in (path, os.path.dirname(path)) if os.name == "posix" else ():
+        descriptor = os.open(each, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
-from mgknn.storage.folder import Folder, locate, within
+from mgknn.storage.folder import Folder, within
 
 #: Formats whose folders keep the files of deleted and replaced rows: the subfolder that marks each,
 #: and how the name of a file in it ends.
@@ -22,11 +21,12 @@ _NAMED = re.compile(r"\.(parquet|parq|pq)(\.(gz|gzip|snappy|zstd?|br|brotli|lz4)
 
 def files_in(url: str) -> list[str]:
     """A file, or a folder's files at any depth, in the order that has part.2 before part.10."""
-    files, root = locate(url)
-    if not files.isdir(root):
+    if not (folder := Folder(url)).has_folder():
         return [url]
-    found = files.find(root) if "://" in url else _walk(root, root)
-    inside = [path[len(root) :].lstrip("/") for path in found]
+    if folder.is_local:
+        inside = [path[len(url) :].lstrip("/") for path in _walk(url, url)]
+    else:
+        inside = folder.tree()
     _check_unversioned(url, [*inside, *_markers_above(url)])
     visible = {name for name in inside if not _is_hidden(name)}
     # Some writers give their files no suffix.
@@ -43,8 +43,10 @@ def files_in(url: str) -> list[str]:
 
 
 def is_parquet(url: str) -> bool:
-    files, path = locate(url)
-    return bool(files.isfile(path) and files.cat_file(path, 0, 4) == b"PAR1")
+    if not Folder(url).has():
+        return False
+    with Folder(url).open() as file:
+        return bool(file.read(4) == b"PAR1")
 
 
 def _check_unversioned(url: str, names: list[str]) -> None:
@@ -60,10 +62,13 @@ def _check_unversioned(url: str, names: list[str]) -> None:
 
 def _markers_above(url: str) -> Iterator[str]:
     """The files that would mark a table, if `url` is one of its partitions."""
-    while re.search("/(data|[^/]+=[^/]*)$", url) and (url := url.rpartition("/")[0]).strip("/"):
-        for folder, _ in _VERSIONED.values():
-            with suppress(OSError):
+    while re.search("[^/]/(data|[^/]+=[^/]*)$", url):
+        url = url.rpartition("/")[0]
+        for kind, (folder, _) in _VERSIONED.items():
+            try:
                 yield from (f"{folder}/{name}" for name in Folder(url).names(folder))
+            except OSError as error:
+                raise OSError(f"Cannot tell whether {url} is a {kind} table: {error}") from None
 
 
 def _walk(folder: str, root: str) -> Iterator[str]:
@@ -72,7 +77,9 @@ def _walk(folder: str, root: str) -> Iterator[str]:
     try:
         entries = list(os.scandir(folder))
     except OSError:
-        if hidden or folder.endswith("/lost+found"):
+        name = os.path.basename(folder)
+        marks_table = any(name == marker for marker, _ in _VERSIONED.values())
+        if (hidden and not marks_table) or name == "lost+found":
             return
         raise
     for entry in entries:

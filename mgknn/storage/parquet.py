@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -18,18 +21,32 @@ from mgknn.inputs.dataset import TARGET
 from mgknn.inputs.matrices import stored_type
 from mgknn.search.block import Block
 from mgknn.storage import columns, contents
-from mgknn.storage.folder import locate
+from mgknn.storage.folder import Folder
 from mgknn.storage.ids import Ids
 from mgknn.storage.listing import files_in
 from mgknn.storage.table import Table, finite, reading
 
 
 @contextmanager
-def _opened(url: str) -> Iterator[Any]:
-    files, path = locate(url)
-    with reading(url), files.open(path, "rb") as file:
+def _opened(url: str, n_columns: int = 1, small: bool = False) -> Iterator[Any]:
+    """`small` says that all of what will be read may be in memory at once."""
+    with reading(url), (folder := Folder(url)).open() as file:
         # Unbuffered, Arrow reads a row group's whole column, which can be gigabytes.
-        yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        if folder.is_local:
+            yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        else:  # Few and large requests.
+            size = max(2**20, 2**24 // n_columns)
+            yield pq.ParquetFile(file, metadata=_footer(file), buffer_size=size, pre_buffer=small)
+
+
+def _footer(file: Any) -> Any:
+    """Arrow would fetch the last 64 KiB on a guess, which can be most of a file."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - 8))
+    if (tail := file.read()).endswith(b"PAR1"):
+        file.seek(max(0, size - 8 - int.from_bytes(tail[:4], "little")))
+        tail = file.read()
+    return pq.read_metadata(pa.BufferReader(tail))
 
 
 @dataclass(frozen=True)
@@ -49,22 +66,36 @@ class _Layout:
 class _RowGroups:
     url: str
     layout: _Layout
-    groups: range
-    #: The first row's number in the file.
-    start: int
-    n_rows: int
+    #: The first group's number in the file.
+    first: int
+    #: The number in the file of each group's first row, and of the row after the last group.
+    edges: tuple[int, ...]
 
-    def blocks(self) -> Iterator[Block]:
-        layout, ids, at = self.layout, self.layout.ids, self.start
+    @property
+    def n_rows(self) -> int:
+        return self.edges[-1] - self.edges[0]
+
+    def blocks(self, start: int, stop: int) -> Iterator[Block]:
+        layout, ids, edges = self.layout, self.layout.ids, self.edges
+        start, stop = edges[0] + start, edges[0] + stop
+        low, high = bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)
+        at, groups = edges[low], [self.first + group for group in range(low, high)]
         wanted = list(dict.fromkeys([*layout.names, *([ids.name] if ids else [])]))
-        with _opened(self.url) as file:
-            for batch in file.iter_batches(layout.step, list(self.groups), wanted):
-                rows = finite(self._rows(batch, at), layout.dtype, self.url, at, layout.names)
-                payload = {TARGET: ids.encode(_ids(batch, ids.name, self.url, at))} if ids else {}
-                yield Block(rows, payload)
-                at += len(batch)
-        if at != self.start + self.n_rows:
-            raise Refusal(f"{self.url} has changed since it was opened.")
+        with _opened(self.url, len(wanted), edges[high] - at <= 4 * layout.step) as file:
+            found = [file.metadata.row_group(g).num_rows for g in groups if g < file.num_row_groups]
+            if tuple(accumulate(found, initial=at)) == edges[low : high + 1]:
+                for batch in file.iter_batches(layout.step, groups, wanted):
+                    if at + len(batch) > start:
+                        yield self._block(batch, at)[max(0, start - at) : stop - at]
+                    if (at := at + len(batch)) >= stop:
+                        return
+        raise Refusal(f"{self.url} has changed since it was opened.")
+
+    def _block(self, batch: Any, at: int) -> Block:
+        layout, ids = self.layout, self.layout.ids
+        rows = finite(self._rows(batch, at), layout.dtype, self.url, at, layout.names)
+        payload = {TARGET: ids.encode(_ids(batch, ids.name, self.url, at))} if ids else {}
+        return Block(rows, payload)
 
     def _rows(self, batch: Any, at: int) -> Array:
         names, width = self.layout.names, self.layout.width
@@ -74,8 +105,8 @@ class _RowGroups:
         lengths = pc.list_value_length(first).to_numpy()
         for row in np.flatnonzero(lengths != width)[:1]:
             raise Refusal(
-                f"Row {at + row} of {self.url} has {lengths[row]} values in {names[0]!r}, but the "
-                f"first row of the data has {width}."
+                f"Row {at + row} of {self.url} has {lengths[row]} values in {names[0]!r}, where "
+                f"{width} were expected. All rows must have as many."
             )
         # A missing value becomes NaN, and is reported as that.
         return _numbers(first.flatten()).reshape(-1, width)
@@ -170,6 +201,12 @@ class Dataset:
         if not columns.is_list(self.schema.field(names[0]).type):
             return len(names)
         with _opened(self._first) as file:
+            # From the footer if it can tell, since a first row takes megabytes to fetch.
+            group = file.metadata.row_group(0)
+            leaves = map(group.column, range(group.num_columns))
+            counts = [c.num_values for c in leaves if c.path_in_schema.startswith(f"{names[0]}.")]
+            if len(counts) == 1 and group.num_rows and not counts[0] % group.num_rows:
+                return int(counts[0] // group.num_rows)
             batch = next(file.iter_batches(1, columns=list(names)))
             if not (width := len(_whole(batch, names[0], self._first, 0)[0])):
                 raise Refusal(f"Row 0 of {self._first} has an empty list in {names[0]!r}.")
@@ -177,9 +214,9 @@ class Dataset:
 
     def _parts(self, url: str, layout: _Layout) -> Iterator[_RowGroups]:
         """Small row groups go together, which spares reading the file's footer for each."""
-        first = start = n_rows = 0
-        for stop, size in enumerate(self._sizes[url], start=1):
-            n_rows += size
-            if n_rows >= layout.step or (n_rows and stop == len(self._sizes[url])):
-                yield _RowGroups(url, layout, range(first, stop), start, n_rows)
-                first, start, n_rows = stop, start + n_rows, 0
+        first, edges = 0, tuple(accumulate(self._sizes[url], initial=0))
+        for stop in range(1, len(edges)):
+            n_rows = edges[stop] - edges[first]
+            if n_rows >= layout.step or (n_rows and stop == len(edges) - 1):
+                yield _RowGroups(url, layout, first, edges[first : stop + 1])
+                first = stop

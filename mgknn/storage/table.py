@@ -15,6 +15,7 @@ from mgknn.errors import Refusal
 from mgknn.inputs.dataset import Description
 from mgknn.search.metrics import Metric
 from mgknn.storage.contents import Contents, Header, Part
+from mgknn.storage.filesystems import Missing
 from mgknn.storage.ids import Ids
 
 
@@ -46,7 +47,7 @@ def reading(url: str) -> Iterator[None]:
         yield
     except Refusal:
         raise
-    except FileNotFoundError:
+    except Missing:
         raise Refusal(
             f"{url} is missing. On a cluster, every worker must see it under this path."
         ) from None

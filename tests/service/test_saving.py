@@ -249,3 +249,22 @@ def test_of_two_saves_at_once_the_later_wins(data, tmp_path):
         draft.save(folder, earlier.header, overtaken)
     assert_exact(X, Q, 10, mgknn.load(tmp_path).search(Q))
     assert len(files(tmp_path)) == 2
+
+
+@pytest.mark.parametrize(
+    ("method", "ending"), [("write", ".npy"), ("write", ".json"), ("move", "")]
+)
+def test_a_save_whose_files_vanish_under_it_says_why(data, tmp_path, monkeypatch, method, ending):
+    (X, Q), usual = data, getattr(Folder, method)
+
+    def overtaken(folder, name, *rest):
+        if name.endswith(ending):
+            monkeypatch.undo()
+            mgknn.Index.build(X).save(tmp_path)
+        usual(folder, name, *rest)
+
+    monkeypatch.setattr(Folder, method, overtaken)
+    with pytest.raises(ValueError, match="a later save"):
+        mgknn.Index.build(X[:50]).save(tmp_path)
+    assert_exact(X, Q, 10, mgknn.load(tmp_path).search(Q))
+    assert len(files(tmp_path)) == 2
