@@ -15,6 +15,7 @@ from mgknn.estimators.searching import NearestSearch
 from mgknn.estimators.voting import Weights
 from mgknn.inputs.dataset import check_same_length
 from mgknn.inputs.lazy import delayed_partitions, is_lazy, lazy_matrix, warn_of_separate_shuffles
+from mgknn.inputs.lossless import in_one_type
 from mgknn.inputs.targets import as_targets
 from mgknn.progress import Progress
 
@@ -76,4 +77,4 @@ def _joined(parts: list[Any], name: str) -> Array:
     check = (lambda part, _: to_host(part)) if name == "X" else as_targets
     arrays = [check(part, f"{name} (partition {i})") for i, part in enumerate(parts)]
     # An empty partition's type can be any.
-    return np.concatenate([array for array in arrays if len(array)] or arrays)
+    return np.concatenate(in_one_type([array for array in arrays if len(array)] or arrays))

@@ -24,6 +24,26 @@ def check_present(missing: Array, name: str) -> None:
         raise ValueError(f"Input {name} contains NaN or a missing value, first at row {row}.")
 
 
+def check_unmasked(rows: Any, name: str) -> None:
+    """Of a list's items, NumPy takes the values under a mask as though there were none."""
+    for row, value in enumerate(rows):
+        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+            raise ValueError(f"Input {name} has a masked or missing value, first at row {row}.")
+
+
+def is_narrow(dtype: np.dtype[Any] | None) -> bool:
+    """Whether it is bfloat16, or another of the small types of JAX and TensorFlow."""
+    return (
+        isinstance(dtype, np.dtype)
+        and dtype.type.__module__ == "ml_dtypes"
+        and np.can_cast(dtype, np.float32)
+    )
+
+
+def widened(values: Array) -> Array:
+    return values.astype(np.float32) if is_narrow(values.dtype) else values
+
+
 def common_length(lengths: Array, name: str) -> int:
     """With no rows, any will do."""
     lengths = to_host(lengths)
@@ -49,6 +69,7 @@ def check_lists(rows: Any, name: str) -> None:
     for row, value in enumerate(rows):
         if not _is_list(value):
             raise ValueError(f"{name} has a missing embedding: row {row} is {value!r}, not a list.")
+    check_unmasked(rows, name)
     common_length(np.array([len(row) for row in rows]), name)
 
 
@@ -56,7 +77,7 @@ def from_numpy(values: Array, name: str) -> Array:
     if values.dtype.kind == "O" and values.ndim == 1 and holds_lists(values):
         check_lists(values, name)
         values = np.array(values.tolist())
-    if values.dtype.kind in "biufc":
+    if (values := widened(values)).dtype.kind in "biufc":
         return values
     for place, value in np.ndenumerate(values) if values.dtype.kind in "OSTU" else ():
         if isinstance(value, str | bytes):
@@ -93,9 +114,21 @@ def plain_arrow(column: Any, name: str) -> Any:
     return column
 
 
+def arrow_labels(column: Any, name: str) -> Array:
+    """NumPy has no type for a UUID, or for a time with its zone."""
+    import pyarrow as pa
+
+    plain = plain_arrow(column, name)
+    if column.type == pa.uuid() or getattr(plain.type, "tz", None):
+        return np.fromiter(column.to_pylist(), object, len(column))
+    return plain.to_numpy()
+
+
 def from_arrow(column: Any, name: str) -> Array:
     import pyarrow.compute as pc
 
+    if isinstance(column, np.ndarray):  # What polars has and Arrow lacks.
+        return from_numpy(column, name)
     column = plain_arrow(column, name)
     if not hasattr(column.type, "value_field"):
         return from_numpy(column.to_numpy(), name)

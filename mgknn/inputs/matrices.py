@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import reprlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,8 @@ _CHECKED_AT_ONCE = 2**26
 
 def stored_type(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
     """The type in which rows are kept: their own, or float64 where that is no narrower."""
+    if columns.is_narrow(dtype):
+        return np.dtype(np.float32)
     if dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {name} has dtype {dtype}.")
     if dtype.kind not in "biuf":
@@ -76,6 +81,32 @@ def check_dense(data: Any, name: str) -> None:
         raise ValueError(f"Input {name} has masked values; fill or drop them first.")
 
 
+def _check_kind(data: Any, name: str) -> None:
+    """What people pass in the belief that it will be read, embedded or computed for them."""
+    if isinstance(data, os.PathLike):
+        data = os.fsdecode(data)
+    first = data[0] if isinstance(data, list | tuple) and data else None
+    if isinstance(data, str | bytes) or isinstance(first, str | bytes | os.PathLike):
+        raise ValueError(
+            f"{name} must be numeric, with one row a vector, but is the text or path "
+            f"{reprlib.repr(data)}. Turn text into vectors first, with an embedding model. Read a "
+            "data file first, as with numpy.load or dask.dataframe.read_parquet, or give it to "
+            "the command mgknn build. mgknn.load opens a saved index."
+        )
+    if hasattr(data, "__array__") or isinstance(data, Sequence):
+        return
+    for method in "collect", "to_table", "read_all":
+        if hasattr(type(data), method):
+            raise ValueError(
+                f"{name} is a {type(data).__name__}, whose rows have yet to be read. Pass "
+                f"{name}.{method}(), or a Dask frame if they do not fit in memory."
+            )
+    if isinstance(data, Iterable):
+        raise TypeError(
+            f"{name} must be an array, a frame or a list of rows, not a {type(data).__name__}."
+        )
+
+
 def _as_array(data: Any, name: str) -> Array:
     if type(data) is namespace(data).ndarray and data.dtype.kind != "O":
         return data
@@ -97,8 +128,11 @@ def _as_array(data: Any, name: str) -> Array:
         )
     if data is None:
         raise ValueError(f"Expected 2D array for {name}, got None instead.")
-    if isinstance(data, list | tuple) and columns.holds_lists(data):
+    _check_kind(data, name)
+    if isinstance(data, Sequence) and columns.holds_lists(data):
         columns.check_lists(data, name)
+        if columns.is_narrow(getattr(data[0], "dtype", None)):
+            return np.array(data)
     # Imported here so that workers, which see plain arrays, start without it.
     from sklearn.utils import check_array
 

@@ -11,8 +11,11 @@ from typing import Any
 import numpy as np
 
 from mgknn.arrays import Array, namespace
-from mgknn.inputs import columns
+from mgknn.inputs import columns, lossless
 from mgknn.inputs.tensors import is_cudf
+
+#: What pandas and Dask call an index that has no name. Another library may drop their note of it.
+_UNNAMED = re.compile("__index_level_[0-9]+__|__null_dask_index__")
 
 
 def _is(data: object, library: str, *kinds: str) -> bool:
@@ -43,22 +46,20 @@ def is_table(data: object) -> bool:
 def row_labels(schema: Any) -> set[str]:
     """The columns of an Arrow schema that hold the index of a pandas or Dask frame."""
     noted = (schema.pandas_metadata or {}).get("index_columns", [])
-    # Another library may have dropped that note.
-    unnamed = re.compile("__index_level_[0-9]+__|__null_dask_index__")
-    return {name for name in schema.names if name in noted or unnamed.fullmatch(name)}
+    return {name for name in schema.names if name in noted or _UNNAMED.fullmatch(name)}
 
 
 def without_row_labels(data: Any) -> Any:
     if _is(data, "pyarrow", "Table", "RecordBatch") and (labels := row_labels(data.schema)):
         return data.drop_columns(list(labels))
     if _is(data, "polars", "DataFrame"):
-        return data.drop(row_labels(data.head(0).to_arrow().schema))
+        return data.drop([*filter(_UNNAMED.fullmatch, data.columns)])
     return data
 
 
 def column_names(data: Any) -> list[Any] | None:
     """None for anything but a frame."""
-    if isinstance(data, np.ndarray):
+    if isinstance(data, np.ndarray) or _is(data, "polars", "LazyFrame"):
         return None
     if _is_arrow(data := without_row_labels(data)):
         return getattr(data, "column_names", None)
@@ -73,8 +74,8 @@ def may_hold_embedding(data: Any) -> bool:
     names = column_names(data)
     if not is_table(data) or (names is not None and len(names) != 1):
         return False
-    ((column, _),) = _columns(data.head(0) if _is_polars(data) else data, "")
-    if _is(column, "pandas", "Series") and column.dtype == object and len(column):
+    ((column, _),) = _columns(data.head(1) if _is_polars(data) else data, "")
+    if not (_is_arrow(column) or is_cudf(column)) and column.dtype == object and len(column):
         return columns.holds_lists(column)
     kind = str(column.type if _is_arrow(column) else column.dtype)
     return any(word in kind for word in ("object", "list", "tensor", "str"))
@@ -107,17 +108,32 @@ def check_names(expected: Sequence[Any], given: Sequence[Any] | None, width: int
             )
 
 
+def _from_polars(series: Any) -> Any:
+    """Arrow has no 128-bit integers, and would hold an object as its address."""
+    if re.search(r"^Object|Int128", str(series.dtype)):
+        return np.fromiter(series.to_list(), object, len(series))
+    return series.to_arrow()
+
+
 def _columns(data: Any, name: str) -> list[tuple[Any, str]]:
     """Each column, and what an error calls it."""
     label = getattr(data, "name", None)
-    data = without_row_labels(data.to_arrow() if _is_polars(data) else data)
-    if (names := column_names(data)) is None:
+    if (names := column_names(data := without_row_labels(data))) is None:
+        data = _from_polars(data) if _is_polars(data) else data
         return [(data, name if label is None else f"{name}, column {label!r},")]
-    each = data.columns if _is_arrow(data) else [data.iloc[:, j] for j in range(len(names))]
+    if _is_polars(data):
+        each = [*map(_from_polars, data.get_columns())]
+    else:
+        each = data.columns if _is_arrow(data) else [data.iloc[:, j] for j in range(len(names))]
     return [(c, f"{name}, column {label!r},") for c, label in zip(each, names, strict=True)]
 
 
-def _side_by_side(data: Any, name: str, convert: Callable[[Any, str], Array]) -> Array:
+def _side_by_side(
+    data: Any,
+    name: str,
+    convert: Callable[[Any, str], Array],
+    unite: Callable[[list[Array]], list[Array]] = list,
+) -> Array:
     each = _columns(data, name)
     arrays = [convert(*column) for column in each]
     if column_names(data) is None or (len(arrays) == 1 and arrays[0].ndim > 1):
@@ -127,7 +143,7 @@ def _side_by_side(data: Any, name: str, convert: Callable[[Any, str], Array]) ->
             raise ValueError(
                 f"{label} holds an embedding, so it must be the only column. Select it first."
             )
-    return namespace(arrays[0]).stack(arrays, axis=1) if arrays else np.empty((len(data), 0))
+    return namespace(arrays[0]).stack(unite(arrays), axis=1) if arrays else np.empty((len(data), 0))
 
 
 def numbers(data: Any, name: str) -> Array:
@@ -157,8 +173,11 @@ def labels(data: Any, name: str) -> Array:
 
     def convert(column: Any, label: str) -> Array:
         if _is_arrow(column):
-            return columns.plain_arrow(column, label).to_numpy()
-        columns.check_present(np.asarray(column.isna()), label)
+            return columns.arrow_labels(column, label)
+        if not isinstance(column, np.ndarray):
+            columns.check_present(np.asarray(column.isna()), label)
         return np.asarray(column)
 
-    return _side_by_side(data.to_pandas() if is_cudf(data) else data, name, convert)
+    return _side_by_side(
+        data.to_pandas() if is_cudf(data) else data, name, convert, lossless.in_one_type
+    )

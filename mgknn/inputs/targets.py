@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mgknn.arrays import Array, to_host
-from mgknn.inputs import columns, tables
+from mgknn.inputs import columns, lossless, tables
 from mgknn.inputs.matrices import check_dense, check_finite
 from mgknn.inputs.tensors import from_tensor, is_tensor
 
@@ -20,7 +20,10 @@ def as_targets(y: Any, name: str = "y") -> Array:
     if tables.is_table(y):
         y = tables.labels(y, name)
     check_dense(y, name)
-    given, y = y, np.asarray(to_host(from_tensor(y)) if is_tensor(y) else y)
+    if is_listed := isinstance(y, Sequence):
+        columns.check_unmasked(y, name)
+        y = lossless.from_sequence(y)
+    y = columns.widened(np.asarray(to_host(from_tensor(y)) if is_tensor(y) else y))
     y = y if y.dtype.isnative else y.astype(y.dtype.newbyteorder("="))
     if y.ndim not in (1, 2) or 0 in y.shape[1:]:
         raise ValueError(
@@ -28,10 +31,9 @@ def as_targets(y: Any, name: str = "y") -> Array:
         )
     if y.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {name} has dtype {y.dtype}.")
-    if isinstance(given, list | tuple) and y.dtype.kind in "SU":
-        # Among strings, NumPy turns NaN into the text "nan".
-        objects = _by_output(np.array(given, object))
-        columns.check_present((objects != objects).any(axis=1), name)
+    if is_listed and y.dtype.kind == "O":
+        is_nan = np.vectorize(lambda label: isinstance(label, float) and label != label, [bool])
+        columns.check_present(is_nan(_by_output(y)).any(axis=1), name)
     check_finite(y, name)
     return y
 
@@ -96,11 +98,12 @@ class Labels:
 
     @staticmethod
     def combine(surveys: Sequence[Any]) -> Labels:
-        outputs = zip(*(survey.classes for survey in surveys), strict=True)
-        return Labels([_unique(np.concatenate(parts), "y") for parts in outputs])
+        each = lossless.in_one_type([names for survey in surveys for names in survey.classes])
+        outputs = len(surveys[0].classes)
+        return Labels([_unique(np.concatenate(each[i::outputs]), "y") for i in range(outputs)])
 
     def encode(self, y: Array) -> Array:
-        pairs = zip(self.classes, _by_output(y).T, strict=True)
+        pairs = map(lossless.in_one_type, zip(self.classes, _by_output(y).T, strict=True))
         return np.column_stack([np.searchsorted(c, column) for c, column in pairs]).astype(np.int32)
 
 

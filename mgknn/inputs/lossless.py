@@ -1,0 +1,67 @@
+"""Putting labels into one array without changing any.
+
+NumPy's own choice of a type would: float64 for 2**63 + 1 beside 7, and text for 1 beside "a".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mgknn.arrays import Array
+
+
+def _objects(array: Array) -> Array:
+    """``astype`` would turn a time in nanoseconds into an integer."""
+    if array.dtype.kind in "Mm":
+        return np.fromiter(array.flat, object, array.size).reshape(array.shape)
+    return array.astype(object)
+
+
+def _narrowed(objects: Array) -> Array:
+    """Objects cannot go to a GPU, so integers get a type if one holds them all."""
+    if all(isinstance(label, int) for label in objects.flat):
+        least, most = objects.min(), objects.max()
+        for dtype in np.int64, np.uint64:
+            if np.iinfo(dtype).min <= least and most <= np.iinfo(dtype).max:
+                return objects.astype(dtype)
+    return objects
+
+
+def _is_rounded(floats: Array) -> bool:
+    """Whether it is so large that an integer may have been."""
+    return floats.dtype.kind == "f" and bool((np.abs(floats) >= np.float64(2**53)).any())
+
+
+def from_sequence(labels: Any) -> Array:
+    """A list, or a list of lists."""
+    array = np.asarray(labels)
+    if not array.size or not (array.dtype.kind in "SU" or _is_rounded(array)):
+        return array
+    objects = np.array(labels, object)
+    for place, label in enumerate(objects.flat):
+        if isinstance(label, np.number):  # It would be compared as a float.
+            objects.flat[place] = label.item()
+    return array if (array.astype(object) == objects).all() else _narrowed(objects)
+
+
+def in_one_type(arrays: Sequence[Array]) -> list[Array]:
+    if len(types := {array.dtype for array in arrays}) == 1:
+        return list(arrays)
+    kinds = {dtype.kind for dtype in types}
+    if len(kinds) == 1 or kinds <= set("biuf"):
+        common = [array.astype(np.result_type(*types)) for array in arrays]
+        pairs = zip(arrays, common, strict=True)
+        if not any(_has_changed(*pair) for pair in pairs):
+            return common
+    objects = _narrowed(np.concatenate([_objects(array).ravel() for array in arrays]))
+    parts = np.split(objects, np.cumsum([array.size for array in arrays[:-1]]))
+    return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+
+def _has_changed(array: Array, converted: Array) -> bool:
+    if array.dtype.kind in "Mm":  # A finer unit has a shorter range.
+        return not np.array_equal(converted.astype(array.dtype), array, equal_nan=True)
+    return array.dtype.kind in "iu" and _is_rounded(converted)
