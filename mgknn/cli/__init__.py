@@ -55,17 +55,24 @@ def build(
     p: float | None,
     columns: tuple[str, ...],
     id_column: str | None,
+    header: bool | None,
     scheduler: str | None,
 ) -> None:
     """Save DATA as an index in the folder INDEX.
 
-    DATA is a .npy, .fvecs, .bvecs or Parquet file, or a folder of Parquet files. It need not fit in
-    memory. Both may be URLs, such as s3://bucket/key.
+    DATA is a file, a folder or a pattern in quotes. It need not fit in memory. Both may be URLs,
+    such as s3://bucket/key. A file's suffix tells its format:
+
+    \b
+      Tables    .parquet  .arrow  .feather  .csv  .tsv  .jsonl
+      Arrays    .npz  .safetensors  .hdf5  .h5  .zarr
+      A matrix  .npy  .fvecs  .ivecs  .bvecs  .fbin  .u8bin  .i8bin
+      Words     .txt  .vec  (GloVe, word2vec and fastText)
 
     \b
     Examples:
       mgknn build embeddings/ products.index --metric cosine --id-column sku
-      mgknn build base.fvecs base.index --scheduler tls://head:8786
+      mgknn build 'parts/*.npy' base.index --scheduler tls://head:8786
     """
     from mgknn.cli import sources
     from mgknn.cluster.client import files
@@ -73,7 +80,7 @@ def build(
     from mgknn.storage import draft
     from mgknn.storage.folder import Folder, absolute
 
-    table, folder = sources.data(data, columns, id_column), Folder(absolute(index))
+    table, folder = sources.data(data, columns, id_column, header), Folder(absolute(index))
     contents = table.contents(common.chosen_metric(metric, p) or sources.EUCLIDEAN)
     n_rows, monitor = contents.header.described.n_rows, Deadline(None)
     with connected(scheduler) as client:
@@ -89,7 +96,9 @@ def build(
 @click.argument("data_or_index")
 @click.argument("queries")
 @click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Neighbours.")
-@click.option("-o", "--output", required=True, metavar="RESULT", help="A .parquet or .npz file.")
+@click.option(
+    "-o", "--output", required=True, metavar="RESULT", help="A .parquet, .csv or .npz file."
+)
 @data_options
 @device_option
 def search(
@@ -101,26 +110,30 @@ def search(
     p: float | None,
     columns: tuple[str, ...],
     id_column: str | None,
+    header: bool | None,
     scheduler: str | None,
     device: str,
 ) -> None:
     """Find the nearest rows to each of QUERIES.
 
-    The inputs are as for build, and neither need fit in memory. A Parquet result has one row a
-    neighbour: query, query_id, rank, position, id, distance. An .npz has one row a query in
+    The inputs are as for build, and neither need fit in memory. A Parquet or CSV result has one
+    row a neighbour: query, query_id, rank, position, id, distance. An .npz has one row a query in
     distances, positions, ids and query_ids. Ids appear where the inputs have them. Queries,
     ranks and positions count from 0. For inner_product, a distance is the product.
 
     \b
     Examples:
       mgknn search base.npy queries.npy -k 100 -o result.npz
-      mgknn search products.index new.parquet -o similar.parquet
+      mgknn search products.index new.parquet -o similar.csv
+      mgknn search sift.hdf5 sift.hdf5 -o result.npz    # test among train
     """
     from mgknn.cli import results, searching, sources
     from mgknn.storage.folder import absolute
 
     chosen, url = common.chosen_metric(metric, p), absolute(output)
-    rows, table = sources.rows_and_queries(data_or_index, queries, chosen, columns, id_column)
+    rows, table = sources.rows_and_queries(
+        data_or_index, queries, chosen, columns, id_column, header
+    )
     sources.check_apart(url, rows, asked := table.contents(rows.header.metric))
     with connected(scheduler) as client:
         results.write(url, searching.batches(rows, asked, k, client, device))

@@ -77,10 +77,16 @@ def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
             "columns",
             multiple=True,
             metavar="NAME",
-            help="A Parquet column of the vectors; repeat it for more. [default: the one list "
-            "column, else all but the ids]",
+            help="A column or array of the vectors; repeat it for more. [default: the one matrix "
+            "or column of lists, else all but the ids]",
         ),
-        click.option("--id-column", metavar="NAME", help="The Parquet column with your own ids."),
+        click.option("--id-column", metavar="NAME", help="The column or array with your own ids."),
+        click.option(
+            "--header/--no-header",
+            default=None,
+            help="Whether the first line of each CSV file names its columns. Without names, they "
+            "are 0, 1, ...  [default: told from the file]",
+        ),
         scheduler_option("Work on this cluster, whose workers must see the files."),
     ]
     for option in reversed(options):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 from mgknn.search.metrics import Metric
-from mgknn.storage import arrayfiles, columns, listing, manifest, parquet
+from mgknn.storage import manifest
 from mgknn.storage.contents import Contents, Header
 from mgknn.storage.folder import Folder, absolute, within
 from mgknn.storage.ids import Ids
-from mgknn.storage.table import Table
+from mgknn.storage.readers import columns
+from mgknn.storage.readers.dataset import Dataset, Table
+from mgknn.storage.readers.delimited import Hints
+from mgknn.storage.readers.table import DataFile
 
 EUCLIDEAN = Metric("euclidean")
 
@@ -19,37 +21,25 @@ def _is_index(path: str) -> bool:
     return manifest.is_index(Folder(absolute(path)))
 
 
-def _open(path: str) -> Table | parquet.Dataset:
-    url = absolute(path)
-    is_folder = Folder(url).has_folder()
-    if not is_folder and not Folder(url).has():
-        raise FileNotFoundError(f"{url} does not exist, or is not a plain file.")
-    suffix = os.path.splitext(url)[1].lower()
-    if suffix == ".npy":
-        return arrayfiles.open_npy(url)
-    if suffix in arrayfiles.VECTORS:
-        return arrayfiles.open_vectors(url, arrayfiles.VECTORS[suffix])
+def _open(path: str, header: bool | None, *names: str | None) -> Dataset:
     if _is_index(path):
-        raise ValueError(f"{url} is a saved index, where a data file was expected.")
-    if not is_folder and not listing.is_parquet(url):
-        raise ValueError(f"{url} is none of .npy, Parquet, .fvecs and .bvecs.")
-    return parquet.Dataset(url)
+        raise ValueError(f"{absolute(path)} is a saved index, where a data file was expected.")
+    return Dataset(absolute(path), Hints(header, {*filter(None, names)}))
 
 
-def data(path: str, names: Sequence[str], id_column: str | None) -> Table:
-    if isinstance(source := _open(path), parquet.Dataset):
-        return source.table(names, id_column)
-    if names or id_column is not None:
-        raise ValueError(f"--column and --id-column are for Parquet, which {source.url} is not.")
-    return source
+def data(
+    path: str, names: Sequence[str], id_column: str | None, header: bool | None = None
+) -> Table:
+    return _open(path, header, *names, id_column).table(names, id_column)
 
 
 def summary(table: Table) -> str:
     """Names the columns, so that a stray one among them is noticed."""
+    layout = table.layout
     made = f" from {columns.listing(table.columns)}" * bool(table.columns)
-    if table.ids and table.ids.shape:
-        made += f", with {table.ids.shape[0]} bytes for each id,"
-    return f"{sum(part.n_rows for part in table.parts)} rows of {table.width} {table.dtype}{made}"
+    if layout.ids and layout.ids.shape:
+        made += f", with {layout.ids.shape[0]} bytes for each id,"
+    return f"{table.n_rows} rows of {layout.width} {layout.dtype}{made}"
 
 
 def ids_of(header: Header) -> Ids | None:
@@ -57,39 +47,51 @@ def ids_of(header: Header) -> Ids | None:
 
 
 def rows_and_queries(
-    rows_path: str, path: str, metric: Metric | None, names: Sequence[str], id_column: str | None
+    rows_path: str,
+    path: str,
+    metric: Metric | None,
+    names: Sequence[str],
+    id_column: str | None,
+    header: bool | None,
 ) -> tuple[Contents, Table]:
-    """The options are for the rows if those are in Parquet, and then for the queries where they
-    fit. Otherwise they are for the queries."""
-    source = None if _is_index(rows_path) else _open(rows_path)
-    if source is None:
-        rows = _saved(rows_path, metric)
-    elif isinstance(source, Table):
-        rows = source.contents(metric or EUCLIDEAN)
+    """The options are for the rows if those are in a file with columns, and then for the queries
+    where they fit. Otherwise they are for the queries."""
+    if _is_index(rows_path):
+        rows, spent = _saved(rows_path, metric), False
     else:
-        rows = source.table(names, id_column).contents(metric or EUCLIDEAN)
-    ids, spent = ids_of(rows.header), isinstance(source, parquet.Dataset)
-    if ids and ids.name == id_column:
-        id_column = None
-    if isinstance(queries := _open(path), Table):
-        table = data(path, () if spent else names, id_column)
-    else:
-        present = set(queries.schema.names)
-        known = tuple(map(str, rows.header.feature_names or ()))
-        if not names or set(names) == set(known) or (spent and not present.issuperset(names)):
-            # By name, so that their order cannot differ; unless the queries are lists.
-            lists = any(columns.is_list(field.type) for field in queries.schema)
-            names = () if lists and not present.issuperset(known) else known
-        table = queries.table(
-            names, id_column or (ids.name if ids and ids.name in present else None)
-        )
-    if table.width != rows.header.described.width:
+        source = _open(rows_path, header, *names, id_column)
+        spent = source.first.schema.names != [""]
+        table = source.table(names, id_column) if spent else source.table((), None)
+        rows = table.contents(metric or EUCLIDEAN)
+    ids, width = ids_of(rows.header), rows.header.described.width
+    queries = _open(path, header, *names, id_column, ids.name if ids else None)
+    present = set(queries.first.schema.names)
+    if spent and not present.issuperset(names):
+        names = ()
+    if ids and id_column in (None, ids.name):
+        # With no header, a column's number says too little.
+        has_ids = ids.name in present and (queries.first.is_named or len(present) != width)
+        id_column = ids.name if has_ids else None
+    table = queries.table(_query_columns(rows.header, queries.first, names), id_column, True)
+    if table.layout.width != width:
         made = f" ({columns.listing(table.columns)})" * bool(table.columns)
         raise ValueError(
-            f"The queries in {table.url} have {table.width} values each{made}, but the rows of "
-            f"{rows.url} have {rows.header.described.width}."
+            f"The queries in {table.url} have {table.layout.width} values each{made}, but the rows "
+            f"of {rows.url} have {width}."
         )
     return rows, table
+
+
+def _query_columns(rows: Header, queries: DataFile, names: Sequence[str]) -> Sequence[str]:
+    """Those that the rows came from, by name, so that their order cannot differ."""
+    known = tuple(map(str, rows.feature_names or ()))
+    if names and set(names) != set(known):
+        return names
+    lists = {field.name for field in queries.schema if columns.is_list(field.type)}
+    if (column := rows.described.column) is not None and column in lists:
+        return queries.conventional(queries=True) or (column,)
+    by_name = set(queries.schema.names).issuperset(known) or (queries.is_named and not lists)
+    return known if by_name else ()
 
 
 def check_apart(url: str, *inputs: Contents) -> None:

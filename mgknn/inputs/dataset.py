@@ -22,6 +22,8 @@ class Description:
     width: int
     dtype: np.dtype[Any]
     targets: Targets | None
+    #: The one column of a data file that the vectors came from.
+    column: str | None = None
 
     @property
     def n_rows(self) -> int:

@@ -94,3 +94,8 @@ class RangeReader(io.RawIOBase):
         data = self._fetch(span) if span else b""
         self._at += len(data)
         return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(view := memoryview(buffer).cast("B")))
+        view[: len(data)] = data
+        return len(data)

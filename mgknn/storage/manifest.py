@@ -48,6 +48,7 @@ def describe(header: Header) -> dict[str, Any]:
         "feature_names": header.feature_names,
         "partitions": [int(size) for size in known.sizes] if header.lazy else None,
         "estimator": model and {"class": model.kind, "parameters": model.parameters},
+        **({} if known.column is None else {"vector_column": known.column}),
     }
 
 
@@ -141,7 +142,8 @@ def _contents(folder: Folder, body: dict[str, Any]) -> Contents:
         shards.append(SavedShard(folder, tuple(files)))
     (width,), dtype = layouts["rows"]
     sizes, names, model = body["partitions"], body["feature_names"], body["estimator"]
-    known = Description(tuple(sizes or [n_rows]), width, dtype, _targets(columns))
+    column = body.get("vector_column")
+    known = Description(tuple(sizes or [n_rows]), width, dtype, _targets(columns), column)
     if not (0 < n_rows == known.n_rows and width > 0 and stored_type(dtype, "rows") == dtype):
         raise _Unusable("describes no rows that an index could have.")
     model = model and Model(model["class"], dict(model["parameters"]))

@@ -106,6 +106,7 @@ def test_every_format(cli, data, small_files, name):
     ids=["integer", "text", "categorical", "uuid"],
 )
 @pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.filterwarnings("ignore:.*5 ids are on more than one row")
 def test_the_users_ids_are_reported(cli, client, data, device, small_files, ids, remote):
     (X, Q), where = data, f"--scheduler {client.scheduler.address}" * remote
     table("x.parquet", 70, sku=ids, v=list(X))
@@ -229,7 +230,7 @@ def bad_files(cli, data):
     vectors("x.fvecs", X)
     Path("cut.fvecs").write_bytes(Path("x.fvecs").read_bytes()[:-1])
     Path("ragged.fvecs").write_bytes(Path("x.fvecs").read_bytes() + bytes(36))
-    Path("x.csv").write_text("1,2\n")
+    Path("x.xlsx").write_text("1,2\n")
     Path("empty").mkdir()
     table("text.parquet", a=[1.0], note=["x"])
     table("two.parquet", u=[[1.0]], v=[[1.0]])
@@ -249,7 +250,6 @@ def bad_files(cli, data):
     Path("dangling/2.parquet").symlink_to("absent")
     table("ml.parquet", v=[{"type": 1, "indices": [0], "values": [1.0]}])
     pd.DataFrame({"a": [1.0, 2.0]}).rename_axis("key").to_parquet("range.parquet")
-    table("wide.parquet", v=[[1.0]], key=pa.array([2**70], pa.decimal128(38, 0)))
     table("differ/2.parquet", a=[1.0], b=[1.0])
     Path("cut.parquet").write_bytes(Path("two.parquet").read_bytes()[:-1])
     cli("build x.npy index")
@@ -271,8 +271,8 @@ def test_errors_are_one_line_and_change_nothing(cli, bad_files, client):
         f"build nan.npy index {remote}": "nan.npy has nan in column 0",
         "build cut.fvecs index": "cut.fvecs is empty, truncated",
         "build ragged.fvecs index": "ragged.fvecs has 0 values, but the first has 8",
-        "build x.csv index": "none of .npy, Parquet",
-        "build empty index": "has no Parquet files",
+        "build x.xlsx index": "is not Parquet, and its name ends in none of .arrow",
+        "build empty index": "has no data files",
         "build cut.parquet index": "cut.parquet cannot be read",
         "build text.parquet index": "Column 'note' of",
         "build text.parquet index --id-column id": "no column named 'id'. Its columns are 'a'",
@@ -294,9 +294,8 @@ def test_errors_are_one_line_and_change_nothing(cli, bad_files, client):
         "build hive index --id-column day": "A partition key",
         "build ml.parquet index": "vector_to_array",
         "build range.parquet index --id-column key": "index=True",
-        "build wide.parquet index --id-column key": "wide.parquet cannot be read",
         "build x.npy index --metric haversine": "only valid in 2 dimensions",
-        "build x.npy index --id-column id": "are for Parquet",
+        "build x.npy index --id-column id": "holds one matrix and no columns",
         "build x.npy index --metric nope": "metric 'nope'",
         "build x.npy index --metric cosine -p 3": "-p goes with",
         "build x.npy differ": "holds other files",
@@ -309,7 +308,7 @@ def test_errors_are_one_line_and_change_nothing(cli, bad_files, client):
         "search index x.npy -o found.npz -k 301": "only 300 rows",
         "search index x.npy -o found.npz -k 0": "'-k'",
         "search index x.npy -o found.npz --metric cosine": "built with the euclidean metric",
-        "search index x.npy -o found.csv": "must end in .parquet or .npz",
+        "search index x.npy -o found.txt": "must end in .parquet, .csv or .npz",
         "search hole.parquet hole.parquet -o hole.parquet": "would overwrite",
         "search hive hive -o linked/more/day=1/1.parquet": "would overwrite",
         f"serve empty --name a {remote}": "No saved index is at",

@@ -18,7 +18,9 @@ from mgknn.search.monitor import Monitor
 from mgknn.storage import contents, manifest
 from mgknn.storage.folder import Folder
 from tests.oracle import assert_exact, assert_identical
+from tests.service.reading import read
 from tests.service.s3 import Failure, Server, environment, use, using
+from tests.service.writers import WITH_IDS, WRITERS
 
 URL = "s3://bucket/index"
 OLD, NEW, OTHER = (np.arange(n * 4, dtype=np.float32).reshape(n, 4) + n for n in (5, 6, 7))
@@ -255,6 +257,17 @@ def test_data_files_are_read_as_from_a_disk_and_about_once(s3, cluster, cli, mon
             cli(f"build s3://bucket/{name} index {where}")
             assert rows_at(str(Path("index").resolve())) == rows.tolist()
             assert 0.95 < s3.bytes_sent / sum(map(len, objects.values())) < 1.2, (name, where)
+
+
+def test_every_format_is_read_from_a_store_and_a_failure_is_no_absence(s3, cli):
+    for name in "x.feather", "x.arrows", "packed.npz", "x.safetensors", "x.h5", "x.csv", "3.zarr":
+        WRITERS[name](name, OLD, [*"abcde"])
+        files = [path for path in (Path(name), *Path(name).rglob("*")) if path.is_file()]
+        s3.reset({f"d/{path}": path.read_bytes() for path in files})
+        url = f"s3://bucket/d/{name.replace('x.', '*.')}"
+        assert read(url, "id" if name in WITH_IDS else None)[0] == OLD.tolist()
+    s3.watch(lambda r: Failure(403) if "/v/c/" in r.path else None)
+    assert "Permission denied" in cli(f"build {url} index", code=2)
 
 
 def test_any_range_of_rows_can_be_read_alone(s3, monkeypatch):

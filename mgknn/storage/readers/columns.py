@@ -1,7 +1,8 @@
-"""Which columns of a Parquet schema make up the vectors. Pure."""
+"""Which columns of an Arrow schema make up the vectors."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import pyarrow as pa
 from mgknn.inputs.matrices import stored_type
 from mgknn.inputs.tables import row_labels
 
+_HOLDS = b"mgknn.holds"
+
 
 def plain(kind: Any) -> Any:
     """Without the wrapping of a dictionary or an extension type."""
@@ -19,14 +22,49 @@ def plain(kind: Any) -> Any:
     return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
 
 
+def unwrapped(column: Any) -> Any:
+    if pa.types.is_dictionary(column.type):
+        return column.dictionary_decode()
+    return column.storage if isinstance(column, pa.ExtensionArray) else column
+
+
+def noted(name: str, kind: Any, holds: str) -> Any:
+    """A field, with what an error should say that it holds."""
+    return pa.field(name, kind, metadata={_HOLDS: holds})
+
+
+def unusable(name: str, holds: str) -> Any:
+    return noted(name, pa.null(), holds)
+
+
+def holds(field: Any) -> str:
+    return str((field.metadata or {}).get(_HOLDS, b"").decode() or field.type)
+
+
 def is_list(kind: Any) -> bool:
-    tests = pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list
-    return any(test(plain(kind)) for test in tests)
+    return hasattr(plain(kind), "value_field")
+
+
+def _is_nested(kind: Any) -> bool:
+    return is_list(kind) and is_list(plain(kind).value_type)
+
+
+def _has_float_lists(kind: Any) -> bool:
+    """At any depth of lists and structs."""
+    inner = [plain(plain(kind).field(i).type) for i in range(plain(kind).num_fields)]
+    return (is_list(kind) and pa.types.is_floating(inner[0])) or any(map(_has_float_lists, inner))
+
+
+def fixed_width(kind: Any) -> int | None:
+    while _is_nested(kind):
+        kind = plain(kind).value_type
+    return getattr(plain(kind), "list_size", None)
 
 
 def number_type(kind: Any) -> np.dtype[Any] | None:
-    """How a column of numbers, or of lists of numbers, is stored; None for any other."""
-    kind = plain(plain(kind).value_type if is_list(kind) else kind)
+    """How a column of numbers, or of lists of them at any depth, is stored; None for any other."""
+    if is_list(kind := plain(kind)):
+        return number_type(kind.value_type)
     if pa.types.is_decimal(kind):
         return np.dtype(np.float64)
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
@@ -34,15 +72,12 @@ def number_type(kind: Any) -> np.dtype[Any] | None:
     return None
 
 
-def integer_type(kind: Any) -> np.dtype[Any] | None:
-    """Warehouses export their integer keys as decimals with no fraction."""
-    if pa.types.is_decimal(kind := plain(kind)) and not kind.scale:
-        return np.dtype(np.int64)
-    return np.dtype(kind.to_pandas_dtype()) if pa.types.is_integer(kind) else None
-
-
 def field_type(schema: Any, name: str, url: str) -> Any:
-    if (count := schema.names.count(name)) != 1:
+    if schema.names == [""] and name:
+        raise ValueError(
+            f"{url} holds one matrix and no columns, so --column and --id-column do not apply."
+        )
+    if (count := len(schema.get_all_field_indices(name))) != 1:
         raise ValueError(
             f"{url} has {count or 'no'} column{'s' * bool(count)} named {name!r}. Its columns "
             f"are {listing(schema.names)}.{_where_else(schema, name, url)}"
@@ -67,12 +102,19 @@ def choose(schema: Any, id_column: str | None, url: str) -> tuple[str, ...]:
     """The one list of numbers if there is such a column, else every column."""
     others = {id_column, *row_labels(schema)}
     fields = [field for field in schema if field.name not in others]
-    lists = [f.name for f in fields if is_list(f.type) and number_type(f.type) is not None]
-    if len(lists) > 1:
-        raise ValueError(f"{url} has lists in {listing(lists)}. Choose one with --column.")
     if not fields:
         raise ValueError(f"{url} has no column that could hold vectors.")
-    return tuple(lists or [field.name for field in fields])
+    lists = [f for f in fields if is_list(f.type) and number_type(f.type) is not None]
+    if not (lists := [f for f in lists if not _is_nested(f.type)] or lists):
+        return tuple(field.name for field in fields)
+    # Embeddings that are wrapped in something must not lose to token ids.
+    rivals = [f.name for f in fields if f in lists or _has_float_lists(f.type)]
+    if len(rivals) > 1:
+        problem = f"{url} has lists in {listing(rivals)}. Choose one with --column"
+        if len(lists) > 1 or not _has_float_lists(lists[0].type):
+            raise ValueError(f"{problem}.")
+        warnings.warn(f"{problem}, unless {lists[0].name!r} is right.", stacklevel=1)
+    return (lists[0].name,)
 
 
 def row_type(schema: Any, names: Sequence[str], url: str) -> np.dtype[Any]:
@@ -86,8 +128,8 @@ def row_type(schema: Any, names: Sequence[str], url: str) -> np.dtype[Any]:
             )
         if (dtype := number_type(kind)) is None:
             raise ValueError(
-                f"Column {name!r} of {url} holds {kind}, not numbers or lists of numbers. Name "
-                "the vectors' columns with --column, or the ids' with --id-column."
+                f"Column {name!r} of {url} holds {holds(schema.field(name))}, not numbers or lists "
+                "of numbers. Name the vectors' columns with --column, or the ids' with --id-column."
             )
         if is_list(kind) and len(names) > 1:
             raise ValueError(f"Column {name!r} of {url} holds lists, so it must be chosen alone.")

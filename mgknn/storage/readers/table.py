@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+<<<<<<< Updated upstream
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,6 +39,120 @@ class Table:
         names = self.columns if len(self.columns) == self.width else None
         known = Description((n_rows,), self.width, self.dtype, self.ids)
         return Contents(self.url, Header(metric, known, feature_names=names), self.parts)
+=======
+import importlib.util
+import struct
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from tokenize import TokenError
+from typing import Any, Protocol
+from zipfile import BadZipFile
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mgknn.errors import Refusal
+from mgknn.storage.filesystems import Missing
+from mgknn.storage.readers import columns
+
+#: What the formats' libraries raise for a damaged file.
+_DAMAGE = (
+    *(OSError, ValueError, EOFError, LookupError, OverflowError, RuntimeError, SyntaxError),
+    *(TypeError, TokenError, BadZipFile, struct.error, zlib.error),
+)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Successive rows of a file, as an Arrow record batch."""
+
+    url: str
+    records: Any
+    #: The first row's number in the file.
+    start: int
+    #: For text, the line on which each row begins.
+    lines: Sequence[int] = ()
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.records)
+
+    def between(self, start: int, stop: int) -> Batch:
+        rows = slice(start - self.start, stop - self.start)
+        return replace(self, records=self.records[rows], start=start, lines=self.lines[rows])
+
+    def refusal(self, row: int, problem: str) -> Refusal:
+        place = f"Line {self.lines[row]}" if self.lines else f"Row {self.start + row}"
+        return Refusal(f"{place} of {self.url} {problem}")
+
+    def column(self, name: str) -> Any:
+        """With no missing value, and unwrapped."""
+        column = columns.unwrapped(self.records.column(name))
+        if column.null_count:
+            row = pc.index(column.is_null(), True).as_py()
+            raise self.refusal(row, f"has no value in column {name!r}.")
+        return column
+
+
+class Piece(Protocol):
+    """Some columns of successive rows. It pickles as a reference."""
+
+    @property
+    def rows(self) -> range:
+        """Their numbers in the file."""
+
+    def batches(self, start: int, stop: int) -> Iterator[Batch]:
+        """Successive ones that include those rows, unless the file has changed."""
+
+
+class IdSink(Protocol):
+    """Is shown all of a file's ids."""
+
+    name: str
+
+    def add(self, batch: Batch, untyped: bool = False) -> None:
+        """`untyped` says that the format writes integers and text alike."""
+
+
+class DataFile(ABC):
+    """One file, of which only the beginning or the footer has been read."""
+
+    url: str
+    schema: Any
+    #: Whether it is known to have no rows, in which case its schema does not count.
+    is_empty = False
+    #: False if the columns' names are made up, as the file has none.
+    is_named = True
+    #: The column that the format keeps ids in.
+    id_column: str | None = None
+
+    def conventional(self, queries: bool) -> tuple[str, ...]:
+        """The columns that a convention gives to the rows, or to the queries."""
+        return ()
+
+    def choose(self, id_column: str | None) -> tuple[str, ...]:
+        """The vectors' columns, by their types."""
+        return columns.choose(self.schema, id_column, self.url)
+
+    def id_field(self, name: str) -> Any:
+        """How a column is read if it holds the ids."""
+        return self.schema.field(name)
+
+    def width(self, name: str) -> int | None:
+        """The length of a column's lists, if that is known without reading one."""
+        return columns.fixed_width(self.schema.field(name).type)
+
+    @abstractmethod
+    def pieces(self, names: Sequence[str], step: int, ids: IdSink | None) -> Iterator[Piece]:
+        """All its rows, in those columns and the ids'. `step` rows may be in memory at once."""
+
+
+def with_ids(names: Sequence[str], ids: IdSink | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*names, *([ids.name] if ids else [])]))
+>>>>>>> Stashed changes
 
 
 @contextmanager
@@ -51,6 +166,7 @@ def reading(url: str) -> Iterator[None]:
         raise Refusal(
             f"{url} is missing. On a cluster, every worker must see it under this path."
         ) from None
+<<<<<<< Updated upstream
     except (OSError, ValueError, EOFError, SyntaxError, TokenError) as error:
         raise Refusal(f"{url} cannot be read: {error}") from None
 
@@ -66,3 +182,33 @@ def finite(
         name = repr(names[column]) if len(names) == rows.shape[1] else column
         raise Refusal(f"Row {start + row} of {url} has {rows[row, column]} in column {name}.")
     return rows
+=======
+    except pa.ArrowNotImplementedError as error:
+        raise Refusal(
+            f"{url} has something that Arrow cannot read: {error}. If that is a column, such as "
+            "one of polars' Int128, cast it to Int64 or to text and write the file again."
+        ) from None
+    except _DAMAGE as error:
+        raise Refusal(f"{url} cannot be read: {error}") from None
+
+
+def check_installed(module: str, extra: str, url: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise Refusal(
+            f"Reading {url} takes {module}. Install mgknn with its {extra} extra, on the workers "
+            "too."
+        )
+
+
+def check_single(file: Any, url: str, magic: bytes, unexplained: int) -> None:
+    """Files that were joined end to end have the footer of the last, whose offsets then lead into
+    the first. The joint is near the offset `unexplained`, the bytes that the footer leaves over."""
+    if unexplained > 4 * len(magic):
+        file.seek(start := max(0, unexplained - 2**20))
+        if magic * 2 in file.read(unexplained - start + len(magic)):
+            raise joined(url)
+
+
+def joined(url: str) -> Refusal:
+    return Refusal(f"{url} is several files joined end to end. Put them in a folder instead.")
+>>>>>>> Stashed changes

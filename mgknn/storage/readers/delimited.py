@@ -1,0 +1,224 @@
+"""CSV and TSV. The first records tell the separator, the header and each column's type."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from mgknn.storage.readers import columns
+from mgknn.storage.readers.text import NUMBER, Parser, Record, Syntax, TextFile, parsed, sample
+
+#: In the order of preference: a file with semicolons may have commas in its numbers.
+_SEPARATORS = "\t;,|"
+#: For a file of one column: ASCII's unit separator.
+_NO_SEPARATOR = "\x1f"
+_ENCLOSED = re.compile(r'"[^"]*"?|\[[^\]]*\]?')
+_VECTOR = re.compile(rf"[\[{{][\[\s]*(np\.\w+\()?{NUMBER}([\s,)].*|[\]}}]+)", re.DOTALL)
+#: What pandas calls its index in a header, and after reading that back.
+_ROW_LABELS = re.compile(r"(Unnamed: 0(\.[0-9]+)?)?")
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user has said that tells a header from a row."""
+
+    header: bool | None = None
+    names: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class _Dialect(Parser):
+    separator: str
+    names: tuple[str, ...] = ()
+    #: The columns after those, which a separator at the end of each line makes.
+    spare: int = 0
+    decimal_point: str = "."
+    #: Whether a space follows each separator.
+    padded: bool = False
+
+    @cached_property
+    def _record(self) -> re.Pattern[bytes]:
+        """A quote opens a value only at its start, and must close it at its end."""
+        ends = rf"{re.escape(self.separator)}\r\n"
+        quoted = rf'(?<![^{ends}])"(?:[^"]++|"")*+"(?= *[{ends}])'
+        record = rf'(?:[^"\r\n]++|{quoted}|(?<=[^{ends}])")*+(?:\r\n?|\n)'
+        return re.compile(f"({record})|.+".encode(), re.DOTALL)
+
+    def split(self, data: bytes) -> list[bytes]:
+        return [*filter(None, self._record.findall(data))] if b'"' in data else super().split(data)
+
+    def is_hollow(self, text: bytes) -> bool:
+        return not text.strip(b' \t\r\n"' + self.separator.encode())
+
+    def read(self, texts: Sequence[bytes], types: dict[int, Any] | None) -> Any:
+        """The columns of those numbers, or with None, all of a record's."""
+        data, keys = b"".join(texts), [f"f{i}" for i in range(len(self.names) + self.spare)]
+        wanted = {keys[i]: kind for i, kind in (types or {}).items()}
+        try:
+            return pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False,
+                    block_size=len(data) + 1,
+                    column_names=keys,
+                    autogenerate_column_names=not keys,
+                ),
+                pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=True),
+                pyarrow.csv.ConvertOptions(
+                    column_types=wanted,
+                    include_columns=[*wanted],
+                    null_values=[""],
+                    strings_can_be_null=True,
+                    decimal_point=self.decimal_point,
+                ),
+            )
+        except pa.ArrowInvalid as error:
+            raise ValueError(self._explained(str(error))) from None
+
+    def _explained(self, message: str) -> str:
+        if found := re.search(r"Expected (\d+) columns, got (\d+)", message):
+            return (
+                f"it has {found[2]} fields, but the first line has {found[1]}. Remove any title "
+                f"above the table, and put quotes around values that hold {self.separator!r}."
+            )
+        if found := re.search(r"column #(\d+): .*?invalid value ('.*)", message, re.DOTALL):
+            return f"{found[2]} in column {self.names[int(found[1])]!r} is not a number."
+        return message
+
+    def parse(self, texts: Sequence[bytes], schema: Any) -> Any:
+        numbers = {name: number for number, name in enumerate(self.names)}
+        types = {
+            numbers[f.name]: pa.string() if columns.is_list(f.type) else f.type for f in schema
+        }
+        types |= {len(self.names) + i: pa.string() for i in range(self.spare)}
+        table = self.read(texts, types)
+        for spare in table.columns[len(schema) :]:
+            if pc.any(pc.match_substring_regex(spare, r"\S")).as_py():
+                raise ValueError("it has more values than the first line.")
+        result = {}
+        for field, column in zip(schema, table.columns, strict=False):
+            if columns.is_list(field.type):
+                column = _vectors(column.combine_chunks(), field.name)
+            elif self.padded and field.type == pa.string() and numbers[field.name]:
+                column = pc.replace_substring_regex(column, "^ ", "")
+            result[field.name] = column
+        return pa.table(result)
+
+
+def _vectors(cells: Any, name: str) -> Any:
+    """As JSON, Python, NumPy and PostgreSQL print them."""
+    cells = pc.ascii_trim_whitespace(cells)
+    closed = pc.or_(pc.ends_with(cells, "]"), pc.ends_with(cells, "}"))
+    if not pc.all(closed, skip_nulls=False).as_py():
+        raise ValueError(f"column {name!r} does not hold a whole vector, such as [0.1, 0.2].")
+
+    def some_have(text: str) -> bool:
+        return bool(pc.any(pc.match_substring(cells, text)).as_py())
+
+    if some_have("..."):
+        raise ValueError(
+            f"the vector in {name!r} was cut short with '...' when it was written. Convert arrays "
+            "with tolist() first."
+        )
+    if some_have("np."):
+        cells = pc.replace_substring_regex(cells, r"np\.\w+\(([^()]*)\)", r"\1")
+    cells = pc.ascii_trim(cells, "[]{} \t\r\n")
+    lists = pc.split_pattern(cells, ",") if some_have(",") else pc.ascii_split_whitespace(cells)
+    numbers = pc.ascii_trim_whitespace(lists.values).cast(pa.float64())
+    return pa.ListArray.from_arrays(lists.offsets, numbers)
+
+
+def _separator(lines: Sequence[Record]) -> str:
+    bare = _ENCLOSED.sub("x", b"".join(line.text for line in lines).decode())
+    rows = re.findall("[^\r\n]+", bare) or [""]
+    steady = (
+        s for s in _SEPARATORS + " " if {row.count(s) for row in rows} == {rows[0].count(s) or -1}
+    )
+    present = (s for text in (rows[0], bare) for s in _SEPARATORS if s in text)
+    return next(steady, None) or next(present, _NO_SEPARATOR)
+
+
+def _is_numeric(cell: str) -> bool:
+    return bool(re.fullmatch(NUMBER, cell.replace(",", ".")) or _VECTOR.fullmatch(cell))
+
+
+def _has_header(cells: Sequence[Sequence[str]], names: Collection[str]) -> bool | None:
+    """By what the first record has above the columns of numbers. None if that leaves it open."""
+    top = [column[0] for column in cells]
+    if any(name in top and name and not _is_numeric(name) for name in names):
+        return True
+    above = [c[0] for c in cells if any(c[1:]) and all(map(_is_numeric, filter(None, c[1:])))]
+    numbers = [*filter(_is_numeric, above or top)]
+    if not numbers:
+        return True
+    words = len(numbers) < len(above)
+    if numbers == [*map(str, range(len(numbers)))]:  # As pandas numbers its columns.
+        return words or not top[0] or None
+    return None if words else False
+
+
+def _decimal_point(cells: Sequence[str]) -> str:
+    """A comma, if a number has one that cannot set off thousands."""
+    commas = (
+        cell for cell in cells if "," in cell and re.fullmatch(NUMBER, cell.replace(",", "."))
+    )
+    return "." if all(re.fullmatch("[-+]?[1-9][0-9]{,2},[0-9]{3}", c) for c in commas) else ","
+
+
+def _field(name: str, cells: Sequence[str], line: int) -> Any:
+    if any(map(_VECTOR.fullmatch, cells)):
+        return pa.field(name, pa.list_(pa.float64()))
+    if any(map(_is_numeric, cells)) or not cells[0]:
+        return pa.field(name, pa.float64())
+    return columns.noted(name, pa.string(), f"text, such as {cells[0][:40]!r} in line {line}")
+
+
+class Delimited(TextFile):
+    untyped = True
+
+    def __init__(self, url: str, hints: Hints) -> None:
+        self.url = url
+        dialect = _Dialect(_separator(sample(url, Syntax())))
+        if not (records := sample(url, dialect)):
+            self._begin(())
+            return
+        count = parsed(url, records[:1], partial(dialect.read, types=None)).num_columns
+        dialect = replace(dialect, names=tuple(map(str, range(count))))
+        as_text = partial(dialect.read, types=dict.fromkeys(range(count), pa.string()))
+        raw = [c.fill_null("").to_pylist() for c in parsed(url, records, as_text).columns]
+        cells = [[cell.strip() for cell in column] for column in raw]
+        while len(cells) > 1 and not any(cells[-1]):
+            cells.pop()
+        header = _has_header(cells, hints.names) if hints.header is None else hints.header
+        if header is None:
+            raise ValueError(
+                f"Line {records[0].line} of {url} could be the columns' names or a row: "
+                f"{columns.listing([c[0][:20] for c in cells])}. Give --header or --no-header."
+            )
+        names = tuple(c[0] for c in cells) if header else dialect.names[: len(cells)]
+        self.is_named, body, cells = header, records[header:], [c[header:] for c in cells]
+        self._begin(body)
+        if body:
+            pairs = zip(names, cells, strict=True)
+            self.schema = pa.schema([_field(*pair, body[0].line) for pair in pairs])
+            # With commas as separators too, a quoted number is no sign of how the others are spelt.
+            point = "." if dialect.separator == "," else _decimal_point([*chain(*cells)])
+            padded = all(cell.startswith(" ") for column in raw[1:] for cell in column)
+            self.parser = _Dialect(dialect.separator, names, count - len(names), point, padded)
+
+    def id_field(self, name: str) -> Any:
+        return pa.field(name, pa.string())
+
+    def choose(self, id_column: str | None) -> tuple[str, ...]:
+        schema = self.schema
+        while len(schema) > 1 and _ROW_LABELS.fullmatch(schema[0].name):
+            schema = schema.remove(0)
+        return columns.choose(schema, id_column, self.url)
