@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from mgknn.search.metrics import Metric
 from mgknn.storage import manifest
@@ -65,14 +66,13 @@ def rows_and_queries(
         rows = table.contents(metric or EUCLIDEAN)
     ids, width = ids_of(rows.header), rows.header.described.width
     queries = _open(path, header, *names, id_column, ids.name if ids else None)
-    present = set(queries.first.schema.names)
-    if spent and not present.issuperset(names):
+    if not _has(first := queries.first, names) and spent:
         names = ()
     if ids and id_column in (None, ids.name):
         # With no header, a column's number says too little.
-        has_ids = ids.name in present and (queries.first.is_named or len(present) != width)
+        has_ids = _has(first, [ids.name]) and (first.is_named or len(first.schema) != width)
         id_column = ids.name if has_ids else None
-    table = queries.table(_query_columns(rows.header, queries.first, names), id_column, True)
+    table = queries.table(_query_columns(rows.header, first, names), id_column, True)
     if table.layout.width != width:
         made = f" ({columns.listing(table.columns)})" * bool(table.columns)
         raise ValueError(
@@ -82,15 +82,20 @@ def rows_and_queries(
     return rows, table
 
 
+def _has(file: DataFile, names: Sequence[str]) -> bool:
+    return {columns.spelt(file.schema, name) for name in names} <= set(file.schema.names)
+
+
 def _query_columns(rows: Header, queries: DataFile, names: Sequence[str]) -> Sequence[str]:
     """Those that the rows came from, by name, so that their order cannot differ."""
+    spelt = partial(columns.spelt, queries.schema)
     known = tuple(map(str, rows.feature_names or ()))
-    if names and set(names) != set(known):
+    if names and {*map(spelt, names)} != {*map(spelt, known)}:
         return names
     lists = {field.name for field in queries.schema if columns.is_list(field.type)}
-    if (column := rows.described.column) is not None and column in lists:
+    if (column := rows.described.column) is not None and spelt(column) in lists:
         return queries.conventional(queries=True) or (column,)
-    by_name = set(queries.schema.names).issuperset(known) or (queries.is_named and not lists)
+    by_name = _has(queries, known) or (queries.is_named and not lists)
     return known if by_name else ()
 
 

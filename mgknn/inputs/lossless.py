@@ -22,7 +22,7 @@ def _objects(array: Array) -> Array:
 
 def _narrowed(objects: Array) -> Array:
     """Objects cannot go to a GPU, so integers get a type if one holds them all."""
-    if all(isinstance(label, int) for label in objects.flat):
+    if objects.size and all(type(label) is int for label in objects.flat):
         least, most = objects.min(), objects.max()
         for dtype in np.int64, np.uint64:
             if np.iinfo(dtype).min <= least and most <= np.iinfo(dtype).max:

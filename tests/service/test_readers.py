@@ -195,10 +195,10 @@ def test_a_file_that_changes_is_noticed():
 
 
 def test_memory_does_not_grow_with_the_file(cli, monkeypatch):
-    rows = np.random.default_rng(0).integers(10**6, 10**7, (8000, 64)).astype(float)
-    np.savez_compressed("x.npz", np.asfortranarray(rows % 2))
-    np.savetxt("x.csv", rows, "%d", ",")
-    monkeypatch.setattr(contents, "STEP_BYTES", 2**16)
+    rows = np.random.default_rng(0).integers(2, size=(2000, 256)).astype(float)
+    np.savez_compressed("x.npz", np.asfortranarray(rows))
+    Path("x.csv").write_text("\n".join(map(str, rows.tolist())))
+    monkeypatch.setattr(contents, "STEP_BYTES", 2**17)
     for name in "x.npz", "x.csv":
         table = sources.data(name, (), None)
         tracemalloc.start()
@@ -207,7 +207,7 @@ def test_memory_does_not_grow_with_the_file(cli, monkeypatch):
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        assert (count, peak < rows.nbytes / 4) == (8000, True), name
+        assert (count, peak < rows.nbytes / 4) == (2000, True), name
 
 
 def test_refusals_name_the_cause(cli, monkeypatch):

@@ -43,6 +43,7 @@ def test_tables_as_people_save_them():
     for content in [
         *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", ", ", " ")),
         CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace("id,a,b", "ID ,A ,B "),
         CLEAN.replace("\n", ",\n") + ",,,\n",
         re.sub("([^,\n]+)", r'"\1"', CLEAN),
         ",id,a,b\n0,é1,5E-1,-1.25\n1,x07,+2.,1.5e3\n",
@@ -67,6 +68,8 @@ def test_tables_as_people_save_them():
     )
     with pytest.warns(UserWarning, match="Line 3 .* has no values"):
         assert read(saved("x.csv", CLEAN.replace("x07", ",,\nx07")), "id") == (ROWS, IDS)
+    with pytest.warns(UserWarning, match="Line 4 .* looks like a total"):
+        assert read(saved("x.csv", f"{CLEAN}Total,2.5,1498.75"), "id")[1] == [*IDS, "Total"]
 
 
 def test_words_and_ids_stay_as_written():
@@ -85,6 +88,7 @@ REFUSED = [
     ("x.csv", "0,1\n0.5,2\n", "Line 1 .* names or a row: '0', '1'. Give --header or --no-header"),
     ("x.csv", "n/a,1.5\n0.5,2\n", "Line 1 .* --header or --no-header"),
     ("x.csv", "Report\n\na,b\n1,2\n", "Line 3 .* 2 fields, but the first line has 1. Remove any"),
+    ("x.csv", "Report,\na,b\n1,2\n", "Line 2 .* has no numbers. Leave one line of names"),
     ("x.csv", "a,b\n1,x\n", "'b' .* holds text, such as 'x' in line 2"),
     ("x.csv", f"{LONG}1,n/a\n", "Line 142 .* 'n/a' in column 'b' is not a number"),
     ("x.csv", f"{LONG}1,\n", "Line 142 .* no value in column 'b'"),
@@ -103,7 +107,7 @@ REFUSED = [
     ("x.csv", "a,b\n", "has no rows"),
     ("x.jsonl", OBJECTS * 40 + '{"v": [1, "2"]}', "Line 81 .* from number to string"),
     ("x.jsonl", OBJECTS * 40 + '{"w": [1, 2]}', "Line 81 .* no value in column 'v'"),
-    ("x.jsonl", OBJECTS * 40 + '{"v": [1, 2', "Line 81 "),
+    ("x.jsonl", OBJECTS * 40 + '{"v": [1, 2', "Line 81 .* not a whole JSON record"),
     ("x.jsonl", OBJECTS.replace("\n", " "), "Line 1 .* must hold one record"),
     ("x.jsonl", '{"a": 1}\n' * 80 + '{"a": 1, "b": 2}', "Line 81 .* unexpected field"),
     ("x.json", '[{"v": [1]}, {"v": [2]}]', "Line 1 .* one JSON document"),
@@ -139,7 +143,7 @@ def test_queries_are_matched_by_name_or_without_a_header_by_position(cli):
     cli(f"build {saved('x.csv', CLEAN)} index --id-column id")
     cli(f"build {saved('bare.csv', CLEAN[7:])} bare --id-column 0")
     for index, queries, query_ids in [
-        ("index", "b,id,a\n-1.25,p,0.5\n1500,q,2\n", ["p", "q"]),
+        ("index", "B,Id,a\n-1.25,p,0.5\n1500,q,2\n", ["p", "q"]),
         ("index", "0.5,-1.25\n2,1500\n", [None, None]),
         ("bare", "0.5,-1.25\n2,1500\n", [None, None]),
         ("bare", CLEAN[7:], IDS),

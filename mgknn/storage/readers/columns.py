@@ -72,8 +72,16 @@ def number_type(kind: Any) -> np.dtype[Any] | None:
     return None
 
 
+def spelt(schema: Any, name: str) -> str:
+    """As the file has it. Warehouses and spreadsheets change the case of names."""
+    if schema.get_all_field_indices(name):
+        return name
+    alike = [each for each in schema.names if each.casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 else name
+
+
 def field_type(schema: Any, name: str, url: str) -> Any:
-    if schema.names == [""] and name:
+    if len(schema) == 1 and not schema[0].name and name:
         raise ValueError(
             f"{url} holds one matrix and no columns, so --column and --id-column do not apply."
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -22,6 +23,7 @@ _SEPARATORS = "\t;,|"
 _NO_SEPARATOR = "\x1f"
 _ENCLOSED = re.compile(r'"[^"]*"?|\[[^\]]*\]?')
 _VECTOR = re.compile(rf"[\[{{][\[\s]*(np\.\w+\()?{NUMBER}([\s,)].*|[\]}}]+)", re.DOTALL)
+_TOTAL = re.compile(rb'(?i)[\s,;|]*"?(grand )?(totals?|sum):?"?[\s,;|]')
 #: What pandas calls its index in a header, and after reading that back.
 _ROW_LABELS = re.compile(r"(Unnamed: 0(\.[0-9]+)?)?")
 
@@ -207,12 +209,28 @@ class Delimited(TextFile):
         self.is_named, body, cells = header, records[header:], [c[header:] for c in cells]
         self._begin(body)
         if body:
+            if (
+                header
+                and not any(_is_numeric(c[0]) for c in cells)
+                and any(map(_is_numeric, chain(*cells)))
+            ):
+                raise ValueError(
+                    f"Line {body[0].line} of {url} has no numbers. Leave one line of names above "
+                    "the rows, with no title or units."
+                )
             pairs = zip(names, cells, strict=True)
             self.schema = pa.schema([_field(*pair, body[0].line) for pair in pairs])
             # With commas as separators too, a quoted number is no sign of how the others are spelt.
             point = "." if dialect.separator == "," else _decimal_point([*chain(*cells)])
             padded = all(cell.startswith(" ") for column in raw[1:] for cell in column)
             self.parser = _Dialect(dialect.separator, names, count - len(names), point, padded)
+
+    def check_end(self, n_rows: int, last: Record | None) -> None:
+        if last and _TOTAL.match(last.text):
+            warnings.warn(
+                f"Line {last.line} of {self.url} looks like a total, but is read as a row.",
+                stacklevel=1,
+            )
 
     def id_field(self, name: str) -> Any:
         return pa.field(name, pa.string())

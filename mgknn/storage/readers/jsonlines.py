@@ -28,11 +28,19 @@ class _Json(Parser):
         data = b"".join(b'{"":%b}\n' % text for text in texts) if self.bare else b"".join(texts)
         strict = self.keys and self.keys <= set(schema.names)
         others = "infer" if schema is None else "error" if strict else "ignore"
-        return pyarrow.json.read_json(
-            pa.BufferReader(data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(schema, unexpected_field_behavior=others),
-        )
+        try:
+            return pyarrow.json.read_json(
+                pa.BufferReader(data),
+                pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+                pyarrow.json.ParseOptions(schema, unexpected_field_behavior=others),
+            )
+        except pa.ArrowInvalid as error:
+            if re.search(r"Column\(|unexpected field|convert", str(error)):
+                raise
+            raise ValueError(
+                "it is not a whole JSON record like the first. JSON has no NaN, comments or "
+                f"trailing commas. ({error})"
+            ) from None
 
 
 def _widest(kind: Any) -> Any:

@@ -160,14 +160,14 @@ class TextFile(DataFile):
         self.is_empty = not body
         self._start = (body[0].offset, body[0].line) if body else (0, 1)
 
-    def check_count(self, n_rows: int) -> None:
-        """Against the header, if that has one."""
+    def check_end(self, n_rows: int, last: Record | None) -> None:
+        """Once all the rows have been seen."""
 
     def pieces(self, names: Sequence[str], step: int, ids: IdSink | None) -> Iterator[_Span]:
         types = {name: self.schema.field(name).type for name in with_ids(names, ids)}
         only_ids = {ids.name: self.id_field(ids.name).type} if ids else {}
         url, parser, schema = self.url, self.parser, pa.schema(types | only_ids)
-        at = hollow = 0
+        at, hollow, last = 0, 0, None
         for chunk in _chunks(url, parser, max(64, contents.STEP_BYTES // 16), *self._start):
             records = []
             for record in chunk:
@@ -181,7 +181,7 @@ class TextFile(DataFile):
                         stacklevel=1,
                     )
                     hollow = -1
-                records.append(record)
+                records.append(last := record)
             if not records:
                 continue
             if ids:
@@ -190,4 +190,4 @@ class TextFile(DataFile):
             yield _Span(
                 url, parser, schema, span, records[0].line, range(at, at := at + len(records))
             )
-        self.check_count(at)
+        self.check_end(at, last)

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mgknn.storage.readers.text import NUMBER, Parser, Syntax, TextFile, sample
+from mgknn.storage.readers.text import NUMBER, Parser, Record, Syntax, TextFile, sample
 
 _WORD, _VECTOR = "word", "vector"
 
@@ -48,7 +48,7 @@ class Words(TextFile):
             width = len(first) - 1
         self._begin(records)
         if not records:
-            self.check_count(0)
+            self.check_end(0, None)
             return
         if width < 1 or (len(first) > 1 and first[0].endswith((b",", b";")) and len(first[0]) > 1):
             raise ValueError(
@@ -65,7 +65,7 @@ class Words(TextFile):
         self.parser = _Words(width)
         self.schema = pa.schema({_WORD: pa.string(), _VECTOR: pa.list_(pa.float64(), width)})
 
-    def check_count(self, n_rows: int) -> None:
+    def check_end(self, n_rows: int, last: Record | None) -> None:
         if self._count not in (None, n_rows):
             raise ValueError(
                 f"The first line of {self.url} promises {self._count} words, but it has {n_rows}."
