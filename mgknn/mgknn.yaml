@@ -22,6 +22,10 @@ mgknn:
   # Most bytes of rows in one shard. Read by the client at fit.
   shard-size: 512MiB
 
+  # Most bytes of cached copies on one worker's device. They let few workers answer a batch alone.
+  # null lets them take what is free, and 0 turns them off. Read by the scheduler.
+  cache-size: null
+
   # Most bytes in one radius search's result; a larger one is refused. Read by the caller.
   result-size: 4GiB
 

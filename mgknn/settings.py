@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -34,6 +35,12 @@ def _positive(name: str, kind: str) -> float:
 def size(name: str) -> int:
     """A setting in bytes."""
     return int(_positive(name, "size"))
+
+
+def cache_size() -> float:
+    """In bytes; infinite if there is no limit."""
+    value = dask.config.get("mgknn.cache-size")
+    return math.inf if value is None else 0 if str(value) == "0" else size("cache-size")
 
 
 def flag(name: str) -> bool:

@@ -101,7 +101,7 @@ def _holdings(dask_worker):
     if plugin is None:
         return set()
     on_disk = {path.name for path in plugin.folder.iterdir() if path.is_dir()}
-    return on_disk | {index for index, _ in plugin._store._loaded}
+    return on_disk | plugin._store._loaded.keys()
 
 
 def indexes_on_workers(client):
@@ -111,3 +111,32 @@ def indexes_on_workers(client):
 
 def id_of(index):
     return index._shards.id
+
+
+def catalog_of(client):
+    return client.cluster.scheduler.plugins["mgknn"]
+
+
+def dispatcher_of(index):
+    """Of an index that this process has searched."""
+    (dispatcher,) = index._shards.rows._dispatchers.values()
+    return dispatcher
+
+
+def search_until_grouped(index, queries, n_groups):
+    """Until the catalog has found it worth arranging so many groups. Returns the status."""
+
+    def grouped():
+        for _ in range(5):
+            index.search(queries, 1)
+        status = index.status()
+        return len(status["groups"]) == n_groups == _disjoint(status["groups"]) and status
+
+    status = wait_until(grouped)
+    index._shards.rows.forget_route()  # The workers may not have heard yet.
+    return status
+
+
+def _disjoint(groups):
+    workers = [worker for group in groups for worker in group]
+    return len(groups) * (len(workers) == len(set(workers)))

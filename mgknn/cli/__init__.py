@@ -156,15 +156,24 @@ def serve(index: str, name: str, scheduler: str | None, device: str, replicas: i
     Example:
       mgknn serve /data/products.index --name products --scheduler tls://head:8786
     """
-    from mgknn.cluster.protocol.messages import check_name
+    from mgknn.cli.overview import after_restart, differences
+    from mgknn.cluster.client.handle import call_catalog
+    from mgknn.cluster.protocol.catalog_keys import check_name
 
     check_name(name)
     with (
         connected(common.required(scheduler)) as client,
         mgknn.load(index, client=client, device=device, replicas=replicas) as loaded,
     ):
+        assert client is not None
+        old = call_catalog(client, "overview")["indexes"].get(name, {})
         loaded.publish(name)
+        new = call_catalog(client, "overview")["indexes"].get(name, {})
     click.echo(f"Serving {index} as {name!r}")
+    if changes := "; ".join(differences(old, new)):
+        click.echo(f"Warning: {name!r} has changed for its clients: {changes}.", err=True)
+    if note := after_restart(new):
+        click.echo(f"Warning: {note}", err=True)
 
 
 @main.command()

@@ -10,14 +10,18 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import operator
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from mgknn.cluster.client.subscription import Edition, Subscription
 from mgknn.deadline import Deadline
+from mgknn.errors import ClusterError
 from mgknn.index import models
 from mgknn.index.index import Index
 from mgknn.index.models import PLACE
+from mgknn.inputs.lazy import is_lazy
 
 #: Methods that concern the handle itself, by how their names begin.
 _OWN = ("close", "fit", "set_", "get_params", "get_metadata_routing")
@@ -49,6 +53,13 @@ def _following(kind: type) -> type:
     return type(kind.__name__, (_Following if kind is Index else _FollowingEstimator, kind), look)
 
 
+def _is_eager_search(arguments: list[Any]) -> bool:
+    """Whether they begin with queries, and nothing that is lazy will outlast the call."""
+    if not arguments or any(map(is_lazy, arguments)):
+        return False
+    return isinstance(arguments[0], list) or hasattr(type(arguments[0]), "shape")
+
+
 class _Following:
     _kind: Any
     _subscription: Subscription
@@ -62,16 +73,41 @@ class _Following:
 
         @functools.wraps(super().__getattribute__(name))
         def call(*arguments: Any, **keywords: Any) -> Any:
-            return getattr(self._snapshot(), name)(*arguments, **keywords)
+            method = operator.methodcaller(name, *arguments, **keywords)
+            eager = _is_eager_search([*arguments, *keywords.values()])
+            return self._search_assuming(method) if eager else method(self._snapshot())
 
         return call
 
-    def _snapshot(self) -> Any:
+    def _search_assuming(self, method: Callable[[Any], Any]) -> Any:
+        """On the latest edition, with no word to the scheduler unless there is a doubt."""
+        if (assumed := self._subscription.assume()) is None:
+            return method(self._snapshot())
+        claim, shards = assumed
+        try:
+            result = method(self._over(claim.edition, shards))
+        except ClusterError:
+            raise
+        except Exception:
+            # What is wrong for the old edition may be right for a new one.
+            edition, snapshot = self._held()
+            if edition is claim.edition:
+                raise
+        else:
+            if claim.epoch is None:
+                return result
+            snapshot = self._snapshot()
+        return method(snapshot)
+
+    def _held(self) -> tuple[Edition, Any]:
         edition, shards = self._subscription.hold(Deadline(self._settings["timeout"]))
         snapshot = self._over(edition, shards)
         if edition is not self._edition:
             self._show(edition)
-        return snapshot
+        return edition, snapshot
+
+    def _snapshot(self) -> Any:
+        return self._held()[1]
 
     def _over(self, edition: Edition, shards: Any) -> Any:
         index = Index._around(shards, edition.header, shards.spec.device, self._settings["timeout"])

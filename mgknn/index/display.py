@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-_HEADINGS = "Worker", "Device", "Health", "Shards served", "Rows served", "Spare copies"
+from dask.utils import format_bytes
+
+_HEADINGS = "Worker", "Device", "Health", "Shards served", "Rows served", "Spare copies", "Cached"
 
 
 def notice(text: str) -> str:
@@ -16,13 +18,17 @@ def notice(text: str) -> str:
 def table(status: dict[str, Any]) -> str:
     shards, rows = status["shards"], [_row("th", _HEADINGS)]
     for address, worker in status["workers"].items():
-        served = [shard["rows"] for shard in shards if address in shard["serving"]]
+        serving = [shard for shard in shards if address in shard["serving"]]
+        served = [shard["rows"] for shard in serving if address not in shard["cached"]]
         spare = sum(address in shard["copies"] for shard in shards) - len(served)
         counts = len(served), f"{sum(stop - start for start, stop in served):,}", spare
-        rows.append(_row("td", (address, worker["device"] or "", worker["state"], *counts)))
+        cells = address, worker["device"] or "", worker["state"], *counts
+        rows.append(_row("td", (*cells, format_bytes(worker["cached_bytes"]))))
+    groups = len(status["groups"])
     caption = (
         f"mgknn.Index: {status['rows']:,} rows of {status['width']:,}, {status['metric']}, "
-        f"in {len(shards)} shard{'s' * (len(shards) > 1)}: {status['state']}"
+        f"in {len(shards)} shard{'s' * (len(shards) > 1)}{f' and {groups} groups' * (groups > 1)}: "
+        f"{status['state']}"
     )
     return f"<table><caption>{escape(caption)}</caption>{''.join(rows)}</table>"
 

@@ -199,13 +199,16 @@ class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
                 ``"ok"``; ``"degraded"`` while a shard lacks a copy or is not loaded;
                 ``"unavailable"`` while one has no copy within reach.
             ``shards``
-                For each: its ``rows`` as (start, stop), the workers that hold ``copies``, and
-                those that are ``serving`` it.
+                For each: its ``rows`` as (start, stop), the workers that hold durable ``copies``,
+                those that are ``serving`` it, and those of them for which it is only ``cached``.
+            ``groups``
+                Lists of workers. Each has the whole index, and answers a batch by itself.
             ``workers``
-                By address, or ``"this process"``: its ``device``, its ``state``, and how many
-                queries it has ``answered`` by each path.
+                By address, or ``"this process"``: its ``device``, its ``state``, how many queries
+                it has ``answered`` by each path, and the ``cached_bytes`` on its device.
             ``events``
-                The latest retries, evictions and repairs: ``time``, ``action`` and ``message``.
+                The latest retries, evictions, repairs and changes to the cached copies: ``time``,
+                ``action`` and ``message``.
 
         Raises
         ------

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import dask
 
-from mgknn.arrays import Array, beside, to_host
+from mgknn.arrays import Array, beside, on_gpu, to_host
 from mgknn.cluster.client import connect, fit
 from mgknn.deadline import Deadline
 from mgknn.errors import CLOSED
@@ -19,6 +20,7 @@ from mgknn.search.block import Block
 from mgknn.search.cpu.threads import share_out
 from mgknn.search.engine import open_searcher
 from mgknn.search.metrics import Metric
+from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest, QueryType
 from mgknn.search.searcher import F, Searcher
 
@@ -88,13 +90,35 @@ class LocalShards:
     def on_gpu(self) -> bool:
         return (searcher := self._searcher) is not None and searcher.rows_on_gpu is not None
 
-    def search(self, queries: Array, query_type: QueryType[F], deadline: Deadline) -> F:
+    def for_blocks(self, count: int) -> LocalShards:
+        return self
+
+    def search(
+        self,
+        queries: Array,
+        query_type: QueryType[F],
+        deadline: Deadline,
+        refuse: Callable[[], None] | None = None,
+    ) -> F:
         searcher = self.open(deadline)
         # Each thread of a radius search could fill the memory that is meant for all.
         if self._device.kind == "gpu" or not isinstance(query_type, Nearest):
-            return query_type.search(searcher, queries, deadline)
+            found = query_type.search(searcher, queries, deadline)
+            if refuse and not (isinstance(found, Neighbors) and found.screened):
+                refuse()
+            return found
         parts = share_out(partial(query_type.search, searcher), to_host(queries), deadline)
         return query_type.join(parts).like(queries)
+
+    def search_rows(
+        self, rows: range, k: int, leave_out: bool, model: Array, deadline: Deadline
+    ) -> Neighbors:
+        """None are moved to a GPU, where they may not fit."""
+        queries = self.read(rows.start, rows.stop, deadline).rows
+        queries = queries if on_gpu(model) else to_host(queries)
+        with beside(queries):
+            found = self.search(queries, Nearest(k + leave_out), deadline)
+            return found.without_self(rows.start) if leave_out else found
 
     def read(self, start: int, stop: int, deadline: Deadline) -> Block:
         return self.open(deadline).block[start:stop]
@@ -105,9 +129,11 @@ class LocalShards:
     def status(self) -> dict[str, Any]:
         searcher, here = self.open(Deadline(None)), "this process"
         worker = {"device": self._device.name, "state": "up", "answered": dict(searcher.answered)}
+        shard = {"rows": (0, len(searcher.block)), "copies": [here], "serving": [here]}
         return {
             "state": "ok",
-            "shards": [{"rows": (0, len(searcher.block)), "copies": [here], "serving": [here]}],
-            "workers": {here: worker},
+            "shards": [{**shard, "cached": []}],
+            "groups": [[here]],
+            "workers": {here: {**worker, "cached_bytes": 0}},
             "events": [],
         }

@@ -94,9 +94,10 @@ def filled(whole: Any, part: Any, start: int, stop: int, total: int) -> Any:
         pairs = zip(whole or [None] * len(part), part, strict=True)
         return [filled(into, each, start, stop, total) for into, each in pairs]
     per_query = len(part) // (stop - start)
-    if whole is None:
-        whole = namespace(part).empty((total * per_query, *part.shape[1:]), part.dtype)
-    whole[start * per_query : stop * per_query] = part
+    with beside(part):
+        if whole is None:
+            whole = namespace(part).empty((total * per_query, *part.shape[1:]), part.dtype)
+        whole[start * per_query : stop * per_query] = part
     return whole
 
 

@@ -9,7 +9,7 @@ from distributed import Client
 from mgknn.cluster.client import connect
 from mgknn.cluster.client.handle import call_catalog
 from mgknn.cluster.client.subscription import Subscription
-from mgknn.cluster.protocol.messages import check_name
+from mgknn.cluster.protocol.catalog_keys import check_name
 from mgknn.docstrings import filled
 from mgknn.index import attached
 

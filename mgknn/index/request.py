@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from mgknn.arrays import Array, all_finite, beside, namespace, on_gpu, to_host
+from mgknn.arrays import Array, all_finite, beside, on_gpu, to_host
 from mgknn.index import memory
 from mgknn.index.outputs import Output, filled
 from mgknn.index.radius import Radius
@@ -81,66 +82,91 @@ class Request:
             return self.assemble([], queries)
         self.check_width(queries.shape[1], name)
         self.check_size(len(queries), queries)
+        refuse = partial(check_finite, queries, name) if self.unchecked else None
         with beside(queries):
-            return self.assemble(self._parts(rows, queries, progress, name, 0, False), queries)
+            if isinstance(self.reach, Radius):
+                parts = self._within(self.reach, rows, queries, progress, name, 0, False)
+                return self.assemble(parts, queries)
+            wanted = Nearest(self.reach)
+
+            def search(start: int, stop: int) -> Neighbors:
+                if stop - start == len(queries):
+                    return rows.search(queries, wanted, progress, refuse)
+                if refuse and not start:
+                    refuse()
+                return rows.search(queries[start:stop], wanted, progress)
+
+            parts = self._nearest(wanted.k, search, range(len(queries)), queries, progress, name)
+            return self.assemble(parts, queries)
 
     def self_join_parts(
         self, rows: Rows, start: int, stop: int, leave_out: bool, model: Array, progress: Progress
     ) -> Parts:
-        """With some of the index's own rows as the queries. None are moved to a GPU, where they
-        may not fit."""
+        """With some of the index's own rows as the queries."""
         if start == stop:
             return []
         self.check_size(stop - start, model)
+        if isinstance(k := self.reach, int):
+
+            def search(first: int, last: int) -> Neighbors:
+                return rows.search_rows(range(first, last), k, leave_out, model, progress)
+
+            return self._nearest(k, search, range(start, stop), model, progress, "X")
         queries = rows.read(start, stop, progress).rows
         queries = queries if on_gpu(model) else to_host(queries)
-        reach = self.reach[start:stop] if isinstance(self.reach, Radius) else self.reach
         with beside(queries):
-            return replace(self, reach=reach)._parts(rows, queries, progress, "X", start, leave_out)
+            return self._within(k[start:stop], rows, queries, progress, "X", start, leave_out)
 
-    def _parts(
-        self, rows: Rows, queries: Array, progress: Progress, name: str, first: int, leave_out: bool
+    def _within(
+        self,
+        radius: Radius,
+        rows: Rows,
+        queries: Array,
+        progress: Progress,
+        name: str,
+        first: int,
+        leave_out: bool,
     ) -> Parts:
         """The queries are rows `first` onwards of `name`."""
-        if isinstance(self.reach, Radius):
-            parts = []
-            for start, hits in self.reach.batches(rows, queries, self.keeps_hits, progress):
-                if leave_out:
-                    hits = hits.where(hits.positions != hits.queries + first + start)
-                if not (finite := np.isfinite(hits.keys)).all():
-                    raise _overflow(first + start + hits.queries[~finite][0], name)
-                parts.append(self._finished(hits, first + start, name))
-            return parts
-        k, total = self.reach, len(queries)
+        parts = []
+        for start, hits in radius.batches(rows, queries, self.keeps_hits, progress):
+            if leave_out:
+                hits = hits.where(hits.positions != hits.queries + first + start)
+            if not (finite := np.isfinite(hits.keys)).all():
+                raise _overflow(first + start + hits.queries[~finite][0], name)
+            parts.append(self._finished(hits, first + start, name))
+        return parts
 
-        def part(batch: Array, start: int) -> Sequence[Any]:
-            found = rows.search(batch, Nearest(k + leave_out), progress)
-            if self.unchecked and not found.screened:
-                check_finite(queries, name)
-            return self._finished_nearest(found, first + start, name, leave_out)
+    def _nearest(
+        self,
+        k: int,
+        search: Callable[[int, int], Neighbors],
+        queries: range,
+        model: Array,
+        progress: Progress,
+        name: str,
+    ) -> Parts:
+        """``search(start, stop)`` for those rows of `name`: all at once, if there is room."""
 
+        def part(start: int, stop: int) -> Sequence[Any]:
+            found = search(start, stop)
+            with beside(found.keys):
+                if not (found.screened or all_finite(found.keys)):
+                    bad = np.argwhere(~np.isfinite(to_host(found.keys)))[0, 0]
+                    raise _overflow(start + bad, name)
+                return self._finished(found, start, name)
+
+        first, total = queries.start, len(queries)
         if memory.is_tiny(total, k):
-            return [part(queries, 0)]
+            return [part(first, queries.stop)]
         result = sum(output.query_bytes(k) for output in self.outputs)
-        if (step := memory.batch_size(total, k * self.hit_bytes, result, queries)) >= total:
-            return [part(queries, 0)]
+        if (step := memory.batch_size(total, k * self.hit_bytes, result, model)) >= total:
+            return [part(first, queries.stop)]
         whole: Any = None
         for start in range(0, total, step):
             progress.narrow(start, stop := min(start + step, total), total)
-            whole = filled(whole, part(queries[start:stop], start), start, stop, total)
+            whole = filled(whole, part(first + start, first + stop), start, stop, total)
         return [whole]
-
-    def _finished_nearest(
-        self, found: Neighbors, first: int, name: str, leave_out: bool
-    ) -> Sequence[Any]:
-        if leave_out:
-            # Duplicates can push a row out of its own list; then the last entry goes instead.
-            k, xp = found.keys.shape[1] - 1, namespace(found.keys)
-            own = xp.arange(first, first + len(found))[:, None]
-            found = found.take(xp.arange(k) + (found.positions[:, :k] == own).cumsum(axis=1))
-        if not (found.screened or all_finite(found.keys)):
-            raise _overflow(first + np.argwhere(~np.isfinite(to_host(found.keys)))[0, 0], name)
-        return self._finished(found, first, name)
 
     def _finished(self, found: Any, first: int, name: str) -> Sequence[Any]:
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mgknn.cluster.client import files
 from mgknn.cluster.client.handle import RemoteShards
-from mgknn.cluster.protocol.messages import check_name
+from mgknn.cluster.protocol.catalog_keys import check_name
 from mgknn.deadline import Deadline
 from mgknn.docstrings import filled
 from mgknn.errors import ClusterError

@@ -18,6 +18,7 @@ from mgknn.index.local import LocalShards, compute_beside
 from mgknn.index.outputs import Output, Ragged
 from mgknn.index.radius import Radius
 from mgknn.index.request import ITSELF, Request
+from mgknn.index.shards import Rows
 from mgknn.inputs import tables
 from mgknn.inputs.dataset import TARGET
 from mgknn.inputs.lazy import header, is_lazy, lazy_matrix
@@ -79,9 +80,7 @@ class SearchingMixin(IndexBase):
     ) -> Sequence[Any]:
         """``finish(neighbours)`` for the queries, in their kind."""
         rows = self._open().rows
-        # The screens pass only finite queries, so a few on the GPU are spared a wait for a check.
-        few = on_gpu(X) and X.size <= FEW_VALUES and isinstance(reach, int)
-        late = few and isinstance(rows, LocalShards) and rows.on_gpu
+        late = isinstance(reach, int) and _checks_on_the_way(rows, X)
         width, hit_bytes = self._described.width, memory.hit_bytes(self._described)
         request = Request(reach, finish, outputs, width, hit_bytes, timeout, asker, late)
         if X is None or X is ITSELF:
@@ -109,15 +108,12 @@ class SearchingMixin(IndexBase):
         if self._lazy:
             return lazy.answer_self_join(request, shards.rows, described.sizes, leave_out, model)
         with Progress(request.timeout, "mgknn search") as progress:
-            if isinstance(shards, LocalShards):
+            if isinstance(shards, LocalShards) or isinstance(request.reach, int):
                 parts = request.self_join_parts(
-                    shards, 0, described.n_rows, leave_out, model, progress
+                    shards.rows, 0, described.n_rows, leave_out, model, progress
                 )
             else:
-                # The parts of several tasks are joined into a second copy.
-                several = described.n_rows > self_join.ROWS
-                request.check_size(described.n_rows, model, host_copies=1 + several)
-                parts = self_join.search(request, shards, described, leave_out, progress)
+                parts = self_join.within(request, shards, described, leave_out, progress)
         return request.assemble(parts, model)
 
     def _compute(self, parts: list[Any], sources: list[Any], deadline: Deadline) -> list[Any]:
@@ -125,6 +121,14 @@ class SearchingMixin(IndexBase):
         if isinstance(shards := self._open(), LocalShards):
             return compute_beside(parts, sources, deadline)
         return shards.compute(parts, deadline)
+
+
+def _checks_on_the_way(rows: Rows, X: Any) -> bool:
+    """Whether the search can show the queries finite, so that it need not wait for a check."""
+    if isinstance(rows, LocalShards):
+        # The screens pass only finite queries.
+        return on_gpu(X) and X.size <= FEW_VALUES and rows.on_gpu
+    return type(X) is np.ndarray and X.dtype.kind == "f"
 
 
 def result_columns(negated: bool, ids: Ids | None, found: Neighbors | Hits) -> list[Array]:

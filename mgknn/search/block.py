@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from mgknn.arrays import Array, namespace
 
@@ -35,3 +38,25 @@ class Block:
         join = namespace(blocks[0].rows).concatenate
         payload = {name: join([b.payload[name] for b in blocks]) for name in blocks[0].payload}
         return Block(join([block.rows for block in blocks]), payload)
+
+
+class Chain:
+    """Successive matrices on the host, read as one by ranges of rows, with no copy of the whole."""
+
+    def __init__(self, parts: Sequence[Array]) -> None:
+        self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
+        self.shape, self.dtype = (self._starts[-1], parts[0].shape[1]), parts[0].dtype
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, rows: int | slice) -> Array:
+        if not isinstance(rows, slice):
+            return self[rows : rows + 1][0]
+        start, stop, _ = rows.indices(len(self))
+        pieces = [
+            part[max(0, start - first) : stop - first]
+            for part, first in zip(self._parts, self._starts, strict=False)
+            if first < stop and start < first + len(part)
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate([self._parts[0][:0], *pieces])

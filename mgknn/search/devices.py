@@ -15,6 +15,7 @@ from mgknn.arrays import Array
 from mgknn.search import driver, pools
 from mgknn.search.driver import NO_MEMORY, STICKY
 
+_MULTIPROCESSORS_OF_H100 = 132
 CHOICES = ("auto", "gpu", "cpu")
 #: What to do about a driver that fails, and about one that is not found or shows no GPU.
 MEND_DRIVER = "Check nvidia-smi, mend the driver, and restart this process."
@@ -27,6 +28,8 @@ class Device:
     name: str = "CPU"
     #: Why a GPU that is present goes unused.
     warning: str | None = None
+    #: Roughly, beside an H100 or one core. It decides only how work is shared out.
+    speed: float = 1.0
 
     def put(self, array: Array) -> Array:
         """`array` on this device, if it is a GPU with room for it."""
@@ -46,7 +49,9 @@ def select(choice: str) -> Device:
     if cpu := _instead_of_gpu(choice, gpu_problem):
         return cpu
     pools.start_counting(sys.modules["cupy"])
-    return Device("gpu", driver.gpu_name())
+    return Device(
+        "gpu", driver.gpu_name(), speed=driver.multiprocessors() / _MULTIPROCESSORS_OF_H100
+    )
 
 
 def select_for_workers(choice: str) -> Device:

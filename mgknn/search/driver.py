@@ -16,8 +16,8 @@ STICKY = (214, 700, 702, 710, 714, 715, 716, 717, 718, 719)
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
-#: The GPUs that this process has searched on, by number.
-_names: dict[int, str] = {}
+#: The properties of the GPUs that this process has searched on, by number.
+_properties: dict[int, dict[str, Any]] = {}
 
 
 @functools.cache
@@ -55,11 +55,24 @@ def install_advice(extra: str) -> str:
     )
 
 
-def gpu_name() -> str:
+def _property(name: str) -> Any:
     runtime = sys.modules["cupy"].cuda.runtime
-    if (number := runtime.getDevice()) not in _names:
-        _names[number] = runtime.getDeviceProperties(number)["name"].decode()
-    return _names[number]
+    if (number := runtime.getDevice()) not in _properties:
+        _properties[number] = runtime.getDeviceProperties(number)
+    return _properties[number][name]
+
+
+def gpu_name() -> str:
+    return str(_property("name").decode())
+
+
+def multiprocessors() -> int:
+    return int(_property("multiProcessorCount"))
+
+
+def gpu_identity() -> str:
+    """It is the same in every process that shares the GPU."""
+    return repr(_property("uuid"))
 
 
 def _cupy_in_use() -> Any:
@@ -69,7 +82,7 @@ def _cupy_in_use() -> Any:
 
 def release_memory() -> None:
     """Hand the memory that CuPy has cached back to the driver. An RMM pool never shrinks."""
-    for number in list(_names):
+    for number in list(_properties):
         with (cupy := sys.modules["cupy"]).cuda.Device(number):
             for pool in pools.of_cupy(cupy):
                 pool.free_all_blocks()
@@ -95,3 +108,11 @@ def gpu_memory() -> tuple[int, int] | None:
         return None
     free, total = cupy.cuda.runtime.memGetInfo()
     return min(pools.room(cupy, free), total), total
+
+
+def gpu_usage() -> tuple[int, int] | None:
+    """Bytes that all processes have taken on this one's GPU, and its total. None as above."""
+    if (cupy := _cupy_in_use()) is None:
+        return None
+    free, total = cupy.cuda.runtime.memGetInfo()
+    return total - free, total

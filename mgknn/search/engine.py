@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from mgknn.arrays import Array, to_host
@@ -51,3 +51,19 @@ def search_all(
                 )
             ]
     return cast(F, best[0])
+
+
+def join_searchers(
+    searchers: Sequence[Searcher], metric: Metric, device: Device, monitor: Monitor
+) -> Searcher:
+    """One searcher of all their successive rows. They stay usable, so it takes as much again.
+
+    Raises `MemoryError` if a GPU has no room for that.
+    """
+    if device.kind == "gpu":
+        from mgknn.search.gpu.searcher import join
+
+        return join(searchers, metric, monitor)
+    with monitor.slow_step():
+        block = Block.concatenate([searcher.block for searcher in searchers])
+    return open_searcher(block, metric, device, monitor, copy=False)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgknn.arrays import beside, namespace, on_gpu, to_host
+from mgknn.arrays import Array, beside, namespace, on_gpu, to_host
 from mgknn.search.neighbors import Neighbors, concatenate
 
 
@@ -28,7 +28,16 @@ def merge(parts: Sequence[Neighbors], k: int) -> Neighbors:
         except MemoryError:
             parts = [part.map(to_host) for part in parts]
     both = concatenate(parts, axis=1)
-    return both.take(np.lexsort((both.positions, both.keys), axis=1)[:, :k])
+    return both.take(_best(both.keys, both.positions, k))
+
+
+def _best(keys: Array, positions: Array, k: int) -> Array:
+    """Sorting by keys alone is several times quicker, and right unless the best of them tie."""
+    order = np.argsort(keys, axis=1)[:, : k + 1]
+    best = np.take_along_axis(keys, order, axis=1)
+    tied = np.flatnonzero(~(best[:, :-1] < best[:, 1:]).all(axis=1))
+    order[tied] = np.lexsort((positions[tied], keys[tied]), axis=1)[:, : k + 1]
+    return order[:, :k]
 
 
 def _merge_on_gpu(left: Neighbors, right: Neighbors, k: int) -> Neighbors:

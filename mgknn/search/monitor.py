@@ -11,6 +11,9 @@ NO_SPAN = nullcontext()
 class Monitor:
     """Work is cut into steps of a fraction of a second, and reports each one here."""
 
+    #: The share of their usual length that steps should have, if someone may want to cut in.
+    step_share = 1.0
+
     def step(self) -> None:
         """Called between steps. An exception raised here stops the work."""
 

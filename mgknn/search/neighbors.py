@@ -30,6 +30,10 @@ class Neighbors:
     def __len__(self) -> int:
         return len(self.keys)
 
+    @property
+    def arrays(self) -> list[Array]:
+        return [self.keys, self.positions, *self.payload.values()]
+
     def map(self, function: Callable[[Array], Array]) -> Neighbors:
         payload = {name: function(column) for name, column in self.payload.items()}
         return Neighbors(function(self.keys), function(self.positions), payload, self.screened)
@@ -45,6 +49,21 @@ class Neighbors:
         """Each query's neighbours at its row of `columns`."""
         queries = namespace(columns).arange(len(columns))[:, None]
         return self.map(lambda array: array[queries, columns])
+
+    def without_self(self, first: int) -> Neighbors:
+        """One neighbour fewer, for queries that are the rows from position `first` on."""
+        k, xp = self.keys.shape[1] - 1, namespace(self.keys)
+        itself = self.positions[:, :k] == xp.arange(first, first + len(self))[:, None]
+        # Duplicates can push a row out of its own list; then the last entry goes instead.
+        moved = xp.flatnonzero(~itself[:, 0])
+        columns = xp.arange(k) + itself[moved].cumsum(axis=1)
+
+        def shorten(array: Array) -> Array:
+            shorter = array[:, 1:].copy()
+            shorter[moved] = array[moved[:, None], columns]
+            return shorter
+
+        return self.map(shorten)
 
 
 def concatenate(parts: Sequence[Neighbors], axis: int = 0) -> Neighbors:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -30,6 +30,9 @@ class QueryType(Protocol[F]):
     def join(self, parts: Sequence[F]) -> F:
         """Results for successive queries."""
 
+    def gather(self, parts: Iterable[tuple[int, F]], total: int) -> F:
+        """Results on the host, in any order, each with the number of its first query."""
+
 
 @dataclass(frozen=True)
 class Nearest:
@@ -47,6 +50,20 @@ class Nearest:
 
     def join(self, parts: Sequence[Neighbors]) -> Neighbors:
         return concatenate(parts)
+
+    def gather(self, parts: Iterable[tuple[int, Neighbors]], total: int) -> Neighbors:
+        """Each is put in its place as it comes, so that the whole is there only once."""
+        whole, screened = None, True
+        for start, part in parts:
+            if len(part) == total:
+                return part
+            if whole is None:
+                whole = part.map(lambda array: np.empty((total, *array.shape[1:]), array.dtype))
+            for into, array in zip(whole.arrays, part.arrays, strict=True):
+                into[start : start + len(part)] = array
+            screened &= part.screened
+        assert whole is not None
+        return replace(whole, screened=screened)
 
 
 @dataclass(frozen=True)
@@ -74,6 +91,14 @@ class Within:
 
     def join(self, parts: Sequence[Hits]) -> Hits:
         return self._combine(hits.concatenate, parts)
+
+    def gather(self, parts: Iterable[tuple[int, Hits]], total: int) -> Hits:
+        kept, count = {}, 0
+        for start, part in parts:
+            if not part.whole or (count := count + len(part.keys)) > self.most:
+                return Hits.too_many()
+            kept[start] = part
+        return self.join([kept[start] for start in sorted(kept)])
 
     def _combine(self, how: Callable[[Sequence[Hits]], Hits], parts: Sequence[Hits]) -> Hits:
         if all(part.whole for part in parts) and sum(len(p.keys) for p in parts) <= self.most:

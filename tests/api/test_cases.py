@@ -9,7 +9,7 @@ from sklearn import neighbors
 
 import mgknn
 from mgknn.cluster.client import dispatch
-from mgknn.cluster.scheduler import roster
+from mgknn.cluster.scheduler import entry
 from tests.datasets import gaussian
 from tests.oracle import assert_identical
 from tests.support import chunked
@@ -115,13 +115,13 @@ def test_radius_with_no_hits(place):
 
 
 def test_a_worker_with_queries_but_no_rows(device, shared_cluster, monkeypatch):
-    client, place = shared_cluster(2), roster.place
+    client, place = shared_cluster(2), entry.place
     first = min(nanny.address for nanny in client.cluster.workers.values())
 
     def only_on_the_first(previous, hosts, *rest):
         return place(previous, {first: "host"} if first in hosts else hosts, *rest)
 
-    monkeypatch.setattr(roster, "place", only_on_the_first)
+    monkeypatch.setattr(entry, "place", only_on_the_first)
     monkeypatch.setattr(dispatch, "BATCH", 256)
     rng = np.random.default_rng(0)
     X, Q, y = rng.normal(size=(670, 30)), rng.normal(size=(330, 30)), rng.integers(5, size=(670, 2))

@@ -8,7 +8,7 @@ import pytest
 from sklearn import neighbors
 
 import mgknn
-from mgknn.cluster.client.dispatch import RemoteRows
+from mgknn.cluster.client.rows import RemoteRows
 from mgknn.index import radius, self_join
 from tests.datasets import rows_and_queries, small_integers
 from tests.oracle import assert_same_lists, assert_within

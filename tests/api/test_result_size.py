@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import mgknn
-from mgknn.index import memory, self_join
+from mgknn.cluster.client import dispatch
+from mgknn.index import memory
 
 MIB = 2**20
 ROWS = np.random.default_rng(0).normal(size=(600, 3))
@@ -55,13 +56,15 @@ def test_transforms_and_probabilities_are_refused_too(free):
     assert nearest.predict(ROWS).tolist() == list(range(600))
 
 
-def test_a_self_search_on_a_cluster_needs_room_to_join_its_parts(shared_cluster, free, monkeypatch):
+def test_a_self_search_on_a_cluster_needs_room_for_its_result_once(
+    shared_cluster, free, monkeypatch
+):
+    monkeypatch.setattr(dispatch, "BATCH", 100)
     with mgknn.Index.build(ROWS, client=shared_cluster(2), device="cpu") as index:
         free(MIB)
         assert index.search(None, 100)[1].shape == (600, 100)
-        monkeypatch.setattr(self_join, "ROWS", 100)
         with pytest.raises(ValueError, match=TOO_LARGE):
-            index.search(None, 100)
+            index.search(None, 120)
 
 
 def as_bytes(result):

@@ -1,8 +1,8 @@
 """Small concurrent queries are searched together, and a coordinator's queue is bounded."""
 
 import asyncio
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import dask
@@ -12,40 +12,30 @@ import mgknn
 from mgknn.cluster.protocol import batching
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import Attempt, Batch
-from mgknn.cluster.worker import coordinator
 from tests import transports
 from tests.datasets import gaussian, rows_and_queries
+from tests.gate import searches_held
 from tests.oracle import assert_identical
-from tests.support import wait_until
+from tests.support import dispatcher_of, wait_until
 
 X, Q = rows_and_queries(gaussian, 0, 1000, 12, 20)
 pytestmark = pytest.mark.skipif(transports.is_nccl(), reason="NCCL takes each batch as it comes")
 
 
-def _hold_searches(dask_worker, most):
-    """Until released. Each one's number of queries is noted."""
-    original, limit = coordinator._search_shards, batching.MOST_REQUESTS
-    dask_worker.sizes, dask_worker.gate = [], threading.Event()
-
-    def search(query, *rest):
-        dask_worker.sizes.append(len(query.queries))
-        while not dask_worker.gate.wait(0.01):
-            rest[-1].step()
-        if not (query.queries < 100).all():
-            raise ArithmeticError("a query that is too large")
-        return original(query, *rest)
-
-    def restore():
-        dask_worker.gate.set()
-        coordinator._search_shards, batching.MOST_REQUESTS = original, limit
-
-    coordinator._search_shards, batching.MOST_REQUESTS, dask_worker.restore = search, most, restore
+@pytest.fixture
+def client(shared_cluster):
+    with dask.config.set({"mgknn.cache-size": 0}):
+        yield shared_cluster(2)
 
 
 @pytest.fixture
-def client(shared_cluster):
-    yield (client := shared_cluster(2))
-    client.run(lambda dask_worker: dask_worker.restore())
+def hold(client):
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(searches_held(client))
+
+
+def _limit_requests(most):
+    batching.MOST_REQUESTS = most
 
 
 def queued(client):
@@ -56,41 +46,41 @@ def queued(client):
 
 
 def gathered(index):
-    return sum(batch.callers for batch in list(index._shards.rows._batcher._gathering.values()))
+    return sum(batch.callers for batch in list(dispatcher_of(index)._batcher._gathering.values()))
 
 
 @pytest.mark.comms
 @pytest.mark.parametrize("joined_by", ["the worker", "the client"])
-def test_queries_that_wait_together_are_searched_together(client, device, joined_by):
+def test_queries_that_wait_together_are_searched_together(client, hold, device, joined_by):
     index = mgknn.Index.build(X, client=client, device=device)
     expected, handles = [index.search(query[None], 3) for query in Q], [index] * len(Q)
     if joined_by == "the worker":
         index.publish("batched")
         handles = [mgknn.attach("batched", client=client) for _ in Q]
-    client.run(_hold_searches, most=1000)
+    gate = hold()
     with ThreadPoolExecutor(len(Q)) as pool:
         found = [pool.submit(handles[0].search, Q[:1], 3)]
-        wait_until(lambda: all(client.run(lambda dask_worker: dask_worker.sizes).values()))
+        wait_until(lambda: all(gate.sizes().values()))
         found += [pool.submit(handles[i].search, Q[i : i + 1], 3) for i in range(1, len(Q))]
         waiting = (len(Q), 0) if joined_by == "the worker" else (1, len(Q) - 1)
         wait_until(lambda: (queued(client), gathered(index)) == waiting)
         # One caller's giving up does not harm those that it was joined with.
         with pytest.raises(mgknn.DeadlineError):
             index._neighbors(Q[:2], 3, 0.3, "Index")
-        client.run(lambda dask_worker: dask_worker.gate.set())
+        gate.open()
         for future, wanted in zip(found, expected, strict=True):
             assert_identical(future.result(), wanted)
-    for sizes in client.run(lambda dask_worker: dask_worker.sizes).values():
+    for sizes in gate.sizes().values():
         assert sizes in ([1, len(Q) - 1], [1, len(Q) + 1])
     if joined_by == "the worker":
         mgknn.unpublish("batched", client=client)
 
 
 @pytest.mark.parametrize("when", ["at once", "after giving up"])
-def test_a_bad_query_does_not_fail_those_that_it_was_joined_with(client, when):
+def test_a_bad_query_does_not_fail_those_that_it_was_joined_with(client, hold, when):
     index = mgknn.Index.build(X, client=client, device="cpu", replicas=1)
     expected, other = index.search(Q[:1], 3), Q[:1].copy()
-    client.run(_hold_searches, most=1000)
+    gate = hold()
     with ThreadPoolExecutor(3) as pool:
         found = [pool.submit(index.search, Q[:1], 3)]
         wait_until(lambda: queued(client) == 1)
@@ -102,7 +92,7 @@ def test_a_bad_query_does_not_fail_those_that_it_was_joined_with(client, when):
         else:
             (bad := pool.submit(index._neighbors, other, 3, 0.3, "Index")).exception()
             other += 1000
-        client.run(lambda dask_worker: dask_worker.gate.set())
+        gate.open()
         for future in found:
             assert_identical(future.result(), expected)
     assert ("too large" in str(bad.exception())) == (when == "at once")
@@ -134,11 +124,13 @@ def test_batches_do_not_wait_out_one_failure_in_turn(failure, passed_on):
     assert len(sent) == 1
 
 
-def test_a_full_queue_makes_callers_wait_and_then_says_so(client):
+def test_a_full_queue_makes_callers_wait_and_then_says_so(client, hold, request):
     index = mgknn.Index.build(X, client=client, device="cpu")
     many = X[:100]  # Too many to be joined.
     expected = index.search(many, 3)
-    client.run(_hold_searches, most=1)
+    gate = hold()
+    client.run(_limit_requests, 1)
+    request.addfinalizer(lambda: client.run(_limit_requests, batching.MOST_REQUESTS))
     with ThreadPoolExecutor(4) as pool:
         found = [pool.submit(index.search, many, 3) for _ in range(4)]
         wait_until(lambda: queued(client) == 2)
@@ -148,6 +140,6 @@ def test_a_full_queue_makes_callers_wait_and_then_says_so(client):
         ):
             index.search(many, 3)
         assert queued(client) == 2
-        client.run(lambda dask_worker: dask_worker.gate.set())
+        gate.open()
         for future in found:
             assert_identical(future.result(), expected)

@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import concurrent.futures
 import copyreg
 import functools
 import inspect
@@ -121,6 +122,24 @@ async def test_messages_of_our_own(scheduler, worker, client):
         await dask_internals.add_scheduler_plugin(comm, distributed.SchedulerPlugin(), "ours")
     assert "ours" in scheduler.plugins
     assert worker.periodic_callbacks["heartbeat"].is_running()
+
+
+@on_a_cluster
+async def test_what_clients_wait_for(scheduler, worker, client):
+    await (first := client.submit(int, key="first"))
+    gate = client.submit(lambda _: distributed.Event("gate").wait(60), first, key="gate")
+    last = client.submit(int, gate, key="last")
+    del gate
+    await until(lambda: "last" in scheduler.tasks and not scheduler.tasks["gate"].who_wants)
+    assert dask_internals.awaited_keys(scheduler, ["first", "unknown"]) == ["last"]
+    assert dask_internals.keys_held_up(scheduler, worker.address, client.id) == {"gate"}
+    assert dask_internals.keys_held_up(scheduler, worker.address, "another client") == set()
+    dask_internals.cancel(scheduler, ["last"], "the reason")
+    await until(last.cancelled)
+    with pytest.raises(concurrent.futures.CancelledError, match="the reason"):
+        await last
+    assert scheduler.tasks.keys() == {"first"}
+    await distributed.Event("gate", client).set()
 
 
 class Counter:

@@ -13,20 +13,14 @@ from hypothesis import strategies as st
 import mgknn
 from mgknn.cluster.client import retry
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Column, Look, Report, Spec
+from mgknn.cluster.protocol.messages import Column, Look, Orders, Spec
 from mgknn.cluster.scheduler.killing import reason_to_kill
+from mgknn.cluster.scheduler.lifetimes import Lifetimes
 from mgknn.cluster.scheduler.placement import outgrown, place
-from mgknn.cluster.scheduler.roster import Entry, Roster, Seat
 from mgknn.search.metrics import Metric
-from mgknn.settings import Limits
+from tests.cluster.simulation import LIMITS, Simulation, spec
 
-LIMITS = Limits(stall=10, recovery=0.5, busy=300, kill=True, kill_limit=5)
 WORKERS = list("abcdef")
-
-
-def spec(n_shards, replicas=2, n_rows=1000):
-    rows = Column((3,), np.dtype("f4"))
-    return Spec("index", Metric("euclidean"), "cpu", replicas, n_rows, n_shards, rows, {})
 
 
 @given(n_rows=st.integers(1, 2**45), n_shards=st.integers(1, 50))
@@ -34,6 +28,13 @@ def test_shards_are_even_and_cover_every_row_once(n_rows, n_shards):
     starts, stops = zip(*map(spec(n_shards, n_rows=n_rows).span, range(n_shards)), strict=True)
     assert (starts[0], starts[1:], stops[-1]) == (0, stops[:-1], n_rows)
     assert np.ptp(np.subtract(stops, starts)) <= 1
+
+
+@given(st.integers(1, 60), st.integers(1, 60), st.integers(0, 59), st.integers(1, 60))
+def test_any_rows_are_found_in_their_shards(n_rows, n_shards, start, count):
+    cut, rows = spec(min(n_shards, n_rows), n_rows=n_rows), range(n_rows)[start % n_rows :][:count]
+    found = [row for shard, part in cut.overlaps(rows) for row in range(*cut.span(shard))[part]]
+    assert found == list(rows)
 
 
 @settings(max_examples=200)
@@ -48,7 +49,10 @@ def test_retries_end_and_count_each_shard_once(rng, n_shards, seed):
             s: tuple(rng.sample(WORKERS, rng.choice([0, 1, 2, 2, 3]))) for s in range(n_shards)
         }
         missing = {s: rng.random() / 2 for s in choices if not choices[s] and rng.random() < 0.3}
-        step = retry.decide(history, choices, missing, rng.randint(0, 4), spec(n_shards), LIMITS)
+        whole = set(WORKERS).intersection(*choices.values())
+        groups = [{worker: tuple(choices)} for worker in sorted(whole) if rng.random() < 0.5]
+        facts = missing, rng.randint(0, 4), spec(n_shards), LIMITS
+        step = retry.decide(history, choices.items(), *facts, groups)
         if isinstance(step, Exception):
             assert isinstance(step, mgknn.ClusterError)
             assert isinstance(step, mgknn.WorkerCrashError) == (crashes == retry.CRASH_BUDGET)
@@ -90,104 +94,93 @@ def test_placement_is_even_spread_and_steady(sequence, n_shards, replicas):
         assert place(placed, hosts, [set(seats) for seats in placed], replicas) == placed
 
 
-class Simulation:
-    """A roster whose workers carry out their orders when told to."""
+def happen(world, event, name):
+    if event == "join":
+        world.join(name)
+    elif event == "wait":
+        world.wait(6)
+    elif name in world.up():
+        {"obey": world.sync, "crash": world.crash, "freeze": world.freeze}.get(
+            event, lambda _: world.search(10)
+        )(name)
 
-    def __init__(self, n_shards, replicas):
-        self.roster, self.now = Roster(), 0.0
-        self.keys = frozenset(("index", shard) for shard in range(n_shards))
-        self.roster.entries["index"] = Entry("owner", True, spec(n_shards, replicas))
-        self.roster.seats["a"] = Seat("a", "h0", "a", "a", report=Report(held=self.keys))
-        self.roster.replan(self.now, LIMITS)
 
-    def copies(self):
-        return Counter(key for seat in self.roster.seats.values() for key in seat.report.held)
+def one_worker_has_it(n_shards, replicas, origin=()):
+    (world := Simulation()).join("a")
+    return world, world.fit(spec(n_shards, replicas), origin=origin, first="a")
 
-    def happen(self, event, name):
-        seats = self.roster.seats
-        if event == "join":
-            seat = seats.setdefault(name, Seat(name, f"h{ord(name) % 2}", name))
-            seat.address, seat.down_since = name, None
-        elif event == "wait":
-            self.now += 6
-        elif name in seats and seats[name].up and event == "obey":
-            self.obey(seats[name])
-        elif name in seats and seats[name].up:
-            seats[name].down_since = self.now
-            seats[name].address = None if event == "crash" else name
-        self.roster.replan(self.now, LIMITS)
 
-    def obey(self, seat):
-        orders, report, before = self.roster.orders(seat), seat.report, self.copies()
-        for key, sources in orders.fetch.items():
-            assert all(key in self.roster.seats[source].report.held for source in sources)
-        held = report.held.union(orders.fetch) - orders.drop
-        seat.report = replace(
-            report, held=held, serving=(report.serving | orders.serve) & held - orders.rest
-        )
-        assert self.copies().keys() == before.keys(), "a last copy was dropped"
+def events(*kinds):
+    return st.lists(st.tuples(st.sampled_from(kinds), st.sampled_from(WORKERS[:4])), max_size=50)
 
 
 @settings(max_examples=200)
 @given(
-    events=st.lists(
-        st.tuples(
-            st.sampled_from(["join", "join", "obey", "obey", "obey", "crash", "freeze", "wait"]),
-            st.sampled_from(WORKERS[:4]),
-        ),
-        max_size=50,
-    ),
+    events=events("join", "join", "obey", "obey", "obey", "crash", "freeze", "wait", "search"),
     n_shards=st.integers(1, 8),
     replicas=st.integers(1, 3),
 )
 def test_repair_drops_no_last_copy_and_comes_to_rest(events, n_shards, replicas):
-    world = Simulation(n_shards, replicas)
+    world, entry = one_worker_has_it(n_shards, replicas)
     for event in events:
-        world.happen(*event)
+        happen(world, *event)
+        for group in world.state.route(entry, world.now).groups:
+            assert sorted(shard for some in group.values() for shard in some) == [*range(n_shards)]
+            for name, shards in group.items():
+                assert name in world.up()
+                assert world.has[name]["index"].held.issuperset(shards)
+    # With no cached copies, only the durable ones are left.
+    world.cache_size = 0
     for name in WORKERS[:4]:
-        world.happen("join", name)
-    surviving = world.copies().keys()
-    for name in WORKERS[:4] * 4:
-        world.happen("obey", name)
-    assert world.copies() == dict.fromkeys(surviving, replicas)
-    seats = world.roster.seats.values()
-    assert Counter(key for s in seats for key in s.report.serving) == dict.fromkeys(surviving, 1)
-    assert {("index", s) for s in world.roster.route("index", 0).missing} == world.keys - surviving
-    for orders in map(world.roster.orders, seats):
-        assert not any([orders.fetch, orders.serve, orders.rest, orders.drop])
+        world.join(name)
+    for name in WORKERS[:4] * 2:
+        world.wait(6)
+        world.sync(name)
+    world.settle()
+    assert world.copies() == dict.fromkeys(range(n_shards), replicas)
+    serving = Counter(s for has in world.has.values() for had in has.values() for s in had.serving)
+    assert serving == dict.fromkeys(range(n_shards), 1)
+    assert not world.state.route(entry, world.now).missing
+    assert all(world.state.orders(member) == Orders() for member in world.members.values())
 
 
 @settings(max_examples=200)
 @given(
-    events=st.lists(
-        st.tuples(
-            st.sampled_from(["join", "obey", "obey", "crash", "freeze", "wait", "wait"]),
-            st.sampled_from(WORKERS[:4]),
-        ),
-        max_size=50,
-    ),
+    events=events("join", "obey", "obey", "crash", "freeze", "wait", "wait"),
     n_shards=st.integers(1, 8),
     blind=st.sets(st.sampled_from(WORKERS[:4]), max_size=3),
 )
-def test_lost_shards_are_read_again_by_a_seat_that_can(events, n_shards, blind):
-    world = Simulation(n_shards, 2)
-    entry = world.roster.entries["index"]
-    entry.origin = range(n_shards)
-    everyone = WORKERS[:4]
-    for event, name in [*events, *product(["join"], everyone), *product(["obey"], everyone * 12)]:
-        seat = world.roster.seats.get(name)
-        if event == "obey" and seat and seat.up and (restore := world.roster.orders(seat).restore):
-            assert all(
-                key[1] == part and not world.roster.holders(key) for key, part in restore.items()
-            )
-            if name in blind:
-                entry.unreadable[name] = world.now, Fault(Kind.REFUSED)
-            else:
-                seat.report = replace(seat.report, held=seat.report.held.union(restore))
-            world.roster.replan(world.now, LIMITS)
-        world.happen(event, name)
-    assert world.copies() == dict.fromkeys(world.keys, 2)
-    assert not any([entry.readers, entry.unreadable, world.roster.route("index", 0).missing])
+def test_lost_shards_are_read_again_by_a_worker_that_can(events, n_shards, blind):
+    world, entry = one_worker_has_it(n_shards, 2, origin=range(n_shards))
+    world.blind = blind
+    for event, name in [*events, *product(["join"], WORKERS[:4])]:
+        happen(world, event, name)
+        if event == "crash" and name in world.members and not world.members[name].address:
+            world.has[name] = {}  # Its disk has gone too.
+    world.wait(1)
+    world.settle()
+    assert world.copies() == dict.fromkeys(range(n_shards), 2)
+    assert not any([entry.readers, entry.unreadable, world.state.route(entry, world.now).missing])
+
+
+def test_a_shard_with_no_copy_is_missing_from_the_route():
+    world, entry = one_worker_has_it(2, 1)
+    world.crash("a")
+    world.join("b")
+    world.wait(20)
+    route = world.state.route(entry, world.now)
+    assert (route.missing, route.groups, route.holders) == ({0: 20, 1: 20}, (), ((), ()))
+
+
+def test_a_release_may_overtake_its_hold():
+    (lifetimes := Lifetimes()).begin("index", "owner")
+    lifetimes.release("early", until=0)
+    lifetimes.hold("index", "early", "client")
+    lifetimes.hold("index", "kept", "client")
+    lifetimes.disown("index", until=1)
+    assert lifetimes.expired(100, lambda _: 0) == []
+    lifetimes.release("kept", until=2)
+    assert lifetimes.expired(100, lambda _: 0) == ["index"]
 
 
 @given(st.lists(st.integers(1, 40), min_size=1))
@@ -225,7 +218,7 @@ def test_after_an_exception_a_copy_that_is_on_its_way_is_waited_for():
     history = retry.History().after_fault(Fault(Kind.RAISED, "a", detail="cause"), 0, LIMITS)
 
     def decide(history, holders, n_workers):
-        return retry.decide(history, {0: holders}, {}, n_workers, spec, LIMITS)
+        return retry.decide(history, [(0, holders)], {}, n_workers, spec, LIMITS)
 
     assert decide(history, ("a",), 2) is None
     assert decide(history, ("a", "b"), 2).shards_of == {"b": (0,)}

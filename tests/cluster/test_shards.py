@@ -20,7 +20,15 @@ from mgknn.deadline import Deadline
 from tests import transports
 from tests.datasets import gaussian, rows_and_queries
 from tests.oracle import assert_exact
-from tests.support import another_client, chunked, comms, id_of, indexes_on_workers, wait_until
+from tests.support import (
+    another_client,
+    catalog_of,
+    chunked,
+    comms,
+    id_of,
+    indexes_on_workers,
+    wait_until,
+)
 
 X, Q = rows_and_queries(gaussian, 0, 1000, 12)
 COMMS = {"ucx": "distributed_ucxx.ucxx"}
@@ -48,7 +56,6 @@ def test_lopsided_partitions_become_even_shards(client, device, replicas):
 def test_small_shards_messages_and_batches(client, device, monkeypatch):
     monkeypatch.setattr(messages, "MESSAGE_BYTES", 1000)
     monkeypatch.setattr(dispatch, "BATCH", 3)
-    monkeypatch.setattr(dispatch, "_FIRST_BATCH", 1)
     with dask.config.set({"mgknn.shard-size": "4kB"}):
         index = mgknn.Index.build(X, client=client, device=device)
     assert len(index.status()["shards"]) == 12
@@ -98,10 +105,10 @@ def test_the_workers_memory_and_files_are_freed(client, device, how):
         elif how == "disconnect":
             owner.close()
         else:
-            entries = client.cluster.scheduler.plugins["mgknn"]._roster.entries
+            lives = catalog_of(client).lifetimes.of
             with pytest.raises(ValueError, match="NaN"):
                 model.fit(chunked(X * np.nan, (1000,)))
-            wait_until(lambda: [i for i, e in [*entries.items()] if e.owner == owner.id] == [index])
+            wait_until(lambda: [i for i, e in [*lives.items()] if e.owner == owner.id] == [index])
             return
         wait_until(lambda: index not in indexes_on_workers(client))
 

@@ -1,7 +1,6 @@
 import dask.config
 import pytest
 
-from mgknn.cluster.worker import executor
 from tests.faults import injection
 from tests.faults.problem import Problem
 from tests.support import plain_cluster
@@ -19,16 +18,11 @@ def three_workers():
         yield client
 
 
-def _disarm():
-    executor.hooks.clear()
-
-
 @pytest.fixture
 def client(three_workers):
     """Three workers, all of which are back and disarmed by the next test."""
     yield three_workers
-    injection.wait_for_replacements(three_workers)
-    three_workers.run(_disarm)
+    injection.restore(three_workers)
 
 
 @pytest.fixture

@@ -11,10 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from distributed import Worker
+from distributed import Worker, WorkerPlugin
 
-from mgknn.cluster.worker import executor
+from mgknn.cluster.worker import coordinator, executor
 from tests.support import wait_until
+
+POISON = 12345.0
 
 
 def _worker():
@@ -133,6 +135,28 @@ class Trap:
             self._marker.touch(exist_ok=False)
 
 
+class PoisonedQuery(WorkerPlugin):
+    """A query with the value `POISON` segfaults. Being a plugin, it is on every replacement too."""
+
+    def __init__(self, deaths):
+        self.deaths = deaths
+
+    def setup(self, worker):
+        self._original = original = coordinator._search_shards
+
+        def search(query, *rest):
+            if (query.queries == POISON).any():
+                with open(self.deaths, "a") as file:
+                    file.write("x")
+                segfault()
+            return original(query, *rest)
+
+        coordinator._search_shards = search
+
+    def teardown(self, worker):
+        coordinator._search_shards = self._original
+
+
 def dissolve_group(dask_worker):
     """If this worker leads an NCCL group."""
     dask_worker.plugins["mgknn"]._coordinator._leader._dissolve()
@@ -157,6 +181,16 @@ def nannies(client):
 def wait_for_replacements(client):
     wait_until(lambda: all(nanny.pid and alive(nanny.pid) for nanny in nannies(client)))
     wait_until(lambda: set(pids(client)) == set(client.nthreads()))
+
+
+def _disarm():
+    executor.hooks.clear()
+
+
+def restore(client):
+    """Every worker is back and disarmed."""
+    wait_for_replacements(client)
+    client.run(_disarm)
 
 
 def pids(client):

@@ -36,13 +36,23 @@ class Problem:
     def check_lazy(self, client, result):
         assert_identical(dask.compute(*result, scheduler=client), self.neighbors)
 
+    @staticmethod
+    def room_for_half(model):
+        """The ``mgknn.cache-size`` with which a worker can serve half the shards, and no more."""
+        spec, status = model.index_._shards.spec, model.index_.status()
+        on_cpu = {worker["device"] for worker in status["workers"].values()} == {"CPU"}
+        cached = -(-spec.n_shards // 2) - spec.n_shards // len(status["workers"])
+        return cached * spec.loaded_bytes(on_cpu)
+
     def close(self):
         while self._models:
             self._models.pop().close()
 
 
 def actions(model):
-    return [event["action"] for event in model.index_.status()["events"]]
+    """Those that follow from faults. Copies are cached whenever there are enough searches."""
+    events = model.index_.status()["events"]
+    return [event["action"] for event in events if event["action"] != "cache"]
 
 
 def wait_until_whole(model, n_workers):
@@ -50,7 +60,8 @@ def wait_until_whole(model, n_workers):
 
     def whole():
         status = model.index_.status()
-        served = [sum(w in s["serving"] for s in status["shards"]) for w in status["workers"]]
+        durable = [{*shard["serving"]} - {*shard["cached"]} for shard in status["shards"]]
+        served = [sum(w in servers for servers in durable) for w in status["workers"]]
         states = [worker["state"] for worker in status["workers"].values()]
         even = sum(served) == len(status["shards"]) and max(served) - min(served) <= 1
         return status["state"] == "ok" and states == ["up"] * n_workers and even and status

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import uuid
+from functools import partial
 
 import dask
 import pytest
@@ -66,15 +67,22 @@ def test_workers_and_clients_fail(deployed, problem, trap):
 def test_the_scheduler_freezes_and_then_dies(deployed, problem):
     model = problem.fit(deployed.client)
 
-    def keep_asking():
-        # A route that is still fresh lets a few queries through without the scheduler.
+    (searched := problem.fit(deployed.client)).publish("name")
+    attached = mgknn.attach("name", client=deployed.client)
+    problem.check(searched)
+    problem.check(attached)
+
+    def keep_asking(model=model):
         wait_until(lambda: problem.check(model))
 
     with dask.config.set({"mgknn.recovery-timeout": "3s"}):
         deployed.scheduler.send_signal(signal.SIGSTOP)
-        for call in keep_asking, model.index_.status, lambda: problem.fit(deployed.client):
+        # A route needs no scheduler, but a name does once the workers cannot vouch for it.
+        by_name = partial(keep_asking, attached)
+        for call in keep_asking, by_name, model.index_.status, lambda: problem.fit(deployed.client):
             with pytest.raises(mgknn.ClusterError, match=f"scheduler at {deployed.address}"):
                 call()
+        problem.check(searched)
     deployed.scheduler.send_signal(signal.SIGCONT)
     problem.check(model)
     deployed.scheduler.kill()

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from mgknn.cluster.nanny import warden
+from mgknn.cluster.protocol.entry_points import PLUGIN
 from mgknn.cluster.protocol.ledger import Ledger
 from mgknn.settings import Limits
 
@@ -33,7 +34,7 @@ def test_a_loaded_machine_is_an_excuse(tmp_path, monkeypatch, status, cpu_second
     process = SimpleNamespace(pid=os.getpid(), status=lambda: status, threads=lambda: [thread])
     seen = {**vars(psutil), "Process": lambda pid: process}
     monkeypatch.setattr(warden, "psutil", SimpleNamespace(**seen))
-    plugins = {warden.NAME: SimpleNamespace(folder=tmp_path)}
+    plugins = {PLUGIN: SimpleNamespace(folder=tmp_path)}
     nanny = SimpleNamespace(pid=os.getpid(), worker_address="worker", plugins=plugins)
     look = asyncio.run(warden.look("worker", replace(Limits.current(), stall=1), nanny))
     assert (look.phase, look.excused) == ("search", excused)

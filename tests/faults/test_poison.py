@@ -13,31 +13,11 @@ from distributed import WorkerPlugin
 
 import mgknn
 from mgknn.cluster.protocol.faults import CRASH_BUDGET
-from mgknn.cluster.worker import coordinator, store
+from mgknn.cluster.protocol.messages import RESTORE
 from tests.faults import injection
+from tests.faults.injection import POISON, PoisonedQuery
 from tests.faults.problem import actions, wait_until_whole
 from tests.support import plain_cluster, wait_until
-
-POISON = 12345.0
-
-
-class PoisonedQuery(WorkerPlugin):
-    """Being a plugin, it is on every replacement too."""
-
-    def __init__(self, deaths):
-        self.deaths = deaths
-
-    def setup(self, worker):
-        original = coordinator._search_shards
-
-        def search(query, *rest):
-            if (query.queries == POISON).any():
-                with open(self.deaths, "a") as file:
-                    file.write("x")
-                injection.segfault()
-            return original(query, *rest)
-
-        coordinator._search_shards = search
 
 
 class Unloadable(WorkerPlugin):
@@ -84,7 +64,7 @@ def test_a_fit_that_crashes_every_replacement_ends(problem):
 def test_so_does_a_load_from_files(problem, tmp_path):
     problem.fit(None).save(tmp_path)
     with plain_cluster(1) as client:
-        client.register_plugin(Unloadable(store.RESTORE))
+        client.register_plugin(Unloadable(RESTORE))
         with pytest.raises(mgknn.WorkerCrashError):
             mgknn.load(tmp_path, client=client, device=problem.device)
 

@@ -14,6 +14,7 @@ from distributed import wait
 
 import mgknn
 from mgknn.cluster.client import link
+from mgknn.cluster.protocol.entry_points import PLUGIN
 from mgknn.cluster.worker import agent
 from mgknn.settings import Limits
 from tests import transports
@@ -50,8 +51,9 @@ def test_a_crash_in_a_query(client, problem, trap, caplog, phase, fault):
 
 
 def test_a_task_may_start_while_the_plugin_is_set_up():
-    joining = SimpleNamespace(plugins={agent.NAME: agent.Agent(None, Limits.current())})
-    assert isinstance(link.Link._not_foreign(SimpleNamespace(node=joining)), nullcontext)
+    joining = SimpleNamespace(plugins={PLUGIN: agent.Agent(None, None, None, Limits.current())})
+    (own := object.__new__(link.Link)).node = joining
+    assert (type(own.waiting()), own.worker) == (nullcontext, None)
 
 
 @pytest.mark.comms
@@ -105,7 +107,7 @@ def _limit_gpu_memory(size):
 
 def _streamed_shards(dask_worker):
     loaded = dask_worker.plugins["mgknn"]._store._loaded.values()
-    return sum(each.searcher._resident is None for each in loaded)
+    return sum(each.streams for each in loaded)
 
 
 @pytest.mark.comms
@@ -234,10 +236,10 @@ def test_a_persisted_result_survives_the_worker_holding_a_block(client, problem,
     del model
     gc.collect()
     # Only the scheduler's tasks refer to the index now, and its grace has run out.
-    expires = wait_until(lambda: catalog._roster.entries[index].expires)
+    expires = wait_until(lambda: catalog.lifetimes.of[index].expires)
     wait_until(lambda: time.monotonic() > expires + 1)
     holder = next(iter(client.who_has(client.futures_of(result)).values()))[0]
     os.kill(pids(client)[holder], signal.SIGSTOP)
     problem.check_lazy(client, result)
     del result
-    wait_until(lambda: index not in catalog._roster.entries)
+    wait_until(lambda: index not in catalog.state.entries)

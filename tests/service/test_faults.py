@@ -92,6 +92,8 @@ def test_the_scheduler_serves_an_index_that_comes_late_on_workers_that_come_late
             pytest.raises(mgknn.ClusterError, match=r"serving 'late'.* No saved index is at"),
         ):
             mgknn.attach("late", client=client)
+        with pytest.raises(mgknn.DeadlineError, match=f"No saved index is at .*{folder.name}"):
+            mgknn.attach("late", client=client, timeout=0.5)
         problem.fit(None).save(folder)
         model = mgknn.attach("late", client=client)
         assert len(model.index_.status()["shards"]) == 2
@@ -109,3 +111,8 @@ def test_the_scheduler_serves_an_index_that_comes_late_on_workers_that_come_late
         client.cluster.scale(1)
         wait_until(lambda: model.index_.status()["state"] == "ok")
         newer.check(model)
+
+        problem.fit(None).save(other := tmp_path / "other")
+        served = cli(f"serve {other} --name late --scheduler {client.scheduler.address}")
+        for output in served, cli(status):
+            assert f"A restart of the scheduler brings back {folder}" in output

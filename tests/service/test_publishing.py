@@ -9,17 +9,20 @@ from functools import partial
 
 import dask
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from distributed import Client
 from sklearn.base import clone
 
 import mgknn
-from mgknn.cluster.client import dispatch, handle
+from mgknn.cluster.client import dispatch, handle, link, router
 from mgknn.index import display
 from mgknn.index.models import estimator_class
+from tests.gate import searches_held
 from tests.oracle import assert_exact, assert_identical
 from tests.service.scraping import scrape
-from tests.support import chunked, id_of, indexes_on_workers, wait_until
+from tests.support import catalog_of, chunked, id_of, indexes_on_workers, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +32,7 @@ def no_grace(monkeypatch):
 
 
 def entries(client):
-    return client.cluster.scheduler.plugins["mgknn"]._roster.entries
+    return catalog_of(client).state.entries
 
 
 def housekeeping(client):
@@ -112,28 +115,21 @@ def test_a_handle_follows_the_name_and_keeps_its_own_settings(client, data):
         knn.predict(Q)
 
 
-def test_calls_under_way_finish_on_the_old_index(client, data, monkeypatch, tmp_path):
+def test_calls_under_way_finish_on_the_old_index(client, data, tmp_path):
     X, Q = data
     old = publish(client, "nn", X)
     nn = mgknn.attach("nn", client=client)
     lazy = nn.kneighbors(chunked(Q, (7, 13)))
-    began, swapped, search = threading.Event(), threading.Event(), dispatch.RemoteRows.search
-
-    def held_up(self, *arguments):
-        began.set()
-        assert swapped.wait(60)
-        return search(self, *arguments)
-
-    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
-        patch.setattr(dispatch.RemoteRows, "search", held_up)
-        call = pool.submit(nn.kneighbors, Q)
-        assert began.wait(60)
+    with ThreadPoolExecutor() as pool, searches_held(client, least=len(X)) as gate:
+        call = pool.submit(nn.kneighbors, X)
+        wait_until(lambda: all(gate.sizes().values()))
         new = publish(client, "nn", X[::-1])
+        assert_exact(X[::-1], Q[:3], 5, nn.kneighbors(Q[:3]))
         assert_exact(X, Q, 5, dask.compute(*lazy, scheduler=client))
         del lazy
         housekeeping(client)
-        swapped.set()
-        assert_exact(X, Q, 5, call.result())
+        gate.open()
+        assert_exact(X, X, 5, call.result())
 
     lazy = nn.kneighbors(chunked(Q, (7, 13)))
     nn.save(tmp_path)
@@ -143,6 +139,52 @@ def test_calls_under_way_finish_on_the_old_index(client, data, monkeypatch, tmp_
         assert_exact(X[::-1], Q, 5, found)
     del lazy
     wait_until(lambda: gc.collect() is not None and not {old, new} & indexes_on_workers(client))
+
+
+def test_a_search_by_name_costs_the_scheduler_nothing(client, data, monkeypatch):
+    (X, Q), calls, original = data, [], link.Link.call_catalog
+    publish(client, "nn", X)
+    (nn := mgknn.attach("nn", client=client)).kneighbors(Q)
+    monkeypatch.setattr(router, "FRESH", np.inf)
+    monkeypatch.setattr(
+        link.Link,
+        "call_catalog",
+        lambda self, op, *rest, **options: calls.append(op) or original(self, op, *rest, **options),
+    )
+    for _ in range(3):
+        assert_exact(X, Q, 5, nn.kneighbors(Q))
+        assert_exact(X, Q, 2, nn.index_.search(Q, 2))
+    assert calls == []
+
+
+def test_the_first_call_after_a_publish_sees_it(client, data):
+    """Also if the old edition would have refused it, or another name was published."""
+    X, Q = data
+    publish(client, "nn", X)
+    nn = mgknn.attach("nn", client=client)
+    for rows in X, X[::-1], X[:, :3], X[:3, :3], X:
+        publish(client, "other", X[:1])
+        publish(client, "nn", rows)
+        queries, k = Q[:, : rows.shape[1]], min(len(rows), 5)
+        assert_exact(rows, queries, k, nn.kneighbors(queries, k))
+        publish(client, "other", X[:1])
+        assert_exact(rows, queries, k, nn.kneighbors(queries, k))
+    with pytest.raises(ValueError, match="X has 3 features"):
+        nn.kneighbors(Q[:, :3])
+    mgknn.unpublish("nn", client=client)
+    with pytest.raises(ValueError, match="No index is published as 'nn'"):
+        nn.kneighbors(Q)
+
+
+def test_serving_something_else_under_a_name_gets_a_warning(client, data, cli):
+    X, where = data[0], f"--name a --scheduler {client.scheduler.address}"
+    pq.write_table(pa.table({"v": X.tolist(), "sku": range(len(X))}), "rows.parquet")
+    cli("build rows.parquet first --id-column sku --metric cosine")
+    cli("build rows.parquet second --column v")
+    assert "Warning" not in cli(f"serve first {where}") + cli(f"serve first {where}")
+    said = cli(f"serve second {where}")
+    assert "its metric is euclidean, where it was cosine" in said
+    assert "its kind of ids is none, where it was integer" in said
 
 
 def test_no_answer_mixes_two_editions(client, data, monkeypatch):
@@ -192,7 +234,7 @@ def test_the_notebook_table(client, data):
             assert f"<td>{address}</td><td>CPU</td><td>up</td><td>2</td><td>150</td><td>2<" in html
         assert html in nn._repr_mimebundle_()["text/html"]
     assert "&lt;mgknn.Index: 300 x 8, euclidean, closed&gt;" in nn.index_._repr_html_()
-    status["workers"] = {"<script>": {"device": "<img>", "state": "up"}}
+    status["workers"] = {"<script>": {"device": "<img>", "state": "up", "cached_bytes": 0}}
     assert "<td>&lt;script&gt;</td><td>&lt;img&gt;</td>" in display.table(status)
 
 

@@ -1,216 +1,216 @@
-"""An index's rows on workers, as a caller sees them: requests in batches, each with its retries."""
+"""A search on a cluster, from its caller's side: batches out to the groups, and results back."""
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import random
 import time
-import uuid
 import zlib
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol
 
-import numpy as np
-
-from mgknn.arrays import Array, to_host
-from mgknn.cluster.client import retry
-from mgknn.cluster.client.link import Link, current_limits
+from mgknn import settings
+from mgknn.arrays import Array, all_finite
+from mgknn.cluster.client.link import Pending
 from mgknn.cluster.client.retry import History
-from mgknn.cluster.protocol import calls, messages, shard_file
+from mgknn.cluster.client.router import Errand, Router
+from mgknn.cluster.client.shares import Shares, Sizes
+from mgknn.cluster.protocol import costs, messages
 from mgknn.cluster.protocol.batching import Batcher
-from mgknn.cluster.protocol.faults import PAUSE, Fault, Kind
-from mgknn.cluster.protocol.messages import (
-    Answer,
-    Attempt,
-    Batch,
-    Route,
-    Spec,
-    lease_key,
-    reply_bytes,
-)
+from mgknn.cluster.protocol.faults import Fault
+from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, Group, Route
 from mgknn.cluster.protocol.transports import nccl_rule
 from mgknn.deadline import Deadline
-from mgknn.search.block import Block
-from mgknn.search.monitor import Monitor
-from mgknn.search.query_types import Nearest, QueryType
-from mgknn.search.searcher import F
-from mgknn.settings import Limits
+from mgknn.search.query_types import Nearest
 
-T = TypeVar("T")
-
-#: Most queries in one batch, and batches of one call in flight at once.
+#: Most queries in one batch, unless the rows have to be brought to a GPU for each.
 BATCH = 16384
-IN_FLIGHT = 3
-#: The first of several batches is smaller, since the workers are idle until it has arrived.
-_FIRST_BATCH = nccl_rule.LEAST_BATCH
-#: Seconds for which a route is used again, so that most queries do not involve the scheduler.
-_ROUTE_LIFE = 1.0
-#: And for which workers that would not form a group are not asked again.
+#: Values that are shown finite at a time, between two looks at the batches under way.
+_CHECKED_AT_ONCE = 2**19
+#: Seconds for which workers that would not form an NCCL group are not asked again.
 _DECLINE_LIFE = 60.0
-#: By scheduler: when, and which workers. Here, because each task gets a new `RemoteRows`.
-_declined: dict[str, tuple[float, tuple[str, ...]]] = {}
+#: By scheduler: which workers, and when. Here, because each graph brings a new `Dispatcher`.
+_declined: dict[str, dict[tuple[str, ...], float]] = {}
 
 
-class RemoteRows:
-    """Pickles as a reference, which finds the cluster again from within a task."""
+class Claim(Protocol):
+    """A caller's belief that a published name still stands for the index."""
 
-    def __init__(
-        self, spec: Spec, scheduler: str, limits: Limits, link: Link | None = None
-    ) -> None:
-        self._spec, self._scheduler, self._limits, self._link = spec, scheduler, limits, link
-        self.lease = lease_key(spec.id)
-        self._route: tuple[float, Route] | None = None
-        self._turns = itertools.count(random.SystemRandom().randrange(2**16))
+    #: The names' epoch in which it did. None once a worker or the catalog has vouched for it.
+    epoch: int | None
+
+    async def verify(self) -> None:
+        """Ask the catalog, unless it has been vouched for. Raises if the name has moved on."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One search, before it is cut into batches."""
+
+    whole: Batch
+    claim: Claim | None = None
+    #: The blocks of the lazy result that it is one of.
+    n_blocks: int = 0
+    #: Called if the queries, which nobody has checked, prove not to be finite. It raises.
+    refuse: Callable[[], None] | None = None
+
+
+class Dispatcher:
+    """Owns the batches that one process has under way for one index."""
+
+    def __init__(self, router: Router) -> None:
+        self.router, self._link, self._spec = router, router.link, router.spec
+        #: Decides which group gets this process's small queries, so that processes spread out.
+        self._home = random.SystemRandom().getrandbits(48)
+        self._turns = itertools.count(self._home)
+        self._load: Counter[tuple[str, ...]] = Counter()
         #: Joins the small queries of a client's threads, which spares each a round trip of its own.
-        self._batcher = link and Batcher(partial(_send, link))
+        self._batcher = Batcher(self._send)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        limits = current_limits() if self._link else self._limits
-        return RemoteRows, (self._spec, self._scheduler, limits)
+    def search(self, call: Call, deadline: Deadline) -> Any:
+        total = len(call.whole.queries)
+        whole = replace(call.whole, caller=f"{next(self._turns)}", small=total <= messages.SMALL)
+        with closing(self._answers(replace(call, whole=whole), deadline)) as answers:
+            return whole.query_type.gather(answers, total)
 
-    def _linked(self, deadline: Deadline) -> Link:
-        # Not remembered: workers that share a process can share this object too.
-        return self._link or Link.from_task(self._scheduler, self._limits, deadline)
+    def _answers(self, call: Call, deadline: Deadline) -> Generator[tuple[int, Any], None, None]:
+        """Each batch's first query and its result, as they come."""
+        queries, router = call.whole.queries, self.router
+        shares, checks, checked = Shares(len(queries)), _checks(call), 0
+        pending: Pending[tuple[Group, range], Any] = Pending(self._link, deadline)
+        with pending:
+            route = router.cached() or self._link.run(router.fetch(), deadline)
+            while shares.answered < shares.total:
+                groups = self._groups(route := router.route or route, call)
+                sizes = self._sizes(route, call.whole, groups)
+                while given := shares.next_batch(groups, sizes, time.monotonic()):
+                    group, some = given
+                    while checked < some.stop:
+                        checked = next(checks)
+                    part, rest = queries[some.start : some.stop], shares.total - some.stop
+                    batch = replace(call.whole, queries=part, remaining=rest)
+                    pending.start(given, self._retrying(call, batch, group))
+                while checked < shares.total and not pending.any_finished:
+                    checked = next(checks)
+                (group, some), found = pending.finished()
+                shares.finish(group, some, time.monotonic())
+                deadline.progress(shares.answered, shares.total)
+                yield some.start, found
 
-    def forget_route(self) -> None:
-        self._route = None
+    def _groups(self, route: Route, call: Call) -> Sequence[Group]:
+        """Those to share the call among, best first."""
+        groups, count, widest = route.groups, len(call.whole.queries), route.widest
+        if len(groups) < 2:
+            return groups or [{}]
+        if widest and costs.worth_spreading(self._spec, route.device, count, len(widest)):
+            return [widest]
+        here = self._link.worker
+        own = next((group for group in groups if here in group), None) if here else None
+        # With blocks enough to go round, no query has to leave the group that has it.
+        many = call.n_blocks >= 4 * len(groups) or call.n_blocks % len(groups) == 0
+        if own and call.n_blocks and many:
+            return [own]
+        if call.whole.small:
+            return [own or groups[self._home % len(groups)]]
+        return self._by_load(groups, own)
 
-    def search(self, queries: Array, query_type: QueryType[F], deadline: Deadline) -> F:
-        link, spec, host = self._linked(deadline), self._spec, to_host(queries)
-        limits, each = link.refresh(), max(host[0].nbytes, reply_bytes(spec, query_type))
-        size, work = max(1, min(BATCH, messages.MESSAGE_BYTES // each)), []
-        first = size if len(host) <= size else min(size, _FIRST_BATCH)
-        for start, stop in itertools.pairwise([0, *range(first, len(host), size), len(host)]):
-            batch = Batch(spec, host[start:stop], query_type, limits)
-            attempt_it = partial(self._coordinate, link, batch, iter([True]))
-            work.append(
-                partial(self._retrying, link, range(spec.n_shards), attempt_it, limits=limits)
-            )
-        found = query_type.join(link.run(_a_few_at_a_time(work, deadline), deadline))
-        # Arrays that come straight out of a message can be unaligned or read-only.
-        return found.map(lambda array: np.require(array, requirements=["A", "W"])).like(queries)
+    def _by_load(self, groups: Sequence[Group], first: Group | None) -> list[Group]:
+        turn = self._home % max(1, len(groups))
+        rotated = [*groups[turn:], *groups[:turn]]
+        return sorted(rotated, key=lambda group: (group != first, self._load[tuple(group)]))
 
-    async def _coordinate(
-        self, link: Link, batch: Batch, is_first: Iterator[bool], attempt: Attempt
+    def _sizes(self, route: Route, whole: Batch, groups: Sequence[Group]) -> Sizes:
+        if route.streams:
+            # As many as a GPU takes in one pass over the rows.
+            each = whole.query_bytes + 4 * whole.reply_bytes
+            most = max(1, settings.size("scratch") // 4 // each)
+            return Sizes(max(1, min(most, -(-len(whole.queries) // len(groups)))), most)
+        fitting = messages.MESSAGE_BYTES // max(whole.query_bytes, whole.reply_bytes)
+        most, width = max(1, min(BATCH, fitting)), max(1, len(groups[0]))
+        least = min(most, costs.least_batch(self._spec, route.device, width))
+        at_hand = isinstance(whole.queries, range) or [*groups[0]] == [self._link.worker]
+        return Sizes(least, most, travels=not at_hand)
+
+    async def _retrying(self, call: Call, batch: Batch, group: Group) -> Any:
+        def groups(route: Route) -> Iterator[Group]:
+            if group is route.widest or group in route.groups or group == route.widest:
+                yield group
+            yield from self._by_load(route.groups, None)
+
+        verify = call.claim.verify if call.claim else None
+        errand = Errand(range(self._spec.n_shards), batch.limits, groups=groups, hindered=verify)
+        return await self.router.retrying(errand, partial(self._attempt, call.claim, batch))
+
+    async def _attempt(
+        self, claim: Claim | None, batch: Batch, attempt: Attempt, route: Route, history: History
     ) -> Any:
-        """One attempt at a batch. Only the first may use NCCL or device buffers."""
-        if next(is_first, False):
-            batch = replace(batch, first=True, members=self._group_for(link, batch, attempt))
-        if batch.joinable and self._batcher:
-            return await self._batcher.join(batch, attempt)
-        return await _send(link, batch, attempt, None if batch.joinable else next(self._turns))
+        first, key = history.last is None, tuple(attempt.shards_of)
+        ranks = self._ranks(batch, attempt, route) if first else ()
+        epoch = claim.epoch if claim else None
+        batch = replace(batch, first=first, ranks=ranks, route=route.version, epoch=epoch)
+        self._load[key] += 1
+        try:
+            found = await (self._batcher.join if batch.joinable else self._send)(batch, attempt)
+        finally:
+            self._load[key] -= 1
+            if not self._load[key]:
+                del self._load[key]
+        if claim:
+            claim.epoch = None
+        return found
 
-    def _group_for(self, link: Link, batch: Batch, attempt: Attempt) -> tuple[str, ...]:
-        """Every healthy worker, so that all callers and indexes agree on one group and leader."""
-        mode, healthy = batch.limits.exchange, self._route[1].takers[0] if self._route else ()
-        members = tuple(sorted({*healthy, *attempt.shards_of}))
-        when, declined = _declined.get(link.scheduler, (0.0, ()))
-        if mode == "auto" and members == declined and time.monotonic() - when < _DECLINE_LIFE:
+    def _ranks(self, batch: Batch, attempt: Attempt, route: Route) -> tuple[str, ...]:
+        """The workers to form an NCCL group of, if one is worth asking for."""
+        mode, group = batch.limits.exchange, attempt.shards_of
+        # For the widest it is every healthy worker, so that all indexes can use one NCCL group.
+        widest = group == route.widest
+        count = len({*group, *route.workers}) if widest else len(group)
+        worth = nccl_rule.worth_asking(mode, batch.spec.device, len(batch.queries), count)
+        if not (worth and isinstance(batch.query_type, Nearest) and (widest or count > 1)):
             return ()
-        worth = nccl_rule.worth_asking(mode, batch.spec.device, len(batch.queries), len(members))
-        return members if worth and isinstance(batch.query_type, Nearest) else ()
+        ranks = tuple(sorted({*group, *route.workers} if widest else group))
+        declined = _declined.get(self._link.scheduler, {}).get(ranks)
+        resting = declined is not None and time.monotonic() - declined < _DECLINE_LIFE
+        return () if resting and mode == "auto" else ranks
 
-    def read(self, start: int, stop: int, deadline: Deadline) -> Block:
-        link, spec, work = self._linked(deadline), self._spec, []
-        step = max(1, messages.MESSAGE_BYTES // spec.row_bytes)
+    async def _send(self, batch: Batch, attempt: Attempt) -> Any:
+        worker = self._coordinator(batch, attempt.shards_of)
+        outdated = partial(self.router.has_dropped, batch.route)
+        channel = {"silence": batch.silence, "outdated": outdated}
+        try:
+            answer: Answer = await self._link.call_worker(
+                worker, attempt, "coordinate", batch, attempt, **channel
+            )
+        except Fault as fault:
+            raise fault.located(worker, "search", attempt.shards_of.get(worker, ())) from None
+        if batch.ranks and not answer.over_nccl and batch.limits.exchange == "auto":
+            now, known = time.monotonic(), _declined.get(self._link.scheduler, {})
+            recent = {ranks: when for ranks, when in known.items() if now - when < _DECLINE_LIFE}
+            _declined[self._link.scheduler] = {**recent, batch.ranks: now}
+        return answer.found
 
-        async def piece(shard: int, rows: slice, attempt: Attempt) -> Block:
-            (worker,) = attempt.shards_of
-            block: Block = await link.call_worker(worker, attempt, "read", spec, shard, rows)
-            return block
-
-        for shard in range(spec.n_shards):
-            first, last = spec.span(shard)
-            for at in range(max(start, first), min(stop, last), step):
-                rows = slice(at - first, min(at + step, stop, last) - first)
-                work.append(partial(self._retrying, link, [shard], partial(piece, shard, rows)))
-        return Block.concatenate(link.run(_a_few_at_a_time(work, deadline), deadline))
-
-    def store(self, blocks: dict[int, Block], deadline: Deadline) -> None:
-        """Put one copy of each shard on a worker. The catalog makes the others."""
-        link, spec = self._linked(deadline), self._spec
-
-        async def send(shard: int, attempt: Attempt) -> None:
-            (worker,), transfer = attempt.shards_of, uuid.uuid4().hex
-            pieces = shard_file.pieces(blocks[shard])
-            try:
-                while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
-                    await link.call_worker(worker, attempt, "write", spec, shard, transfer, piece)
-            except Fault as fault:
-                raise fault.located(worker, "store", (shard,)) from None
-
-        self.forget_route()
-        work = [partial(self._retrying, link, [s], partial(send, s), storing=True) for s in blocks]
-        link.run(_a_few_at_a_time(work, deadline), deadline)
-        self.forget_route()
-
-    async def _retrying(
-        self,
-        link: Link,
-        shards: Iterable[int],
-        try_once: Callable[[Attempt], Awaitable[T]],
-        storing: bool = False,
-        limits: Limits | None = None,
-    ) -> T:
-        """Carries out what `retry.decide` decides."""
-        history, limits, news = History(), limits or link.limits, None
-        while True:
-            began, cached = time.monotonic(), self._route
-            if cached is None or began - cached[0] > _ROUTE_LIFE or history != History():
-                cached = self._route = began, await link.call_catalog("route", self._spec.id, news)
-            route, news = cached[1], None
-            choices = {s: (route.takers if storing else route.holders)[s] for s in shards}
-            missing = {} if storing else route.missing
-            step = retry.decide(history, choices, missing, len(route.takers[0]), self._spec, limits)
-            if isinstance(step, Exception):
-                raise step
-            if step is None:
-                await asyncio.sleep(PAUSE)
-                history = history.after_wait(time.monotonic() - began, limits)
-                continue
-            try:
-                return await try_once(step)
-            except Fault as fault:
-                news = fault.located("")
-            if news.kind is Kind.REFUSED:
-                raise ValueError(f"Worker {news.worker}: {news.detail}")
-            if news.kind in (Kind.UNGROUPED, Kind.SHARED, Kind.BUSY):
-                # Nobody is to blame. The pause lets word of any culprit reach the catalog first.
-                await asyncio.sleep(PAUSE)
-                history = replace(history.after_wait(time.monotonic() - began, limits), last=news)
-                news = None if news.kind is Kind.BUSY else news
-                continue
-            repeated = history.last == news
-            await asyncio.sleep(PAUSE * repeated)
-            history = history.after_fault(news, time.monotonic() - began, limits)
-            news = None if repeated else news
+    def _coordinator(self, batch: Batch, group: Group) -> str:
+        if batch.ranks:
+            return batch.ranks[0]
+        workers = sorted(group)
+        if batch.joinable:  # One worker joins all callers' small queries.
+            return workers[zlib.crc32(self._spec.id.encode()) % len(workers)]
+        if (here := self._link.worker) in group and batch.first:
+            return str(here)
+        return workers[next(self._turns) % len(workers)]
 
 
-async def _send(link: Link, batch: Batch, attempt: Attempt, turn: int | None = None) -> Any:
-    """With no `turn`, to the one worker that joins all callers' small queries of the index."""
-    workers = sorted(attempt.shards_of)
-    turn = zlib.crc32(batch.spec.id.encode()) if turn is None else turn
-    worker = batch.members[0] if batch.members else workers[turn % len(workers)]
-    try:
-        answer: Answer = await link.call_worker(worker, attempt, "coordinate", batch, attempt)
-    except Fault as fault:
-        raise fault.located(worker, "search", attempt.shards_of.get(worker, ())) from None
-    if batch.members and not answer.over_nccl and batch.limits.exchange == "auto":
-        _declined[link.scheduler] = time.monotonic(), batch.members
-    return answer.found
-
-
-async def _a_few_at_a_time(work: Sequence[Callable[[], Awaitable[T]]], monitor: Monitor) -> list[T]:
-    results: dict[int, T] = {}
-    waiting = enumerate(work)
-
-    async def drain() -> None:
-        for number, item in waiting:
-            results[number] = await item()
-            monitor.progress(len(results), len(work))
-
-    await calls.together(drain() for _ in work[:IN_FLIGHT])
-    return [results[number] for number in range(len(work))]
+def _checks(call: Call) -> Iterator[int]:
+    """How many of the queries have been shown finite, after each step of doing so."""
+    queries: Array = call.whole.queries
+    if call.refuse:
+        step = max(1, _CHECKED_AT_ONCE // queries.shape[1])
+        for start in range(0, len(queries), step):
+            if not all_finite(queries[start : start + step]):
+                call.refuse()
+            yield start + step
+    yield len(queries)

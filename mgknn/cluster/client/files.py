@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 import dask
 from distributed import Client
 
 from mgknn.cluster.client import fit
 from mgknn.cluster.client.handle import RemoteShards
-from mgknn.cluster.protocol import calls, sharding
-from mgknn.cluster.protocol.faults import Fault
-from mgknn.cluster.protocol.messages import Attempt
+from mgknn.cluster.protocol import sharding
 from mgknn.deadline import Deadline
 from mgknn.search.monitor import Monitor
 from mgknn.storage import draft
@@ -42,39 +41,23 @@ def load(
 
 
 def save(shards: RemoteShards, folder: Folder, header: Header, deadline: Deadline) -> None:
-    saved = draft.save(
-        folder, header, lambda d: shards.link.run(_write(shards, d, deadline), deadline)
-    )
+    saved = draft.save(folder, header, partial(_write, shards, deadline))
     if shards.spec.origin == folder.url:
         shards.call_catalog(
             "saved", shards.id, sharding.excerpts(saved, shards.spec), deadline=Deadline(None)
         )
 
 
-async def _write(shards: RemoteShards, to: Draft, monitor: Monitor) -> list[SavedShard]:
-    link, spec, room = shards.link, shards.spec, asyncio.Semaphore(_IN_FLIGHT)
-    done: dict[int, list[SavedShard]] = {}
-
-    async def attempt_one(shard: int, attempt: Attempt) -> list[SavedShard] | OSError:
-        (worker,) = attempt.shards_of
-        try:
-            reply: list[SavedShard] = await link.call_worker(
-                worker, attempt, "save", spec, shard, to
-            )
-        except Fault as fault:
-            raise fault.located(worker, "save", (shard,)) from None
-        return reply
-
-    async def one(shard: int) -> None:
-        async with room:
-            reply = await shards.rows._retrying(link, [shard], partial(attempt_one, shard))
+def _write(shards: RemoteShards, deadline: Deadline, to: Draft) -> list[SavedShard]:
+    async def one(shard: int, call: Callable[..., Awaitable[Any]]) -> list[SavedShard]:
+        reply: list[SavedShard] | OSError = await call("save", shards.spec, shard, to)
         if isinstance(reply, OSError):
             raise reply
-        done[shard] = reply
-        monitor.progress(len(done), spec.n_shards)
+        return reply
 
-    await calls.together(map(one, range(spec.n_shards)))
-    return [saved for shard in sorted(done) for saved in done[shard]]
+    work = [(shard, one) for shard in range(shards.spec.n_shards)]
+    written = shards.rows.for_each("save", work, deadline, _IN_FLIGHT)
+    return [saved for some in written for saved in some]
 
 
 def convert(client: Client, contents: Contents, folder: Folder, deadline: Deadline) -> None:

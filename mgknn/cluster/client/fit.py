@@ -11,14 +11,16 @@ import dask
 from distributed import Client
 
 from mgknn.arrays import Array
-from mgknn.cluster.client.dispatch import RemoteRows
 from mgknn.cluster.client.handle import RemoteShards
+from mgknn.cluster.client.rows import RemoteRows
 from mgknn.cluster.protocol import sharding
-from mgknn.cluster.protocol.messages import Readiness, Spec, failure
+from mgknn.cluster.protocol.messages import Spec
+from mgknn.cluster.protocol.readiness import Readiness, failure
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
 from mgknn.inputs import dataset, partitions
 from mgknn.inputs.dataset import Description
+from mgknn.inputs.matrices import stored_type
 from mgknn.inputs.targets import TargetKind
 from mgknn.search.metrics import Metric
 
@@ -30,6 +32,8 @@ Sender = Callable[[Spec, Sequence[int]], None]
 
 
 class Fit:
+    """Owns the rounds of one fit, and abandons the index of each that fails."""
+
     def __init__(
         self, client: Client, metric: Metric, device: str, replicas: int, deadline: Deadline
     ) -> None:
@@ -57,15 +61,20 @@ class Fit:
         lazy_X, lazy_y = partitions.is_lazy(X), kind is not None and partitions.is_lazy(y)
         source = None if lazy_X or lazy_y else self._from_memory(shards, X, y, kind)
         n_workers = reserve(shards, deadline)
+
+        def plan(described: Description) -> Spec:
+            place = self._device, self._replicas, n_workers
+            return sharding.plan(shards.id, self._metric, described, *place)
+
         if lazy_X:
+            # Computing the input may already be more than the workers can bear.
+            if declared := _declared(X):
+                shards.call_catalog("admit", plan(declared), deadline=deadline)
             source = self._from_workers(shards, X, y, kind)
         described, send = source or self._from_memory(
             shards, X, shards.compute([y], deadline)[0], kind
         )
-        spec = sharding.plan(
-            shards.id, self._metric, described, self._device, self._replicas, n_workers
-        )
-        shards.define(spec, deadline)
+        shards.define(spec := plan(described), deadline)
         missing: Sequence[int] = range(spec.n_shards)
         for _ in range(_ROUNDS):
             send(spec, missing)
@@ -112,6 +121,14 @@ class Fit:
             shards.compute(tasks, self._deadline)
 
         return described, send
+
+
+def _declared(X: Any) -> Description | None:
+    """What a Dask array says of itself, if that is enough to tell the room that it needs."""
+    shape: Any = X.shape if hasattr(type(X), "chunks") else ()
+    if len(shape) != 2 or not all(length > 0 for length in shape) or X.dtype.kind not in "biuf":
+        return None
+    return Description((shape[0],), shape[1], stored_type(X.dtype, "X"), None)
 
 
 class _Job:

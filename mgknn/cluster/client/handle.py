@@ -14,10 +14,12 @@ from typing import Any
 from distributed import Client, KilledWorker, get_worker
 
 from mgknn.cluster.client import connect
-from mgknn.cluster.client.dispatch import RemoteRows
 from mgknn.cluster.client.link import Link
+from mgknn.cluster.client.rows import RemoteRows
 from mgknn.cluster.protocol import calls, dask_internals
-from mgknn.cluster.protocol.messages import PAUSED, RELEASE, Spec, no_workers
+from mgknn.cluster.protocol.catalog_keys import RELEASE
+from mgknn.cluster.protocol.messages import Spec
+from mgknn.cluster.protocol.readiness import PAUSED, Outage, no_workers
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
 from mgknn.search.monitor import Monitor
@@ -28,6 +30,8 @@ _GRACE = 2.0
 
 
 class RemoteShards:
+    """A client's handle. It owns the index if it made it, and else at most a hold on it."""
+
     rows: RemoteRows
     #: Releases the index, if this handle made it.
     _ownership: weakref.finalize[..., Any] | None = None
@@ -45,7 +49,7 @@ class RemoteShards:
 
     def refer_to(self, spec: Spec) -> None:
         self.id, self.spec = spec.id, spec
-        self.rows = RemoteRows(spec, self.link.scheduler, self.link.limits, self.link)
+        self.rows = RemoteRows(spec, self.link.scheduler, self.link.limits, link=self.link)
 
     def release_with_rows(self, hold: str | None = None) -> weakref.finalize[..., Any]:
         """Not with this handle, since lazy results in this process refer to the rows too."""
@@ -68,21 +72,23 @@ class RemoteShards:
     async def _gather(self, futures: list[Any], monitor: Monitor) -> list[Any]:
         limits = self.link.limits
         task = asyncio.ensure_future(self.client.gather(futures, asynchronous=True))
-        staffed = healthy = time.monotonic()
+        staffed = moving = time.monotonic()
+        held_up: set[Any] = set()
         try:
             while not (await asyncio.wait([task], timeout=2 * limits.tick))[0]:
                 monitor.progress(sum(future.done() for future in futures), len(futures))
-                any_able, paused, trouble = await self.link.call_catalog("outage")
-                now = time.monotonic()
+                outage: Outage = await self.link.call_catalog("outage", self.client.id)
+                now, sick = time.monotonic(), outage.trouble
                 # A silent worker may be loading the user's data, so it is given the long timeout.
-                staffed = now if any_able or trouble else staffed
-                healthy = healthy if trouble else now
+                staffed = now if outage.able or sick else staffed
+                stuck = held_up <= outage.held_up and (outage.held_up or not outage.able)
+                moving, held_up = moving if sick and stuck else now, outage.held_up
                 if now - staffed > limits.recovery:
-                    cause = f"Worker {paused[0]}: {PAUSED}" if paused else None
+                    cause = f"Worker {outage.paused[0]}: {PAUSED}" if outage.paused else None
                     raise ClusterError(cause or no_workers(limits))
-                if now - healthy > limits.busy + limits.recovery:
+                if sick and now - moving > limits.busy + limits.recovery:
                     raise ClusterError(
-                        f"Dask tasks are held up, because {trouble.headline} and has not been "
+                        f"Dask tasks are held up, because {sick.headline} and has not been "
                         "replaced. Restart it, or let mgknn do so with the setting mgknn.kill."
                     )
             return list(task.result())
@@ -125,7 +131,7 @@ class RemoteShards:
 
 @dataclass(frozen=True)
 class BorrowedShards:
-    """Pickles as a reference to the rows."""
+    """A handle within a task. It owns nothing, and pickles as a reference to the rows."""
 
     rows: RemoteRows
     spec: Spec

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
-import threading
 import time
 import weakref
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, Self, TypeVar, cast
 
 from distributed import Client, Reschedule, Worker, get_worker
 
@@ -26,6 +26,7 @@ from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError
 from mgknn.settings import Limits
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 #: Seconds for which calls go through the scheduler once a worker could be reached only that way.
@@ -46,11 +47,13 @@ def current_limits() -> Limits:
 
 
 class Link:
+    """Owns the choice between calling a worker directly and through the scheduler."""
+
     def __init__(self, node: Any, limits: Limits | None = None) -> None:
         """A task passes the `limits` that came with it. Otherwise each call reads the settings."""
         self.node, self._fixed = node, limits
         self.limits = limits or current_limits()
-        self._check_running()
+        self.check_running()
         self.scheduler = dask_internals.scheduler_address(node)
         device_buffers.check_allowed(self.scheduler, node.security.require_encryption)
         self._relay_until = 0.0
@@ -77,7 +80,7 @@ class Link:
     def open(self) -> bool:
         return dask_internals.is_running(self.node)
 
-    def _check_running(self) -> None:
+    def check_running(self) -> None:
         if self.node in dask_internals.inherited:
             raise ClusterError(
                 "A Dask client does not work in a forked process. Start the process with "
@@ -90,36 +93,30 @@ class Link:
 
     def run(self, work: Coroutine[Any, Any, T], deadline: Deadline) -> T:
         """Wait for `work` on the event loop. However the wait ends, the work is dropped."""
-        future = None
-        try:
-            self._check_running()
-            if dask_internals.on_loop_of(self.node):
-                raise ClusterError(
-                    "This call would wait for Dask's event loop while it blocks that loop. Make it "
-                    "from another thread, or from a task."
-                )
-            self.refresh()
-            deadline.step()
-            future = asyncio.run_coroutine_threadsafe(work, dask_internals.event_loop(self.node))
-            (pending := threading.Lock()).acquire()
-            future.add_done_callback(lambda _: pending.release())
-            with self._not_foreign():
-                while not pending.acquire(timeout=0.02):
-                    deadline.step()
-                    self._check_running()
-            return future.result()
-        except concurrent.futures.CancelledError as error:
-            cause = str(error) or "Dask is shutting down."
-            raise ClusterError(f"The call was cancelled: {cause}") from None
-        finally:
-            with suppress(RuntimeError):  # The loop has been closed.
-                work.close() if future is None else future.cancel()
+        self.refresh()
+        pending: Pending[None, T] = Pending(self, deadline)
+        with pending:
+            pending.start(None, work)
+            return pending.finished()[1]
 
-    def _not_foreign(self) -> AbstractContextManager[None]:
-        """A task that only waits for us is no excuse for a stall of ours."""
+    @property
+    def _agent(self) -> Any:
+        """mgknn's plugin, if the node is a worker that has set it up."""
         plugin = getattr(self.node, "plugins", {}).get(PLUGIN)
-        ledger = getattr(plugin, "ledger", None)  # Dask lists a plugin before it sets it up.
-        return ledger.counting_others(-1) if ledger else nullcontext()
+        return plugin if getattr(plugin, "service", None) else None
+
+    @property
+    def worker(self) -> str | None:
+        """The address of the worker that this caller runs on."""
+        return self.node.address if self._agent else None
+
+    @property
+    def relaying(self) -> bool:
+        return time.monotonic() < self._relay_until
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """A task that only waits for us is no excuse for a stall of ours."""
+        return agent.ledger.counting_others(-1) if (agent := self._agent) else nullcontext()
 
     def _to_scheduler(self, silence: float) -> Channel:
         # A large graph can keep a scheduler silent for a while, so it gets longer than a worker.
@@ -154,31 +151,96 @@ class Link:
         except Fault as fault:
             raise self._scheduler_error(fault) from None
 
-    async def call_worker(self, worker: str, attempt: Attempt, op: str, *arguments: object) -> Any:
-        """Call a worker, directly if that works. Raises `Fault` if the worker is to blame."""
-        alone = attempt.alone and op == "coordinate"
-        if not alone and time.monotonic() >= self._relay_until:
-            try:
-                channel = Channel(self.node, worker, self.limits, connect=attempt.connect)
-                reply = await channel.call(op, *arguments)
-                self._hidden.discard(worker)
-            except Fault as fault:
-                if fault.kind is not Kind.UNREACHABLE or fault.worker != worker:
-                    raise
-                reply = await self._relayed(worker, attempt, False, op, arguments)
-                if (now := time.monotonic()) >= self._relay_until:
-                    self._relay_until = now + (_LONG_SPELL if self._hidden else _SHORT_SPELL)
-                    self._hidden.add(worker)
-            return reply
-        return await self._relayed(worker, attempt, alone, op, arguments)
+    async def call_worker(
+        self, worker: str, attempt: Attempt, op: str, *arguments: object, **channel: Any
+    ) -> Any:
+        """Call a worker, directly if that works. Raises `Fault` if the worker is to blame.
+
+        `channel` has further arguments for the `Channel`.
+        """
+        channel["connect"] = attempt.connect
+        if alone := attempt.alone and op == "coordinate":
+            return await self._relayed(worker, channel, alone, op, arguments)
+        if worker == self.worker:
+            return await self._agent.service.call(worker, self.limits.tick, op, *arguments)
+        if self.relaying:
+            return await self._relayed(worker, channel, alone, op, arguments)
+        try:
+            reply = await Channel(self.node, worker, self.limits, **channel).call(op, *arguments)
+            self._hidden.discard(worker)
+        except Fault as fault:
+            if fault.kind is not Kind.UNREACHABLE or fault.worker != worker:
+                raise
+            reply = await self._relayed(worker, channel, alone, op, arguments)
+            if not self.relaying:
+                spell = _LONG_SPELL if self._hidden else _SHORT_SPELL
+                self._relay_until = time.monotonic() + spell
+                self._hidden.add(worker)
+        return reply
 
     async def _relayed(
-        self, worker: str, attempt: Attempt, alone: bool, op: str, arguments: tuple[object, ...]
+        self, worker: str, channel: dict[str, Any], alone: bool, op: str, arguments: Iterable[Any]
     ) -> Any:
-        route = worker, self.limits, attempt.connect, alone
+        channel = {**channel, "limits": self.limits, "outdated": None}
         try:
-            return await self._to_scheduler(0).call("relay", *route, op, *arguments)
+            return await self._to_scheduler(0).call("relay", worker, channel, alone, op, *arguments)
         except Fault as fault:
             if fault.worker == self.scheduler:
                 raise self._scheduler_error(fault) from None
             raise
+
+
+class Pending(Generic[K, T]):
+    """Owns the work that one thread has started on a link's event loop. Leaving drops it."""
+
+    def __init__(self, link: Link, deadline: Deadline) -> None:
+        self._link, self._deadline = link, deadline
+        self._labels: dict[Future[T], K] = {}
+        self._done: SimpleQueue[Future[T]] = SimpleQueue()
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def start(self, label: K, work: Coroutine[Any, Any, T]) -> None:
+        node = self._link.node
+        try:
+            self._link.check_running()
+            if dask_internals.on_loop_of(node):
+                raise ClusterError(
+                    "This call would wait for Dask's event loop while it blocks that loop. Make it "
+                    "from another thread, or from a task."
+                )
+            self._deadline.step()
+            future = asyncio.run_coroutine_threadsafe(work, dask_internals.event_loop(node))
+        except Exception:
+            work.close()
+            raise
+        self._labels[future] = label
+        future.add_done_callback(self._done.put)
+
+    @property
+    def any_finished(self) -> bool:
+        return not self._done.empty()
+
+    def finished(self) -> tuple[K, T]:
+        """Wait for the next to end, and give its label and its result."""
+        with self._link.waiting():
+            while True:
+                try:
+                    future = self._done.get(timeout=0.02)
+                    return self._labels.pop(future), future.result()
+                except Empty:
+                    pass
+                except CancelledError as error:
+                    cause = str(error) or "Dask is shutting down."
+                    raise ClusterError(f"The call was cancelled: {cause}") from None
+                self._deadline.step()
+                self._link.check_running()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with suppress(RuntimeError):  # The loop has been closed.
+            for future in self._labels:
+                future.cancel()

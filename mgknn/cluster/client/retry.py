@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from mgknn.cluster.protocol.faults import CRASH_BUDGET, PAUSE, Fault, Kind
-from mgknn.cluster.protocol.messages import Attempt, Spec
+from mgknn.cluster.protocol.messages import Attempt, Group, Spec
 from mgknn.errors import ClusterError, DataLostError, WorkerCrashError
 from mgknn.settings import Limits
 
-#: So is its third that raises, even if there are copies left to try.
+#: A request's third attempt that raises is its last, even if there are copies left to try.
 ERROR_BUDGET = 3
 #: Seconds allowed for connecting at first; each miss doubles it.
 FIRST_CONNECT = 0.5
@@ -44,13 +44,17 @@ class History:
 
 def decide(
     history: History,
-    choices: Mapping[int, tuple[str, ...]],
+    choices: Iterable[tuple[int, tuple[str, ...]]],
     missing: Mapping[int, float],
     n_workers: int,
     spec: Spec,
     limits: Limits,
+    groups: Iterable[Group] = (),
 ) -> Attempt | ClusterError | None:
-    """The next attempt, given each wanted shard's workers; or the error; or None, to wait."""
+    """The next attempt, given each wanted shard's workers; or the error; or None, to wait.
+
+    It goes to the first of the `groups` that has no worker to avoid, if there is one.
+    """
     if len(history.crashes) >= CRASH_BUDGET:
         attempts = "; ".join(fault.headline for fault in history.crashes)
         return WorkerCrashError(
@@ -59,7 +63,12 @@ def decide(
         )
     erred = {fault.worker for fault in history.errors}
     out_of_time = history.waited >= limits.recovery
-    tried = [workers for workers in choices.values() if workers and erred.issuperset(workers)]
+    connect = min(limits.stall, FIRST_CONNECT * 2 ** min(history.misses, 10))
+    sound = next(filter(history.shunned.isdisjoint, groups), None)
+    if sound and not out_of_time and len(history.errors) < ERROR_BUDGET:
+        return Attempt(sound, alone=bool(history.crashes), connect=connect)
+    holders = dict(choices)
+    tried = [workers for workers in holders.values() if workers and erred.issuperset(workers)]
     # A copy that is down just now, or that another worker is about to get, is worth waiting for.
     exhausted = any(out_of_time or len(w) >= min(spec.replicas, n_workers) for w in tried)
     if exhausted or len(history.errors) >= ERROR_BUDGET:
@@ -67,7 +76,7 @@ def decide(
             f"No other worker could take over after {str(history.errors[-1]).rstrip()}\n"
             "Remove that cause, or restart that worker, and call again."
         )
-    stranded = [shard for shard, workers in choices.items() if not workers]
+    stranded = [shard for shard, workers in holders.items() if not workers]
     gone = [shard for shard in stranded if shard in missing]
     if n_workers and gone and (out_of_time or max(missing[s] for s in gone) >= limits.recovery):
         rows = ", ".join(f"{start} to {stop - 1}" for start, stop in map(spec.span, gone))
@@ -88,8 +97,7 @@ def decide(
     if stranded or tried:
         return None
     shards_of: dict[str, tuple[int, ...]] = {}
-    for shard, workers in choices.items():
+    for shard, workers in holders.items():
         worker = min(workers, key=lambda w: (w in erred, w in history.shunned))
         shards_of[worker] = (*shards_of.get(worker, ()), shard)
-    connect = min(limits.stall, FIRST_CONNECT * 2 ** min(history.misses, 10))
     return Attempt(shards_of, alone=bool(history.crashes), connect=connect)

@@ -2,35 +2,73 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
+import time
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mgknn.cluster.client import connect
 from mgknn.cluster.client.handle import RemoteShards
+from mgknn.cluster.protocol.faults import PAUSE
+from mgknn.cluster.protocol.messages import Lookup
 from mgknn.deadline import Deadline
-from mgknn.errors import ClusterError
-from mgknn.settings import Limits
+from mgknn.errors import ClusterError, DeadlineError
 from mgknn.storage.contents import Header
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Edition:
     """What a name stood for at one time. By itself it keeps nothing alive."""
 
     token: str
     header: Header
     shards: RemoteShards
+    #: The latest epoch of the names in which it is known to have had the name.
+    epoch: int
+
+
+class Superseded(Exception):
+    """The name no longer stands for the edition that a call began on."""
+
+
+class Claim:
+    """Owns one call's doubt whether an edition still has the name."""
+
+    def __init__(self, name: str, edition: Edition) -> None:
+        self._name, self.edition = name, edition
+        self.epoch: int | None = edition.epoch
+
+    async def verify(self) -> None:
+        if self.epoch is not None:
+            edition = self.edition
+            found = await edition.shards.link.call_catalog(
+                "hold", self._name, None, "", edition.token
+            )
+            if not isinstance(found, Lookup) or found.edition != edition.token:
+                raise Superseded
+            edition.epoch, self.epoch = found.epoch, None
 
 
 class Subscription:
-    """An index is held only while a call or a lazy result needs it, so an idle notebook does not
-    keep a replaced one on the GPUs."""
+    """Owns the latest edition that it has heard of.
+
+    An index is held only while a call or a lazy result needs it, so an idle notebook does not keep
+    a replaced one on the GPUs.
+    """
 
     def __init__(self, client: Any, name: str) -> None:
         self._client, self.name, self.closed = client, name, False
         self._latest: Edition | None = None
+
+    def assume(self) -> tuple[Claim, RemoteShards] | None:
+        """A handle on the latest edition, without asking. Its search has a worker vouch for it."""
+        if (edition := self._latest) is None or self.closed or not edition.shards.link.open:
+            return None
+        claim, shards = Claim(self.name, edition), copy.copy(edition.shards)
+        shards.rows = replace(shards.rows, claim=claim)
+        return claim, shards
 
     def hold(self, deadline: Deadline) -> tuple[Edition, RemoteShards]:
         """What has the name now, and a handle that holds it for as long as its rows are in use."""
@@ -44,21 +82,37 @@ class Subscription:
             edition, shards = None, RemoteShards(client, deadline)
         else:
             shards = copy.copy(edition.shards)
-        request = self.name, hold, client.id, edition and edition.token, Limits.current()
         try:
-            news = shards.call_catalog("hold", *request, deadline=deadline)
+            found = self._look_up(shards, hold, edition.token if edition else None, deadline)
         except BaseException:
             shards.abandon(hold)
             raise
-        if isinstance(news, str):
-            raise ClusterError(f"The scheduler is not yet serving {self.name!r}. {news}")
-        if news is not None:
-            token, spec, header = news
+        if found.news is not None:
+            spec, header = found.news
             shards.refer_to(spec)
-            edition = self._latest = Edition(token, header, copy.copy(shards))
+            edition = self._latest = Edition(found.edition, header, copy.copy(shards), found.epoch)
         assert edition is not None
-        # An object with a life of its own, but with the same state, such as the latest route.
-        shards.rows = object.__new__(type(edition.shards.rows))
-        shards.rows.__dict__ = edition.shards.rows.__dict__
+        # An object with a life of its own, but with the same route.
+        edition.epoch, shards.rows = found.epoch, replace(edition.shards.rows)
         shards.release_with_rows(hold)
         return edition, shards
+
+    def _look_up(
+        self, shards: RemoteShards, hold: str, known: str | None, deadline: Deadline
+    ) -> Lookup:
+        """Waits for a name that the scheduler is still loading."""
+        request, began, why = (self.name, hold, shards.client.id, known), time.monotonic(), ""
+        try:
+            while isinstance(
+                found := shards.call_catalog("hold", *request, deadline=deadline), str
+            ):
+                why = f"The scheduler is not yet serving {self.name!r}. {found}"
+                if time.monotonic() - began > shards.link.limits.recovery:
+                    raise ClusterError(why)
+                shards.link.run(asyncio.sleep(2 * PAUSE), deadline)
+        except DeadlineError:
+            if why:
+                raise DeadlineError(f"The call's timeout has passed. {why}") from None
+            raise
+        assert isinstance(found, Lookup)
+        return found

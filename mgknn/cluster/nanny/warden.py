@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import glob
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,8 @@ from mgknn.settings import Limits
 
 
 class Warden(NannyPlugin):
+    """Owns the scratch folder in which a nanny's successive workers keep their copies."""
+
     def setup(self, nanny: Any) -> None:
         ucx.make_safe()
         self._directory = dask_internals.work_directory(nanny)
@@ -30,14 +34,21 @@ class Warden(NannyPlugin):
 
     async def teardown(self, nanny: Any) -> None:
         try:
-            await hand_over(nanny, self.folder, Limits.current())
-            # Off the event loop, since large files are slow to go; and beside a worker that may
-            # be deleting them too. At the interpreter's exit no thread starts.
-            with suppress(RuntimeError):
-                for index in list(self.folder.glob("*/")):
-                    await asyncio.to_thread(shutil.rmtree, index, ignore_errors=True)
+            # Unlike Path.glob, this passes over an index that is being deleted.
+            if await _off_loop(glob.glob, "*/*", root_dir=self.folder):
+                await hand_over(nanny, Limits.current())
+            for index in await _off_loop(glob.glob, "*/", root_dir=self.folder):
+                # The worker may be deleting it too. Dask logs what is left when it is released.
+                await _off_loop(shutil.rmtree, self.folder / index, ignore_errors=True)
         finally:
             self._directory.release()
+
+
+async def _off_loop(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    try:
+        return await asyncio.to_thread(function, *arguments, **keywords)
+    except RuntimeError:  # At the interpreter's exit no thread starts.
+        return function(*arguments, **keywords)
 
 
 # The functions below are run on the nanny, which Dask passes as `dask_worker`.

@@ -21,10 +21,13 @@ MOST_REQUESTS = 2048
 MOST_BYTES = 2**30
 #: Queries in one joint batch: what one pass over the rows serves on a GPU.
 MOST_JOINED = 256
+_NOT_TAKEN_ON = (Kind.SILENT, Kind.UNREACHABLE, Kind.REROUTED, Kind.RENAMED)
 
 
 @dataclass
 class _Joint:
+    """A joint batch: its callers' queries, and the task that answers them all."""
+
     parts: list[Array] = field(default_factory=list)
     size: int = 0
     callers: int = 0
@@ -32,7 +35,10 @@ class _Joint:
 
 
 class Batcher:
-    """No query waits for company: a batch gathers only while the one before it runs."""
+    """Owns the joint batches, and the count of requests taken on.
+
+    No query waits for company: a batch gathers only while the one before it runs.
+    """
 
     def __init__(self, run: Callable[[Batch, Attempt], Coroutine[Any, Any, Any]]) -> None:
         self._run = run
@@ -42,7 +48,7 @@ class Batcher:
 
     @contextmanager
     def admitting(self, batch: Batch) -> Iterator[None]:
-        size = batch.queries.nbytes + len(batch.queries) * batch.reply_bytes
+        size = batch.nbytes
         if self._requests >= MOST_REQUESTS or self._bytes >= MOST_BYTES:
             raise Fault(Kind.BUSY)
         self._requests, self._bytes = self._requests + 1, self._bytes + size
@@ -52,14 +58,15 @@ class Batcher:
             self._requests, self._bytes = self._requests - 1, self._bytes - size
 
     async def join(self, batch: Batch, attempt: Attempt) -> Any:
-        route = tuple(attempt.shards_of.items())
-        key: Any = batch.spec.id, batch.query_type, batch.limits, batch.queries.dtype, route
+        queries: Array = batch.queries
+        route = tuple(attempt.shards_of.items()), batch.route, batch.epoch
+        key: Any = batch.spec.id, batch.query_type, batch.limits, queries.dtype, route
         joint = self._gathering.get(key)
-        if joint is None or joint.size + len(batch.queries) > MOST_JOINED:
+        if joint is None or joint.size + len(queries) > MOST_JOINED:
             joint = self._open(key, batch, attempt)
-        mine = slice(joint.size, joint.size + len(batch.queries))
+        mine = slice(joint.size, joint.size + len(queries))
         # A caller who gives up may write to its array before the batch leaves.
-        joint.parts.append(batch.queries.copy())
+        joint.parts.append(queries.copy())
         joint.size, joint.callers = mine.stop, joint.callers + 1
         try:
             await asyncio.wait([joint.task])
@@ -103,6 +110,6 @@ def _follow(failure: BaseException | None) -> None:
     """What held up the batch before, on the same route, would hold this one up all over again."""
     if isinstance(failure, Fault):
         # Once a worker has taken queries on, they may be the cause, and the next are not to blame.
-        raise failure if failure.kind in (Kind.SILENT, Kind.UNREACHABLE) else Fault(Kind.BUSY)
+        raise failure if failure.kind in _NOT_TAKEN_ON else Fault(Kind.BUSY)
     if isinstance(failure, ClusterError):
         raise failure

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 
 class Kind(enum.Enum):
+    """The sorts of fault. Each value completes a sentence whose subject is a worker."""
+
     UNREACHABLE = "could not be reached"
     SILENT = "did not respond"
     # These two befell a worker that had taken the request on.
@@ -19,12 +21,17 @@ class Kind(enum.Enum):
     #: Nothing against the request: it goes by itself next.
     SHARED = "raised an exception on several callers' queries"
     BUSY = "had a full queue"
+    #: The caller has to look its route up again; or the name that it attached to.
+    REROUTED = "knew a later route"
+    RENAMED = "could not vouch for the name"
     #: The request is wrong, and would be wrong anywhere.
     REFUSED = "refused"
 
 
 @dataclass
 class Fault(Exception):
+    """One failure: of what sort, on which worker, in which phase, and with which shards."""
+
     kind: Kind
     worker: str = ""
     phase: str = ""

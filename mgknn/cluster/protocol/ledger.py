@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-MAX_THREADS = 64
+MAX_THREADS = 256
 
 _THREAD = np.dtype(
     [
@@ -34,6 +34,8 @@ _LEDGER = np.dtype(
 
 
 class Ledger:
+    """Owns the file: a slot for each of the executors' threads, and counts of other code."""
+
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         path = folder / "ledger"
         if create:

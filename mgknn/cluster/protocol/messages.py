@@ -1,27 +1,34 @@
-"""What the client, the catalog and the workers tell each other."""
+"""What callers, the catalog, the workers and their nannies tell each other."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.errors import ClusterError, WorkerCrashError
+from mgknn.cluster.protocol.faults import Fault
+from mgknn.search.devices import Device
+from mgknn.search.footprint import screening_bytes
 from mgknn.search.metrics import Metric
 from mgknn.search.query_types import Nearest, QueryType
 from mgknn.settings import Limits
-from mgknn.storage.contents import Excerpt
+from mgknn.storage.contents import Excerpt, Header
 
 #: Most bytes of rows, queries or results in one message, so that none takes long to arrive.
 MESSAGE_BYTES = 2**25
+#: Most queries in a small call, which workers take before the others.
+SMALL = 64
+#: The phase in which a shard is read from files.
+RESTORE = "restore"
 
 #: An index's id, and a shard's number in it.
 ShardKey = tuple[str, int]
+#: Workers that between them serve each shard once, and the shards of each.
+Group: TypeAlias = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,22 @@ class Spec:
         """A shard's first position and the one after its last. Sizes differ by one at most."""
         return shard * self.n_rows // self.n_shards, (shard + 1) * self.n_rows // self.n_shards
 
+    def shard_of(self, position: int) -> int:
+        return ((position + 1) * self.n_shards - 1) // self.n_rows
+
+    def overlaps(self, rows: range) -> list[tuple[int, slice]]:
+        """The shards that hold these positions, each with its part of them."""
+        shards = range(self.shard_of(rows.start), self.shard_of(rows.stop - 1) + 1)
+        return [
+            (shard, slice(max(rows.start, start) - start, min(rows.stop, stop) - start))
+            for shard, (start, stop) in zip(shards, map(self.span, shards), strict=True)
+        ]
+
+    @property
+    def shard_rows(self) -> int:
+        """In the largest shard."""
+        return -(-self.n_rows // self.n_shards)
+
     @property
     def columns(self) -> list[Column]:
         return [self.rows, *self.payload.values()]
@@ -63,17 +86,148 @@ class Spec:
     def row_bytes(self) -> int:
         return sum(column.nbytes for column in self.columns)
 
+    def loaded_bytes(self, on_cpu: bool) -> int:
+        """What one shard takes on its device."""
+        extra = screening_bytes(self.metric, self.rows.shape[0], on_cpu)
+        return self.shard_rows * (self.row_bytes + extra)
+
+
+# A search: from a caller to a coordinator, and on to the rest of its group.
+
 
 @dataclass(frozen=True)
 class Route:
-    """The catalog's word on where an index's shards can be reached."""
+    """The catalog's word on where an index can be searched. Callers keep it until it is refused."""
 
-    #: For each shard, the healthy workers that have it, best first.
+    #: It rises whenever `groups`, `widest`, `workers` or `streams` changes.
+    version: int
+    #: The healthy workers.
+    workers: tuple[str, ...]
+    #: The groups to share batches among.
+    groups: tuple[Group, ...]
+    #: The group of the durable copies, which spans all the workers; None if a shard has none.
+    widest: Group | None
+    #: Whether a GPU has no room for its shards, so that each batch brings them over the bus.
+    streams: bool
+    #: What the workers search on: one of their devices, and a GPU if any has one.
+    device: Device
+    #: For each shard, some healthy workers that have it, best first.
     holders: tuple[tuple[str, ...], ...]
-    #: For each shard, the healthy workers that could take it, best first.
-    takers: tuple[tuple[str, ...], ...]
+    #: For each shard, the healthy workers that are meant to have it.
+    planned: tuple[tuple[str, ...], ...]
     #: Shards of which no copy is known, and for how many seconds.
-    missing: Mapping[int, float]
+    missing: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """What a name stands for, which workers vouch for until the names' `epoch` moves on."""
+
+    edition: str
+    epoch: int
+    #: None if the caller knows this edition.
+    news: tuple[Spec, Header] | None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """Where one try at a request goes."""
+
+    #: Each wanted shard appears exactly once.
+    shards_of: Group
+    #: After a crash: with no other such attempt in the cluster, and on one worker first.
+    alone: bool
+    #: Seconds allowed for connecting. Short at first, because Dask keeps dialling a dead address.
+    connect: float
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Queries that one group answers together."""
+
+    spec: Spec
+    #: Or the positions of the index's own rows, which the coordinator reads.
+    queries: Array | range
+    query_type: QueryType[Any]
+    limits: Limits
+    #: Whose turn it takes on a worker.
+    caller: str = ""
+    #: Whether it comes from calls of at most `SMALL` queries.
+    small: bool = False
+    #: How many queries of its call are still to be sent.
+    remaining: int = 0
+    #: Whether each of the index's own rows is left out of its neighbours.
+    leave_out: bool = False
+    #: Only a first attempt sends device buffers, since their receiver may have no room for them.
+    first: bool = False
+    #: The workers of the NCCL group to try, its leader first.
+    ranks: tuple[str, ...] = ()
+    #: The version of the route that it follows. A worker that knows a later one refuses it.
+    route: float = math.inf
+    #: For the start of a call by name: the names' epoch when the caller looked the name up.
+    epoch: int | None = None
+
+    def of(self, queries: Array) -> Batch:
+        return replace(self, queries=queries)
+
+    @property
+    def joinable(self) -> bool:
+        """Whether it may share a batch. A retry may be poison, and a radius search be refused."""
+        if not (self.small and self.first) or self.ranks or isinstance(self.queries, range):
+            return False
+        modest = len(self.queries) * self.reply_bytes <= 2**16 and self.query_bytes <= 2**17
+        return modest and isinstance(self.query_type, Nearest)
+
+    @property
+    def query_bytes(self) -> int:
+        """For one query."""
+        if isinstance(self.queries, range):
+            return self.spec.rows.nbytes
+        return int(self.queries.shape[1] * self.queries.itemsize)
+
+    @property
+    def reply_bytes(self) -> int:
+        """For one query."""
+        return self.query_type.per_query * (16 + self.spec.row_bytes - self.spec.rows.nbytes)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the queries and their results."""
+        return len(self.queries) * (self.query_bytes + self.reply_bytes)
+
+    @property
+    def silence(self) -> float:
+        """Seconds that it may take to arrive. Only a batch for rows that stream needs longer."""
+        return self.limits.stall * max(1, self.nbytes // MESSAGE_BYTES)
+
+
+@dataclass(frozen=True)
+class Partial:
+    """What the search found within the named shards."""
+
+    shards: tuple[int, ...]
+    found: Any
+    #: Whether the worker would have taken the queries as a device buffer.
+    takes_buffers: bool
+    #: When it was ready, in seconds since the epoch.
+    ready: float
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a coordinator found for a batch."""
+
+    found: Any
+    over_nccl: bool
+
+
+def check_each_shard_once(spec: Spec, searched: Iterable[tuple[int, ...]]) -> None:
+    seen = sorted(shard for shards in searched for shard in shards)
+    if seen != list(range(spec.n_shards)):
+        raise RuntimeError(f"The partial results cover shards {seen}, not each shard once.")
+
+
+# Upkeep: the catalog's orders to a worker, its report, and its nanny's look at it.
 
 
 @dataclass(frozen=True)
@@ -84,18 +238,66 @@ class Orders:
     fetch: Mapping[ShardKey, tuple[str, ...]] = field(default_factory=dict)
     #: Shards to read from files.
     restore: Mapping[ShardKey, Excerpt] = field(default_factory=dict)
-    #: Shards to load onto the device, and to unload from it.
+    #: Shards to load onto the device; to unload once no query uses them; and to unload at once.
     serve: frozenset[ShardKey] = frozenset()
     rest: frozenset[ShardKey] = frozenset()
+    unload: frozenset[ShardKey] = frozenset()
     #: Copies to delete, and indexes to delete altogether.
     drop: frozenset[ShardKey] = frozenset()
     forget: frozenset[str] = frozenset()
     specs: Mapping[str, Spec] = field(default_factory=dict)
+    #: The version of each index's route, and the epoch of the published names.
+    routes: Mapping[str, int] = field(default_factory=dict)
+    epoch: int = 0
+
+    @staticmethod
+    def combined(parts: Sequence[Orders], specs: Mapping[str, Spec]) -> Orders:
+        """Orders for different indexes, as one."""
+        fetch = {key: sources for part in parts for key, sources in part.fetch.items()}
+        restore = {key: excerpt for part in parts for key, excerpt in part.restore.items()}
+        sets = {
+            name: frozenset[Any]().union(*(getattr(part, name) for part in parts))
+            for name in ("serve", "rest", "unload", "drop", "forget")
+        }
+        return Orders(fetch, restore, **sets, specs=specs)  # type: ignore[arg-type]
 
     @property
     def building(self) -> set[str]:
         """The indexes that the worker has work to do for."""
         return {index for index, _ in (*self.fetch, *self.restore, *self.serve)}
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What one worker has of one index."""
+
+    #: The shards on its disk, and those that are loaded.
+    held: frozenset[int] = frozenset()
+    serving: frozenset[int] = frozenset()
+    device: Device | None = None
+    #: Whether some loaded rows have found no room on the GPU.
+    streams: bool = False
+    #: The queries that each path has answered.
+    answered: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The searches of one index that a worker has coordinated since its last report."""
+
+    #: Seconds that whole copies would have saved on them, and would save on the rest of their call.
+    wasted: float = 0.0
+    ahead: float = 0.0
+
+
+@dataclass(frozen=True)
+class Room:
+    """Space of one kind that a worker could fill with cached copies, in bytes."""
+
+    #: Workers with the same pool, such as one GPU or disk, share it.
+    pool: str
+    free: int
+    total: int
 
 
 #: The upper ends of the latency histogram's buckets, in seconds.
@@ -124,84 +326,20 @@ class Report:
 
     #: The worker's own clock. Orders quote it, and are void if it is old.
     stamp: float = 0.0
-    #: Every index of which it has any file.
-    indexes: frozenset[str] = frozenset()
-    held: frozenset[ShardKey] = frozenset()
-    serving: frozenset[ShardKey] = frozenset()
+    #: By index; None for one of which nothing is left.
+    holdings: Mapping[str, Holding | None] = field(default_factory=dict)
+    #: Whether `holdings` has only what has changed since the report that the orders quoted.
+    partial: bool = False
+    demand: Mapping[str, Demand] = field(default_factory=dict)
     #: Orders that have failed since the last report, by index.
     failures: Mapping[str, Fault] = field(default_factory=dict)
     #: Set if it is stalled, or its CUDA context is ruined.
     trouble: Fault | None = None
-    #: By index: its device's name, why it is not the GPU, and the queries each path answered.
-    devices: Mapping[str, str] = field(default_factory=dict)
-    warnings: Mapping[str, str] = field(default_factory=dict)
-    answered: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    #: The latest epoch of the names that it knows.
+    epoch: int = 0
+    #: For ``"disk"``, and for each kind of device.
+    room: Mapping[str, Room] = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
-
-
-@dataclass(frozen=True)
-class Batch:
-    spec: Spec
-    queries: Array
-    query_type: QueryType[Any]
-    limits: Limits
-    #: Only a first attempt sends device buffers, since their receiver may have no room for them.
-    first: bool = False
-    #: The workers of the NCCL group to try, its leader first.
-    members: tuple[str, ...] = ()
-
-    def of(self, queries: Array) -> Batch:
-        return replace(self, queries=queries)
-
-    @property
-    def joinable(self) -> bool:
-        """Whether it may share a batch. A retry may be poison, and a radius search be refused."""
-        count, size = len(self.queries), self.queries.nbytes
-        small = count <= 64 and count * self.reply_bytes <= 2**16 and size <= count * 2**17
-        return small and self.first and not self.members and isinstance(self.query_type, Nearest)
-
-    @property
-    def reply_bytes(self) -> int:
-        """For one query."""
-        return reply_bytes(self.spec, self.query_type)
-
-
-def reply_bytes(spec: Spec, query_type: QueryType[Any]) -> int:
-    return query_type.per_query * (16 + spec.row_bytes - spec.rows.nbytes)
-
-
-@dataclass(frozen=True)
-class Partial:
-    """What the search found within the named shards."""
-
-    shards: tuple[int, ...]
-    found: Any
-    #: Whether the worker would have taken the queries as a device buffer.
-    takes_buffers: bool
-    #: When it was ready, in seconds since the epoch.
-    ready: float
-
-
-@dataclass(frozen=True)
-class Answer:
-    found: Any
-    over_nccl: bool
-
-
-def check_each_shard_once(spec: Spec, searched: Iterable[tuple[int, ...]]) -> None:
-    seen = sorted(shard for shards in searched for shard in shards)
-    if seen != list(range(spec.n_shards)):
-        raise RuntimeError(f"The partial results cover shards {seen}, not each shard once.")
-
-
-@dataclass(frozen=True)
-class Attempt:
-    #: Each wanted shard appears exactly once.
-    shards_of: Mapping[str, tuple[int, ...]]
-    #: After a crash: with no other such attempt in the cluster, and on one worker first.
-    alone: bool
-    #: Seconds allowed for connecting. Short at first, because Dask keeps dialling a dead address.
-    connect: float
 
 
 @dataclass(frozen=True)
@@ -216,55 +354,3 @@ class Look:
     #: That step may be slow through no fault of ours: it is a compilation, its thread is starved
     #: of CPU or disk, or someone else's code is running and may hold the GIL or the GPU.
     excused: bool = False
-
-
-RELEASE = "mgknn-release"
-
-PAUSED = (
-    "It is so near its memory limit that Dask has paused it, and runs no task there, such as a "
-    "lazy result's. Raise the limit, add workers, or close an index."
-)
-
-
-def lease_key(index: str) -> str:
-    """The key of a task that every lazy result of the index depends on."""
-    return f"mgknn-lease-{index}"
-
-
-@dataclass(frozen=True)
-class Readiness:
-    """How a fit stands once there is nothing more to wait for."""
-
-    #: Shards that have to be sent again.
-    missing: tuple[int, ...] = ()
-    warnings: tuple[str, ...] = ()
-    #: Why no worker can take the index.
-    fault: Fault | None = None
-
-
-def check_name(name: object) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"An index's name must be a string, not a {type(name).__name__}.")
-    if not name.strip() or not name.isprintable():
-        raise ValueError(f"An index's name must be printable and not blank, unlike {name!r}.")
-
-
-#: The phase in which a shard is read from files.
-RESTORE = "restore"
-
-
-def no_workers(limits: Limits) -> str:
-    return (
-        f"No worker became available within mgknn.recovery-timeout ({limits.recovery:g} s). "
-        "Start or scale the cluster."
-    )
-
-
-def failure(state: Readiness, limits: Limits) -> Exception:
-    fault = state.fault
-    if fault is None or fault.kind is Kind.UNREACHABLE:
-        return ClusterError(no_workers(limits))
-    if fault.kind is Kind.REFUSED:
-        return ValueError(f"Worker {fault.worker}: {fault.detail}")
-    error = WorkerCrashError if fault.kind is Kind.CRASHED else ClusterError
-    return error(f"No worker could take the index; last, {fault}")

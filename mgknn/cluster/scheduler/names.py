@@ -1,83 +1,128 @@
-"""The catalog's published names. Each change is one step on the scheduler's event loop."""
+"""The catalog's published names."""
 
 from __future__ import annotations
 
 import asyncio
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
-from mgknn.cluster.protocol.faults import PAUSE, Fault, Kind
-from mgknn.cluster.protocol.messages import Spec
-from mgknn.cluster.scheduler.roster import Publication, Roster
+from mgknn.cluster.protocol import calls
+from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.cluster.protocol.messages import Lookup
+from mgknn.cluster.scheduler import status
+from mgknn.cluster.scheduler.lifetimes import SCHEDULER, Lifetimes
+from mgknn.cluster.scheduler.state import ClusterState
+from mgknn.cluster.scheduler.watchdog import Watchdog
 from mgknn.errors import CLOSED
-from mgknn.settings import Limits
 from mgknn.storage.contents import Header
+from mgknn.storage.ids import Ids
+
+
+@dataclass(frozen=True)
+class Publication:
+    """What a name stands for."""
+
+    index: str
+    header: Header
+    #: Differs each time, since one index can be published again with other parameters.
+    edition: str
 
 
 class Names:
+    """Owns the names. Each change is one step on the scheduler's event loop."""
+
     def __init__(
-        self, scheduler: Any, roster: Roster, fresh_reports: Callable[[float], Awaitable[None]]
+        self, scheduler: Any, state: ClusterState, lifetimes: Lifetimes, watchdog: Watchdog
     ) -> None:
-        self._scheduler, self._roster, self._fresh_reports = scheduler, roster, fresh_reports
-        self.awaited = roster.awaited
+        self._scheduler, self._state = scheduler, state
+        self._lifetimes, self._watchdog = lifetimes, watchdog
+        self.publications: dict[str, Publication] = {}
+        #: Names that the scheduler is to serve but cannot yet, and why.
+        self.awaited: dict[str, str] = {}
+        #: The folder that the setting ``mgknn.serve`` gives each name. A restart brings it back.
+        self._configured: dict[str, str] = {}
+        self._fences: set[asyncio.Future[None]] = set()
 
     def index_of(self, name: str) -> str | None:
-        return self._roster.published[name].index if name in self._roster.published else None
+        return self.publications[name].index if name in self.publications else None
+
+    def expect(self, name: str, folder: str) -> None:
+        self.awaited[name], self._configured[name] = f"{folder} is being loaded.", folder
+
+    def explain(self, name: str, problem: str) -> None:
+        """Why an awaited name is still not served."""
+        if name in self.awaited:
+            self.awaited[name] = problem
 
     async def publish(self, name: str, index: str, header: Header) -> None:
-        if index not in self._roster.entries:
+        if index not in self._state.entries:
             raise Fault(Kind.REFUSED, detail=CLOSED)
-        self._roster.entries[index].shared = True
-        self._roster.published[name] = Publication(index, header, uuid.uuid4().hex)
+        old, edition = self.publications.get(name), uuid.uuid4().hex
+        self._lifetimes.hold(index, edition, SCHEDULER)
+        self.publications[name] = Publication(index, header, edition)
         self.awaited.pop(name, None)
+        if old:
+            await self._withdraw(old)
 
     async def unpublish(self, name: str) -> None:
-        if not (self._roster.published.pop(name, None) or self.awaited.pop(name, None)):
+        if old := self.publications.pop(name, None):
+            await self._withdraw(old)
+        elif not self.awaited.pop(name, None):
             raise self._unknown(name)
 
+    async def _withdraw(self, old: Publication) -> None:
+        """Returns once no new call gets the old edition. It goes on if the caller hangs up."""
+        fence = self._watchdog.fence()
+
+        async def release() -> None:
+            await fence
+            self._lifetimes.release(old.edition, time.monotonic())
+
+        await asyncio.shield(calls.in_background(release(), self._fences))
+
     async def published(self) -> list[str]:
-        return sorted([*self._roster.published, *self.awaited])
+        return sorted([*self.publications, *self.awaited])
 
     def _unknown(self, name: str) -> Fault:
-        names = ", ".join(map(repr, sorted([*self._roster.published, *self.awaited]))) or "none"
+        names = ", ".join(map(repr, sorted([*self.publications, *self.awaited]))) or "none"
         return Fault(Kind.REFUSED, detail=f"No index is published as {name!r}. There are: {names}.")
 
     async def hold(
-        self, name: str, hold: str, client: str, known: str | None, limits: Limits
-    ) -> tuple[str, Spec, Header] | str | None:
-        """Keep what has the name now, until `hold` is released. Returns its edition, spec and
-        header; or None if the caller has them; or the reason why it is still not loaded."""
-        end = time.monotonic() + limits.recovery
-        while name in self.awaited:
-            if time.monotonic() >= end:
-                return self.awaited[name]
-            await asyncio.sleep(PAUSE)
-        if name not in self._roster.published:
+        self, name: str, hold: str | None, client: str, known: str | None
+    ) -> Lookup | str:
+        """Keep what has the name now, until `hold` is released; or say why it is not loaded yet."""
+        if name in self.awaited:
+            return self.awaited[name]
+        if name not in self.publications:
             raise self._unknown(name)
-        publication = self._roster.published[name]
-        entry = self._roster.entries[publication.index]
-        assert entry.spec is not None
-        if client in self._scheduler.clients:  # Else nothing would ever release it.
-            entry.holds[hold] = client
-        edition = publication.edition
-        return None if known == edition else (edition, entry.spec, publication.header)
+        publication = self.publications[name]
+        if hold and client in self._scheduler.clients:  # Else nothing would ever release it.
+            self._lifetimes.hold(publication.index, hold, client)
+        spec, edition = self._state.entries[publication.index].spec, publication.edition
+        news = None if known == edition else (spec, publication.header)
+        return Lookup(edition, self._watchdog.epoch, news)
 
     async def overview(self) -> dict[str, Any]:
         """For ``mgknn status``."""
-        await self._fresh_reports(1)
+        await self._watchdog.fresh_reports(1)
         indexes: dict[str, Any] = {
             name: {"state": "loading", "reason": why} for name, why in self.awaited.items()
         }
-        for name, publication in self._roster.published.items():
-            header = publication.header
+        for name, publication in self.publications.items():
+            header, entry = publication.header, self._state.entries[publication.index]
+            ids = header.described.targets
             indexes[name] = {
                 "kind": header.model.kind if header.model else "Index",
                 "rows": header.described.n_rows,
                 "width": header.described.width,
                 "metric": header.metric.name,
-                "copies_missing": self._roster.copies_missing(publication.index),
-                **self._roster.status(publication.index),
+                "p": header.metric.p or None,
+                "ids": ("text" if ids.shape else "integer") if isinstance(ids, Ids) else None,
+                "folder": entry.spec.origin or None,
+                "folder_after_restart": self._configured.get(name),
+                "copies_missing": status.copies_missing(entry, self._state.members),
+                **status.status(entry, self._state.members),
             }
         return {"workers": len(self._scheduler.workers), "indexes": dict(sorted(indexes.items()))}

@@ -10,7 +10,10 @@ from typing import Any
 
 from mgknn.cluster.protocol import dask_internals
 from mgknn.cluster.protocol.messages import BUCKETS
-from mgknn.cluster.scheduler.roster import Roster
+from mgknn.cluster.scheduler import status
+from mgknn.cluster.scheduler.membership import Members
+from mgknn.cluster.scheduler.names import Names
+from mgknn.cluster.scheduler.state import ClusterState
 
 _EVENTS = {
     "retry": ("retries", "Attempts that failed and were made again"),
@@ -21,11 +24,13 @@ _EVENTS = {
 }
 
 
-def export(scheduler: Any, roster: Roster, counts: Mapping[str, int]) -> ExitStack:
+def export(
+    scheduler: Any, state: ClusterState, names: Names, counts: Mapping[str, int]
+) -> ExitStack:
     """Until the result is closed."""
     from prometheus_client import REGISTRY
 
-    stack, collector = ExitStack(), _Collector(scheduler, roster, counts)
+    stack, collector = ExitStack(), _Collector(scheduler, state, names, counts)
     REGISTRY.register(collector)
     stack.callback(REGISTRY.unregister, collector)
     return stack
@@ -33,8 +38,11 @@ def export(scheduler: Any, roster: Roster, counts: Mapping[str, int]) -> ExitSta
 
 @dataclass(eq=False)
 class _Collector:
+    """Reads the catalog when the page is scraped. It owns nothing."""
+
     scheduler: Any
-    roster: Roster
+    state: ClusterState
+    names: Names
     counts: Mapping[str, int]
 
     def describe(self) -> list[Any]:
@@ -47,27 +55,27 @@ class _Collector:
         if dask_internals.is_being_scraped(self.scheduler):
             for action, (name, meaning) in _EVENTS.items():
                 yield CounterMetricFamily(f"mgknn_{name}", meaning, self.counts.get(action, 0))
-            yield from _of_indexes(self.roster)
-            yield from _of_workers(self.roster)
+            yield from _of_indexes(self.state, self.names)
+            yield from _of_workers(self.state.members)
 
 
-def _of_indexes(roster: Roster) -> list[Any]:
+def _of_indexes(state: ClusterState, names: Names) -> list[Any]:
     from prometheus_client.core import GaugeMetricFamily as Gauge
 
     available = Gauge("mgknn_index_available", "Whether it can answer", labels=["index"])
     missing = Gauge("mgknn_copies_missing", "Copies of shards yet to be made", labels=["index"])
-    for name in roster.awaited:
+    for name in names.awaited:
         available.add_metric([name], 0)
-    unnamed = {index for index, entry in roster.entries.items() if entry.ready}
-    for name, publication in roster.published.items():
-        unnamed.discard(index := publication.index)
-        available.add_metric([name], roster.status(index)["state"] != "unavailable")
-        missing.add_metric([name], roster.copies_missing(index))
-    missing.add_metric([""], sum(map(roster.copies_missing, unnamed)))
+    unnamed = {entry for entry in state.entries.values() if entry.ready}
+    for name, publication in names.publications.items():
+        unnamed.discard(entry := state.entries[publication.index])
+        available.add_metric([name], status.can_answer(entry, state.members))
+        missing.add_metric([name], status.copies_missing(entry, state.members))
+    missing.add_metric([""], sum(status.copies_missing(each, state.members) for each in unnamed))
     return [available, missing]
 
 
-def _of_workers(roster: Roster) -> list[Any]:
+def _of_workers(members: Members) -> list[Any]:
     from prometheus_client.core import CounterMetricFamily as Counter
     from prometheus_client.core import GaugeMetricFamily as Gauge
     from prometheus_client.core import HistogramMetricFamily as Histogram
@@ -88,10 +96,10 @@ def _of_workers(roster: Roster) -> list[Any]:
     used = Gauge("mgknn_gpu_memory_used_bytes", "In use on the worker's GPU", labels=label)
     total = Gauge("mgknn_gpu_memory_total_bytes", "On the worker's GPU", labels=label)
     ends = [*map(str, map(float, BUCKETS[:-1])), "+Inf"]
-    for seat in roster.seats.values():
-        if not (seat.address and seat.report.stamp):
+    for member in members.values():
+        if not (member.address and member.stamp):
             continue
-        worker, usage = [seat.address], seat.report.usage
+        worker, usage = [member.address], member.usage
         queries.add_metric(worker, usage.queries)
         buckets = list(zip(ends, accumulate(usage.batches), strict=True))
         latency.add_metric(worker, buckets, usage.seconds)

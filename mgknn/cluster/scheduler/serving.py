@@ -10,10 +10,11 @@ from typing import Any
 import dask.config
 
 from mgknn.cluster.protocol import sharding
+from mgknn.cluster.protocol.catalog_keys import check_name
 from mgknn.cluster.protocol.entry_points import PLUGIN
-from mgknn.cluster.protocol.messages import Readiness, check_name, failure
-from mgknn.cluster.scheduler import catalog
+from mgknn.cluster.protocol.readiness import Readiness, failure
 from mgknn.cluster.scheduler.catalog import Catalog
+from mgknn.cluster.scheduler.lifetimes import SCHEDULER
 from mgknn.cluster.scheduler.placement import outgrown
 from mgknn.settings import Limits
 from mgknn.storage import manifest
@@ -32,11 +33,21 @@ async def dask_setup(scheduler: Any) -> None:
     if not isinstance(served, dict):
         # Dask only logs a preload's exception, and the scheduler would then pass for ready.
         problem = f"The setting must map names to paths, but is {served!r}."
-        plugin.names.awaited["mgknn.serve"] = problem
+        plugin.names.expect("mgknn.serve", "")
+        plugin.names.explain("mgknn.serve", problem)
         raise ValueError(f"mgknn.serve: {problem}")
-    plugin.names.awaited.update(dict.fromkeys(map(str, served), "It is being loaded."))
+    for name, path in served.items():
+        plugin.names.expect(str(name), _shown(path))
     work = [_keep_serving(scheduler, plugin, str(name), path) for name, path in served.items()]
     _tasks[scheduler.id] = [asyncio.create_task(each) for each in work]
+
+
+def _shown(path: object) -> str:
+    """What is wrong with a bad one is told when it is loaded."""
+    try:
+        return absolute(path)
+    except (TypeError, ValueError):
+        return repr(path)
 
 
 def dask_teardown(scheduler: Any) -> None:
@@ -53,7 +64,7 @@ async def _keep_serving(scheduler: Any, plugin: Catalog, name: str, path: str) -
         return names.index_of(name) == ours if ours else name in names.awaited
 
     while wanted():
-        limits, index, n_workers = Limits.current(), uuid.uuid4().hex, len(scheduler.workers)
+        limits, index, n_workers = plugin.state.limits, uuid.uuid4().hex, len(scheduler.workers)
         pause = 4 * limits.tick
         try:
             check_name(name)
@@ -76,8 +87,7 @@ async def _keep_serving(scheduler: Any, plugin: Catalog, name: str, path: str) -
         except Exception as error:
             if names.awaited.get(name) != (problem := f"The last attempt failed: {error}"):
                 logger.error("mgknn: cannot load %r from %s: %s", name, path, error)
-            if name in names.awaited:
-                names.awaited[name] = problem
+            names.explain(name, problem)
             pause = limits.stall
         plugin.release(index, grace=0.0)
         await asyncio.sleep(pause)
@@ -85,12 +95,12 @@ async def _keep_serving(scheduler: Any, plugin: Catalog, name: str, path: str) -
 
 async def _load(plugin: Catalog, index: str, contents: Contents, limits: Limits) -> int:
     """Returns the number of shards."""
-    n_workers = await plugin.reserve(index, catalog.SCHEDULER, limits)
+    n_workers = await plugin.fits.reserve(index, SCHEDULER, limits)
     if isinstance(n_workers, Readiness):
         raise failure(n_workers, limits)
     spec = sharding.plan_contents(index, contents, "auto", _REPLICAS, n_workers)
-    await plugin.define(spec, sharding.excerpts(contents, spec))
-    if (state := await plugin.ready(index, limits)).fault:
+    await plugin.fits.define(spec, sharding.excerpts(contents, spec))
+    if (state := await plugin.fits.ready(index, limits)).fault:
         raise failure(state, limits)
     for warning in state.warnings:
         logger.warning("mgknn: %s", warning)

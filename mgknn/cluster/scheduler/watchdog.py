@@ -1,23 +1,24 @@
-"""The scheduler's one conversation with each worker: orders out, a report back, and eviction."""
+"""The scheduler's one conversation with each worker: orders out, a report back, and kills."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from mgknn.cluster.protocol import entry_points
 from mgknn.cluster.protocol.calls import Channel
-from mgknn.cluster.protocol.faults import CRASH_BUDGET, Fault, Kind
-from mgknn.cluster.protocol.messages import RESTORE, Report
+from mgknn.cluster.protocol.faults import Fault, Kind
+from mgknn.cluster.protocol.messages import Report
+from mgknn.cluster.scheduler.events import Events
 from mgknn.cluster.scheduler.killing import reason_to_kill
-from mgknn.cluster.scheduler.roster import Roster, Seat
-from mgknn.settings import Limits
+from mgknn.cluster.scheduler.membership import Member
+from mgknn.cluster.scheduler.state import ClusterState
 
 logger = logging.getLogger("mgknn")
 
@@ -25,182 +26,131 @@ logger = logging.getLogger("mgknn")
 POLL = 0.02
 
 
+async def until(condition: Callable[[], object], seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while not condition() and time.monotonic() < end:
+        await asyncio.sleep(POLL / 4)
+
+
 class Watchdog:
-    def __init__(self, scheduler: Any, roster: Roster) -> None:
-        self._scheduler, self._roster = scheduler, roster
+    """Owns a task for each worker, the record of kills, and the epoch that workers are told."""
+
+    def __init__(self, scheduler: Any, state: ClusterState, events: Events) -> None:
+        self._scheduler, self._state, self._events = scheduler, state, events
         self._watches: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._kills: list[tuple[float, str]] = []
-        self.limits = Limits.current()
-        #: How often each action has been recorded.
-        self.counts: Counter[str] = Counter()
-
-    def record(self, action: str, message: str, indexes: Iterable[str] | None = None) -> None:
-        """One log line, one Dask event, and an entry in the status of the indexes it concerns."""
-        event = {"time": time.time(), "action": action, "message": message}
-        entries = self._roster.entries
-        concerned = [entries[index] for index in (entries if indexes is None else indexes)]
-        if concerned:
-            logger.log(
-                logging.INFO if action == "repair" else logging.WARNING, "mgknn: %s", message
-            )
-            self._scheduler.log_event("mgknn", event)
-            self.counts[action] += 1
-        for entry in concerned:
-            entry.events.append(event)
-
-    def replan(self, *, wake: bool = True) -> None:
-        self._roster.replan(time.monotonic(), self.limits)
-        if wake:
-            self.wake()
+        self.epoch = 0
+        state.on_change = self.wake
 
     def wake(self) -> None:
         for _, event in self._watches.values():
             event.set()
 
+    async def fresh_reports(self, seconds: float) -> None:
+        """Wait for news from each worker that is not known to be in trouble."""
+        now, members = time.monotonic(), self._state.members.values()
+        self.wake()
+        await until(
+            lambda: all(m.asked >= now or m.trouble or not m.address for m in members), seconds
+        )
+
+    def fence(self) -> Awaitable[None]:
+        """Begin a new epoch. The wait ends once no worker starts a call by a name as it was.
+
+        A worker that cannot be told stops vouching for names within one stall timeout.
+        """
+        epoch = self.epoch = self.epoch + 1
+        members, stall = self._state.members.values(), self._state.limits.stall
+
+        def fenced(member: Member) -> bool:
+            lapsed = time.monotonic() > member.heard + stall
+            return member.epoch >= epoch or not member.address or lapsed
+
+        self.wake()
+        return until(lambda: all(map(fenced, members)), stall)
+
     def joined(self, address: str) -> None:
-        worker, now = self._scheduler.workers.get(address), time.monotonic()
-        if worker is None or address in self._watches:
-            return
-        key = worker.nanny or address
-        seat = self._roster.seats.setdefault(key, Seat(key, worker.host, worker.nanny or None))
-        seat.address, seat.down_since, seat.trouble, seat.leaving = address, now, None, False
-        event = asyncio.Event()
-        self._watches[address] = asyncio.create_task(self._watch(seat, address, event)), event
-        self.replan()
+        worker = self._scheduler.workers.get(address)
+        if worker is not None and address not in self._watches:
+            member = self._state.joined(
+                address, worker.host, worker.nanny or None, time.monotonic()
+            )
+            wake = asyncio.Event()
+            self._watches[address] = asyncio.create_task(self._watch(member, address, wake)), wake
 
     def left(self, address: str) -> None:
         if address in self._watches:
             self._watches.pop(address)[0].cancel()
-        seat = self._roster.seat_at(address)
-        if seat is None or seat.address != address:
-            return
-        unfinished, seat.building = seat.building & self._roster.entries.keys(), set()
-        for index in unfinished:
-            strikes = self._roster.entries[index].strikes
-            strikes[seat.key] += 1
-            if strikes[seat.key] >= CRASH_BUDGET:
-                self._bar(seat, index, Fault(Kind.CRASHED, address, "load"))
-        if not seat.leaving and self._scheduler.status.name == "running":
-            self.record("lost", f"worker {address} is gone; other copies take over")
-        seat.address, seat.down_since = None, time.monotonic()
-        seat.report = replace(seat.report, stamp=0.0, serving=frozenset())
-        self.replan()
+        if (member := self._state.member_at(address)) and member.address == address:
+            running = self._scheduler.status.name == "running"
+            self._state.left(member, time.monotonic(), announce=running)
 
     def close(self) -> None:
         for task, _ in self._watches.values():
             task.cancel()
         self._watches.clear()
 
-    async def _watch(self, seat: Seat, address: str, wake: asyncio.Event) -> None:
-        wanted_until = 0.0
+    async def _watch(self, member: Member, address: str, wake: asyncio.Event) -> None:
+        state, wanted_until = self._state, -math.inf
         while True:
             wake.clear()
-            if self._roster.entries:
+            if state.entries:
                 # A fit that was stopped can go on writing for a while, and that has to go too.
-                wanted_until = time.monotonic() + self.limits.recovery
-            if time.monotonic() > wanted_until and not seat.report.indexes:
+                wanted_until = time.monotonic() + state.limits.recovery
+            if time.monotonic() > wanted_until and not member.holdings:
                 await wake.wait()
                 continue
             busy = False
             try:
-                await self._check_on(seat, address)
-                orders = self._roster.orders(seat)
-                busy = seat.up and bool(orders.building or orders.drop or orders.forget)
+                await self._check_on(member, address)
+                orders = state.orders(member)
+                busy = member.up and bool(
+                    orders.building or orders.drop or orders.unload or orders.forget
+                )
             except Exception:
                 logger.exception("mgknn: could not check on worker %s", address)
             await asyncio.sleep(POLL)
             with suppress(TimeoutError):
-                async with asyncio.timeout(0 if busy else 2 * self.limits.tick):
+                async with asyncio.timeout(0 if busy else 2 * state.limits.tick):
                     await wake.wait()
 
-    async def _check_on(self, seat: Seat, address: str) -> None:
-        limits, asked, poisoned = self.limits, time.monotonic(), False
+    async def _check_on(self, member: Member, address: str) -> None:
+        state, limits, asked, poisoned = self._state, self._state.limits, time.monotonic(), False
         try:
-            if not seat.report.stamp:
+            if not member.stamp:
                 await Channel(self._scheduler, address, limits).run(
                     entry_points.ENROL_WORKER, limits
                 )
-            orders, channel = self._roster.orders(seat), Channel(self._scheduler, address, limits)
-            if seat.report.stamp:
-                seat.building |= orders.building
-            report: Report = await channel.call("sync", orders, seat.report.stamp, limits)
-            self._reported(seat, report, asked)
+            orders, channel = (
+                state.send(member, self.epoch),
+                Channel(self._scheduler, address, limits),
+            )
+            report: Report = await channel.call("sync", orders, member.stamp, limits)
+            state.reported(member, report, asked, time.monotonic())
             trouble = report.trouble
             poisoned = trouble is not None and trouble.kind is Kind.CRASHED
         except Fault as fault:
             trouble = fault
-        self._note_health(seat, trouble and trouble.located(address), poisoned)
+        state.checked(member, trouble and trouble.located(address), poisoned, time.monotonic())
         if trouble and (poisoned or trouble.kind in (Kind.SILENT, Kind.STALLED)):
-            await self._consider_killing(seat, address, poisoned)
+            await self._consider_killing(member, address, poisoned)
 
-    def _reported(self, seat: Seat, report: Report, asked: float) -> None:
-        before, seat.report, seat.asked = seat.report, report, asked
-        for index, fault in report.failures.items():
-            if fault.worker == seat.address and fault.kind in (Kind.RAISED, Kind.REFUSED):
-                (self._note_unreadable if fault.phase == RESTORE else self._bar)(seat, index, fault)
-            elif entry := self._roster.entries.get(index):
-                # Its source failed. Others are tried, until that has gone on for too long.
-                since = entry.starved.setdefault(seat.key, asked)
-                if asked - since > self.limits.recovery:
-                    self._bar(seat, index, fault)
-        for index, shard in sorted(report.held - before.held):
-            if entry := self._roster.entries.get(index):
-                entry.starved.pop(seat.key, None)
-            if entry and entry.ready and before.stamp:
-                how = "reloaded from its files on" if shard in entry.readers else "copied to"
-                self.record("repair", f"shard {shard} was {how} worker {seat.address}", [index])
-        if report.failures or (before.held, before.serving) != (report.held, report.serving):
-            self.replan()
-        if seat.up:  # Until then it is given no files to read.
-            seat.building = self._roster.orders(seat).building
-            for index in self._roster.entries.keys() - seat.building:
-                self._roster.entries[index].strikes.pop(seat.key, None)
-                self._roster.entries[index].starved.pop(seat.key, None)
-
-    def _bar(self, seat: Seat, index: str, fault: Fault) -> None:
-        if entry := self._roster.entries.get(index):
-            entry.barred[seat.key] = time.monotonic() + self.limits.recovery, fault
-            self.record(
-                "bar", f"worker {seat.address} is passed over for now: {fault.cause}", [index]
-            )
-
-    def _note_unreadable(self, seat: Seat, index: str, fault: Fault) -> None:
-        """Unlike a bar, this leaves the seat its copies, and lets it take more from others."""
-        if entry := self._roster.entries.get(index):
-            entry.unreadable[seat.key] = time.monotonic() + self.limits.stall, fault
-            cause = fault.gist
-            self.record("bar", f"worker {seat.address} cannot read the files. {cause}", [index])
-
-    def _note_health(self, seat: Seat, trouble: Fault | None, poisoned: bool) -> None:
-        # A worker that has died is announced when Dask removes it, a moment from now.
-        dead = trouble and trouble.kind in (Kind.UNREACHABLE, Kind.CRASHED) and not poisoned
-        if trouble and not dead and seat.evicted != seat.address:
-            seat.evicted = seat.address
-            self.record("evict", f"{trouble.headline}; routing around it")
-        if seat.trouble and not trouble:
-            self.record("return", f"worker {seat.address} is responding again")
-        seat.trouble, seat.evicted = trouble, seat.evicted if trouble else None
-        if seat.up == bool(trouble):
-            seat.down_since = time.monotonic() if trouble else None
-            self.replan()
-
-    async def _consider_killing(self, seat: Seat, address: str, poisoned: bool) -> None:
-        entries = self._roster.entries.values()
+    async def _consider_killing(self, member: Member, address: str, poisoned: bool) -> None:
+        entries = self._state.entries.values()
         allowed = bool(entries) and all(entry.allows_kills for entry in entries)
-        limits = replace(self.limits, kill=self.limits.kill and allowed)
-        if seat.nanny is None or not limits.kill:
+        limits = replace(self._state.limits, kill=self._state.limits.kill and allowed)
+        if member.nanny is None or not limits.kill:
             return
+        # A nanny that does not answer is asked again after the next check.
         with suppress(Fault):
-            look = await Channel(self._scheduler, seat.nanny, limits).run(
-                entry_points.LOOK_AT_WORKER, address, limits
-            )
+            nanny = Channel(self._scheduler, member.nanny, limits)
+            look = await nanny.run(entry_points.LOOK_AT_WORKER, address, limits)
             now = time.monotonic()
             self._kills = [kill for kill in self._kills if now - kill[0] < limits.busy]
-            silent_for = now - (seat.down_since or now)
-            recent = sum(key == seat.key for _, key in self._kills)
+            silent_for = now - (member.down_since or now)
+            recent = sum(key == member.key for _, key in self._kills)
             if reason := reason_to_kill(look, poisoned, silent_for, recent, limits):
-                self._kills.append((now, seat.key))
-                self.record("kill", f"killing worker {address}, because {reason}")
-                await Channel(self._scheduler, seat.nanny, limits).run(
-                    entry_points.KILL_WORKER, address
-                )
+                self._kills.append((now, member.key))
+                self._events.record("kill", f"killing worker {address}, because {reason}", entries)
+                nanny = Channel(self._scheduler, member.nanny, limits)
+                await nanny.run(entry_points.KILL_WORKER, address)

@@ -4,81 +4,107 @@ from __future__ import annotations
 
 import asyncio
 import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 from distributed import WorkerPlugin
 
-from mgknn.arrays import Array, to_host
-from mgknn.cluster.protocol import calls, dask_internals, entry_points
-from mgknn.cluster.protocol.calls import Channel
+from mgknn.arrays import Array
+from mgknn.cluster.protocol import calls, dask_internals, entry_points, shard_file
+from mgknn.cluster.protocol.calls import Channel, Service
 from mgknn.cluster.protocol.entry_points import PLUGIN
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.leaving import hand_over
 from mgknn.cluster.protocol.ledger import Ledger
-from mgknn.cluster.protocol.messages import Batch, Orders, Report, Spec
+from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, Orders, Report, Room, Spec
 from mgknn.cluster.protocol.transports import device_buffers, ucx
+from mgknn.cluster.protocol.transports.device_buffers import Parcel
+from mgknn.cluster.worker import hardware
 from mgknn.cluster.worker.coordinator import Coordinator
-from mgknn.cluster.worker.executor import Executor
+from mgknn.cluster.worker.executor import Executors
+from mgknn.cluster.worker.fence import Fence
 from mgknn.cluster.worker.meter import Meter
 from mgknn.cluster.worker.spool import Spool
 from mgknn.cluster.worker.store import Store
-from mgknn.search.block import Block
+from mgknn.search import driver
 from mgknn.search.monitor import Monitor
 from mgknn.settings import Limits
 from mgknn.storage.draft import Draft
 from mgknn.storage.shardfiles import SavedShard
+
+#: Seconds between two readings of the memory and the disk, unless the shards have changed.
+_READING_INTERVAL = 0.4
+#: And between two looks at whether the files are still there.
+_AUDIT_INTERVAL = 1.5
+_enrolling: WeakKeyDictionary[Any, asyncio.Lock] = WeakKeyDictionary()
 
 
 async def enrol(limits: Limits, dask_worker: Any) -> None:
     """Run by the catalog on each worker. Repeating it is harmless."""
     device_buffers.check_allowed(dask_worker.address, dask_worker.security.require_encryption)
     ucx.make_safe()
-    folder = None
+    folder = Path(dask_worker.local_directory, "mgknn")
     if dask_worker.nanny:
-        folder = Path(
-            await Channel(dask_worker, dask_worker.nanny, limits).run(entry_points.NANNY_FOLDER)
-        )
-    if PLUGIN not in dask_worker.plugins:
-        await dask_internals.add_plugin(dask_worker, Agent(folder, limits), PLUGIN)
+        nanny = Channel(dask_worker, dask_worker.nanny, limits)
+        folder = Path(await nanny.run(entry_points.NANNY_FOLDER))
+    async with _enrolling.setdefault(dask_worker, asyncio.Lock()):
+        if PLUGIN not in dask_worker.plugins:
+            opened = await asyncio.to_thread(_open, folder)
+            await dask_internals.add_plugin(dask_worker, Agent(folder, *opened, limits), PLUGIN)
+
+
+def _open(folder: Path) -> tuple[Ledger, Spool]:
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        return Ledger(folder, create=True), Spool(folder)
+    except OSError as error:
+        raise OSError(f"The scratch folder {folder} cannot be used: {error}") from None
 
 
 class Agent(WorkerPlugin):
-    def __init__(self, folder: Path | None, limits: Limits) -> None:
-        self._folder, self._limits = folder, limits
+    """Owns the parts of mgknn in one worker, and the calls that they offer."""
+
+    def __init__(self, folder: Path, ledger: Ledger, files: Spool, limits: Limits) -> None:
+        self.folder, self.ledger, self._files, self._limits = folder, ledger, files, limits
+        self.service: Service | None = None
 
     def setup(self, worker: Any) -> None:
+        hardware.keep_freed_memory()
         self._worker = worker
-        self.folder = self._folder or Path(worker.local_directory, "mgknn")
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        self.ledger = Ledger(self.folder, create=True)
-        self._executor = Executor(max(2, worker.state.nthreads), self.ledger)
-        self._files = Spool(self.folder)
-        self._store = Store(worker, self._files, self._executor)
-        self._coordinator = Coordinator(worker, self._store, self._files, self._executor)
-        self._meter, self._one_save = Meter(), asyncio.Lock()
+        self._executors = Executors(worker.state.nthreads, self.ledger)
+        self._background = self._executors.background
+        self._store = Store(worker, self._files, self._background)
+        self._coordinator = Coordinator(worker, self._store, self._executors)
+        self._meter, self._fence, self._saves = Meter(), Fence(), asyncio.Semaphore(2)
+        self._room: dict[str, Room] = {}
+        self._gpu_memory: tuple[int, int] | None = None
+        self._readings: set[asyncio.Future[None]] = set()
+        self._stamp = self._read_at = self._audited_at = 0.0
         self.transition()
         work: dict[str, Any] = {
             "coordinate": self._coordinate,
             "save": self._save,
-            "read": self._read,
             "write": self._write,
+            "copy": self._copy,
+            "memory": self._memory_left,
             **self._coordinator.handlers,
         }
-        dask_internals.add_handlers(worker, calls.handlers(work, self._trouble))
-        dask_internals.add_handlers(worker, calls.handlers({"sync": self._sync}))
+        self.service = Service(work, self._trouble)
+        dask_internals.add_handlers(worker, self.service.handlers)
+        dask_internals.add_handlers(worker, Service({"sync": self._sync}).handlers)
         dask_internals.surround_users_calls(worker, partial(self.ledger.counting_others, +1))
 
     async def teardown(self, worker: Any) -> None:
         if worker.nanny:
             ucx.keep_listeners(worker)
-        else:
-            await hand_over(worker, self.folder, self._limits)
+        elif self._files.changes(everything=True):
+            await hand_over(worker, self._limits)
         await self._coordinator.close()
         self._store.close()
-        self._executor.close()
+        self._executors.close()
         await dask_internals.end_heartbeats(worker)
 
     def transition(self, *_: Any, **__: Any) -> None:
@@ -87,30 +113,55 @@ class Agent(WorkerPlugin):
     def _trouble(self) -> Fault | None:
         slot = self.ledger.overdue(self._limits.stall, self._limits.busy)
         stalled = None if slot is None else Fault(Kind.STALLED, phase=slot["phase"].decode())
-        return self._executor.poisoned or stalled
+        return self._executors.poisoned or stalled
 
     async def _sync(self, orders: Orders, stamp: float, limits: Limits) -> Report:
         self._limits = limits
         self.transition()
         # Orders that were held up on the way may no longer be safe.
         if time.monotonic() - stamp < limits.stall:
+            self._fence.note(orders, until=stamp + limits.stall)
             self._store.obey(orders, limits)
-        if self._executor.idle or self._meter.reading_is_due():
-            self._check = asyncio.ensure_future(self._executor.run("check", self._check_gpu))
-            self._check.add_done_callback(calls.abandon)
-        usage = self._meter.usage(self._store.answered())
-        return replace(self._store.report(self._trouble()), usage=usage)
+        # If the catalog has missed a report, it needs to hear everything again.
+        in_step, self._stamp = bool(stamp) and stamp == self._stamp, time.monotonic()
+        holdings = self._store.holdings(everything=not in_step)
+        if not self._readings and (holdings or self._stamp - self._read_at > _READING_INTERVAL):
+            calls.in_background(self._executors.merges.run("check", self._read), self._readings)
+        return Report(
+            self._stamp,
+            holdings,
+            in_step,
+            self._meter.demand(),
+            self._store.failures(),
+            self._trouble(),
+            self._fence.epoch,
+            self._room,
+            self._meter.usage(self._store.answered, self._gpu_memory),
+        )
 
-    def _check_gpu(self, monitor: Monitor) -> None:
+    def _read(self, monitor: Monitor) -> None:
+        if time.monotonic() - self._audited_at > _AUDIT_INTERVAL:
+            self._files.audit()
+            self._audited_at = time.monotonic()
         # Someone else's kernel can ruin the context too.
-        if not self._executor.check_context():
-            self._meter.read_gpu_memory()
+        if not self._executors.check_context():
+            self._read_at, self._gpu_memory = time.monotonic(), driver.gpu_usage()
+            self._room = {**hardware.current.room(self._worker), "disk": self._files.room()}
 
-    async def _coordinate(self, batch: Batch, *rest: Any) -> Any:
-        began = time.monotonic()
-        found = await self._coordinator.coordinate(batch, *rest)
-        self._meter.count(len(batch.queries), time.monotonic() - began)
-        return found
+    async def _memory_left(self, choice: str) -> int | None:
+        """For the rows of an index on that device, unless they would go to a GPU."""
+
+        def ask(monitor: Monitor) -> int | None:
+            with monitor.slow_step():
+                on_cpu = hardware.current.uses_cpu(choice)
+            return hardware.memory_left(self._worker) if on_cpu else None
+
+        return await self._executors.merges.run("check", ask)
+
+    async def _coordinate(self, batch: Batch, attempt: Attempt) -> Answer:
+        batch = self._fence.admit(batch)
+        with self._meter.counting(batch, attempt.shards_of, self._store.device(batch.spec)):
+            return await self._coordinator.coordinate(batch, attempt)
 
     async def _save(self, spec: Spec, shard: int, draft: Draft) -> list[SavedShard] | OSError:
         """A full disk is no fault of this worker's, so it is an answer and is not retried."""
@@ -122,13 +173,24 @@ class Agent(WorkerPlugin):
             except OSError as error:
                 return error
 
-        # One at a time leaves a thread for searches.
-        async with self._one_save:
-            return await self._executor.run("save", save)
-
-    async def _read(self, spec: Spec, shard: int, rows: slice) -> Block:
-        block = (await self._store.loaded(spec, shard)).searcher.block[rows]
-        return await self._executor.run("read", lambda _: block.map(lambda a: to_host(a).copy()))
+        # The other threads are left for repairs.
+        async with self._saves:
+            return await self._background.run("save", save)
 
     async def _write(self, spec: Spec, shard: int, transfer: str, piece: Array) -> None:
-        await self._executor.run("store", partial(self._files.write, spec, shard, transfer, piece))
+        await self._background.run(
+            "store", partial(self._files.write, spec, shard, transfer, piece)
+        )
+
+    async def _copy(self, spec: Spec, shard: int, offset: int, direct: bool) -> Any:
+        """A piece of a shard's file, which begins with its rows. Those can go `direct`."""
+        able = direct and device_buffers.can_travel(self._worker.address)
+        searcher = self._store.searcher_of(spec, shard) if able else None
+        if searcher is None or (rows := searcher.rows_on_gpu) is None or offset >= rows.nbytes:
+            return await self._background.run(
+                "copy", partial(self._files.read, spec, shard, offset)
+            )
+        piece = slice(offset, offset + shard_file.piece_bytes())
+        return await self._background.run(
+            "copy", lambda _: Parcel(rows.ravel().view(np.uint8)[piece])
+        )

@@ -1,17 +1,16 @@
-"""A worker's part in queries: searching its own shards, and coordinating those sent to it."""
+"""A worker's part in searches: searching its shards, and coordinating the batches sent to it."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from mgknn.arrays import Array, on_gpu, to_host
-from mgknn.cluster.protocol import calls, messages
+from mgknn.arrays import Array, namespace, on_gpu, to_host
+from mgknn.cluster.protocol import calls
 from mgknn.cluster.protocol.batching import Batcher
 from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.faults import Fault
@@ -25,38 +24,40 @@ from mgknn.cluster.protocol.messages import (
 )
 from mgknn.cluster.protocol.transports import device_buffers
 from mgknn.cluster.protocol.transports.device_buffers import Parcel
-from mgknn.cluster.worker.executor import Executor
+from mgknn.cluster.worker import hardware
+from mgknn.cluster.worker.executor import Executors
 from mgknn.cluster.worker.nccl_leader import Leader
 from mgknn.cluster.worker.nccl_rank import Rank
 from mgknn.cluster.worker.span_exporter import SpanExporter
-from mgknn.cluster.worker.spool import Spool
-from mgknn.cluster.worker.store import Loaded, Store
+from mgknn.cluster.worker.store import Store
+from mgknn.search.block import Block
 from mgknn.search.devices import Device
-from mgknn.search.engine import search_all
 from mgknn.search.monitor import Monitor
+from mgknn.search.query_types import Nearest
+from mgknn.search.searcher import Searcher
 
-#: Queries that are worth a CPU thread of their own.
-_LEAST_SHARE = 128
+#: Queries that are worth a CPU thread of their own, and the most that one takes at a time.
+_LEAST_SHARE, _MOST_SHARE = 128, 512
 #: Neighbours in one worker's part, up to which NumPy merges sooner than the parts reach a GPU.
 _MOST_MERGED_ON_HOST = 4096
 
 
 class Coordinator:
-    def __init__(self, worker: Any, store: Store, files: Spool, executor: Executor) -> None:
-        self._worker, self._store, self._files, self._executor = worker, store, files, executor
+    """Owns the batches under way on one worker, and its place in an NCCL group."""
+
+    def __init__(self, worker: Any, store: Store, executors: Executors) -> None:
+        self._worker, self._store, self._executors = worker, store, executors
         self._transport = worker.address.partition("://")[0]
-        # One search at a time on a GPU, so that scratch memory is not multiplied.
-        self._gpu = asyncio.Lock()
         #: The peers that took device buffers when last asked.
         self._takers: set[str] = set()
         self._span_exporter = SpanExporter(worker)
-        self._rank = Rank(worker, executor.apart(), self._span_exporter, self._search)
+        self._rank = Rank(worker, executors.nccl, self._span_exporter, self._search)
         self._leader = Leader(worker, self._rank, self._span_exporter)
         self._queue = Batcher(self._fan_out)
         #: What other processes call.
         self.handlers: dict[str, Any] = {
             "search": self._search_for_peer,
-            "copy": self._copy,
+            "read": self._read,
             "flush": self._span_exporter.flush,
             **self._rank.handlers,
         }
@@ -64,10 +65,47 @@ class Coordinator:
     async def coordinate(self, batch: Batch, attempt: Attempt) -> Answer:
         """One failure fails the attempt; the caller decides what next."""
         with self._queue.admitting(batch):
-            if batch.members and (found := await self._leader.run(batch, attempt)) is not None:
-                return Answer(found, over_nccl=True)
-            run = self._queue.join if batch.joinable else self._fan_out
-            return Answer(await run(batch, attempt), over_nccl=False)
+            if batch.joinable:
+                return Answer(await self._queue.join(batch, attempt), over_nccl=False)
+            if isinstance(rows := batch.queries, range):
+                batch = batch.of(await self._own_rows(batch, rows, attempt))
+            found = await self._leader.run(batch, attempt) if batch.ranks else None
+            over_nccl = found is not None
+            whole = await self._fan_out(batch, attempt) if found is None else found
+            if batch.leave_out:
+                shorten = whole.without_self
+                whole = await self._executors.merges.run("merge", lambda _: shorten(rows[0]))
+            return Answer(whole, over_nccl)
+
+    async def _read(self, spec: Spec, shard: int, rows: slice) -> Block:
+        block = (await self._store.readable(spec, shard)).read(shard, rows)
+        return await self._executors.merges.run(
+            "read", lambda _: block.map(lambda a: to_host(a) if on_gpu(a) else a.copy())
+        )
+
+    async def _own_rows(self, batch: Batch, rows: range, attempt: Attempt) -> Array:
+        """They stay on the GPU if no other worker needs them."""
+        spec, me = batch.spec, self._worker.address
+        alone = attempt.shards_of.keys() == {me} and not batch.ranks
+
+        async def read(shard: int, part: slice) -> Array:
+            worker = next(w for w, shards in attempt.shards_of.items() if shard in shards)
+            try:
+                if alone:
+                    return (await self._store.readable(spec, shard)).read(shard, part).rows
+                if worker == me:
+                    return (await self._read(spec, shard, part)).rows
+                channel = Channel(self._worker, worker, batch.limits, connect=attempt.connect)
+                return (await channel.call("read", spec, shard, part)).rows
+            except Fault as fault:
+                raise fault.located(worker, "read", (shard,)) from None
+
+        def joined(monitor: Monitor) -> Array:
+            alike = parts if all(map(on_gpu, parts)) else [*map(to_host, parts)]
+            return namespace(alike[0]).concatenate(alike)
+
+        parts = await calls.together(read(*each) for each in spec.overlaps(rows))
+        return parts[0] if len(parts) == 1 else await self._executors.merges.run("read", joined)
 
     async def _fan_out(self, batch: Batch, attempt: Attempt) -> Any:
         me, peers = self._worker.address, attempt.shards_of.keys() - {self._worker.address}
@@ -75,9 +113,8 @@ class Coordinator:
         device = await self._buffer_device(batch.spec, attempt.shards_of[me]) if wanted else None
         direct, on_device = device is not None, batch
         if device is not None and self._takers & peers:
-            on_device = batch.of(
-                await self._executor.run("send", lambda _: device.put(batch.queries))
-            )
+            sending = self._executors.for_gpu_merge
+            on_device = batch.of(await sending.run("send", lambda _: device.put(batch.queries)))
         small = len(batch.queries) * batch.query_type.per_query <= _MOST_MERGED_ON_HOST
         host = not peers or (small and not device_buffers.can_travel(me))
 
@@ -90,7 +127,13 @@ class Coordinator:
                         await asyncio.sleep(0)
                     return shards, await self._search(on_device, shards, host)
                 sent = on_device if worker in self._takers else batch
-                channel = Channel(self._worker, worker, batch.limits, connect=attempt.connect)
+                channel = Channel(
+                    self._worker,
+                    worker,
+                    batch.limits,
+                    connect=attempt.connect,
+                    silence=batch.silence,
+                )
                 arguments = sent, shards, direct, time.time()
                 part: Partial = await channel.call(
                     "search", *arguments, buffers=on_gpu(sent.queries)
@@ -108,21 +151,24 @@ class Coordinator:
         parts += await calls.together(map(ask, reversed(workers)))
         searched, lists = zip(*parts, strict=True)
         check_each_shard_once(batch.spec, searched)
+        if not peers:
+            return lists[0]
+        gpu = any(on_gpu(_arrays(found)[0]) for found in lists)
 
         def reduce(monitor: Monitor) -> Any:
-            with monitor.span("reduce", gpu=any(on_gpu(_arrays(found)[0]) for found in lists)):
+            with monitor.span("reduce", gpu=gpu):
                 merged = batch.query_type.merge(lists)
             return merged.map(to_host)
 
-        return await self._executor.run(
-            "merge", reduce, self._span_exporter.recorder(batch.limits.trace)
-        )
+        executor = self._executors.for_gpu_merge if gpu else self._executors.merges
+        recorder = self._span_exporter.recorder(batch.limits.trace)
+        return await executor.run("merge", reduce, recorder, batch.caller)
 
     async def _buffer_device(self, spec: Spec, shards: tuple[int, ...]) -> Device | None:
         """The GPU that serves these shards, if this worker's comms carry its memory."""
         if not device_buffers.can_travel(self._worker.address):
             return None
-        device = (await self._store.loaded(spec, shards[0])).device
+        device = (await self._store.readable(spec, shards[0])).device
         return device if device.kind == "gpu" else None
 
     def _arrived(self, name: str, batch: Batch, found: Any, sent: float) -> None:
@@ -133,26 +179,33 @@ class Coordinator:
 
     async def _search(self, batch: Batch, shards: tuple[int, ...], host: bool = False) -> Any:
         """The result stays on the device, unless it is wanted on the `host`."""
-        asked = time.time()
-        loaded = [await self._store.loaded(batch.spec, shard) for shard in shards]
+        asked, count = time.time(), len(batch.queries)
+        index = await self._store.loaded(batch.spec, shards)
+        searchers = index.searchers(shards, count)
+        executor = self._executors.for_search(index.on_cpu, batch.small)
 
-        async def search(queries: Array) -> Any:
+        async def search(part: Batch) -> Any:
             recorder = self._span_exporter.recorder(batch.limits.trace)
 
             def job(monitor: Monitor) -> Any:
                 if recorder:
                     recorder.since("queue", asked)
-                return _search_shards(batch.of(queries), shards, loaded, host, monitor)
+                return _search_shards(part, searchers, index.device, host, monitor)
 
-            return await self._executor.run("search", job, recorder)
+            return await executor.run("search", job, recorder, batch.caller)
 
-        if loaded[0].device.kind == "gpu":
-            async with self._gpu:
-                return await search(batch.queries)
         # Dask gives BLAS one thread, so a worker's cores each take some of the queries.
-        shares = min(self._worker.state.nthreads, -(-len(batch.queries) // _LEAST_SHARE))
-        parts = await calls.together(map(search, np.array_split(batch.queries, shares)))
-        return batch.query_type.join(parts)
+        shares = min(self._worker.state.nthreads, -(-count // _LEAST_SHARE)) if index.on_cpu else 1
+        # Callers take turns by shares. But each of a radius search's could fill the room for all.
+        if index.on_cpu and isinstance(batch.query_type, Nearest):
+            shares *= -(-count // (shares * _MOST_SHARE))
+        try:
+            if shares == 1:
+                return await search(batch)
+            parts = map(batch.of, np.array_split(batch.queries, shares))
+            return batch.query_type.join(await calls.together(map(search, parts)))
+        finally:
+            self._store.searched(index)
 
     async def _search_for_peer(
         self, batch: Batch, shards: tuple[int, ...], direct: bool, sent: float
@@ -162,17 +215,6 @@ class Coordinator:
         found = await self._search(batch, shards, host=not (direct and able))
         part = Partial(shards, found, able, time.time())
         return Parcel(part) if direct and able else part
-
-    async def _copy(self, spec: Spec, shard: int, offset: int, direct: bool) -> Any:
-        """A piece of a shard's file, which begins with its rows. Those can go `direct`."""
-        able = direct and device_buffers.can_travel(self._worker.address)
-        rows = self._store.rows_on_gpu(spec, shard) if able else None
-        if rows is None or offset >= rows.nbytes:
-            return await self._executor.run("copy", partial(self._files.read, spec, shard, offset))
-        piece = slice(offset, offset + messages.MESSAGE_BYTES)
-        return await self._executor.run(
-            "copy", lambda _: Parcel(rows.ravel().view(np.uint8)[piece])
-        )
 
     async def close(self) -> None:
         self._leader.close()
@@ -193,9 +235,7 @@ def _arrays(found: Any) -> list[Array]:
 
 
 def _search_shards(
-    batch: Batch, shards: Sequence[int], loaded: Sequence[Loaded], host: bool, monitor: Monitor
+    batch: Batch, searchers: Mapping[int, Searcher], device: Device, host: bool, monitor: Monitor
 ) -> Any:
-    starts = [batch.spec.span(shard)[0] for shard in shards]
-    searchers = {start: each.searcher for start, each in zip(starts, loaded, strict=True)}
-    found = search_all(batch.query_type, searchers, loaded[0].device.put(batch.queries), monitor)
+    found = hardware.current.search(batch.query_type, searchers, batch.queries, device, monitor)
     return found.map(to_host) if host else found

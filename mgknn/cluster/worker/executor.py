@@ -6,7 +6,8 @@ A Dask task can therefore wait for a search without taking the thread that the s
 from __future__ import annotations
 
 import asyncio
-import queue
+import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +16,8 @@ from typing import Any, TypeVar
 
 from mgknn.cluster.protocol.calls import as_fault
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.ledger import MAX_THREADS, Ledger
+from mgknn.cluster.protocol.ledger import Ledger
+from mgknn.cluster.worker.queues import FairQueue, Turns
 from mgknn.search import driver
 from mgknn.search.monitor import Monitor
 from mgknn.timeline import Recorder, RecordingMonitor
@@ -25,22 +27,52 @@ T = TypeVar("T")
 #: Each is called with a job's phase as the job starts. Tests and the demo inject faults here.
 hooks: list[Callable[[str], None]] = []
 
+#: Most threads in one executor, so that the ledger has a slot for each.
+_MOST_THREADS = 64
+#: Seconds for which a thread keeps a GPU that another waits for.
+_QUANTUM = 0.005
+#: For so many seconds after a small search, large ones take steps of this share of their length.
+_ALERT, _SHORT_STEPS = 10.0, 1 / 16
+
 
 class _Dropped(BaseException):
     """Nobody waits for the job any more."""
 
 
+class _Thread:
+    """One thread's slot in the ledger, and its turn on the GPU if it has to take one."""
+
+    def __init__(self, ledger: Ledger, slot: int, turns: Turns | None) -> None:
+        self.ledger, self.slot, self._turns = ledger, slot, turns
+        self._since: float | None = None
+
+    def proceed(self) -> None:
+        """Between steps. Waiting for a turn is no stall of this thread's."""
+        if self._turns is None:
+            return
+        if self._since and self._turns.contended and time.monotonic() - self._since >= _QUANTUM:
+            self.rest()
+        if self._since is None:
+            self._turns.take()
+            self._since = time.monotonic()
+
+    def rest(self) -> None:
+        self.ledger.clear(self.slot)
+        if self._turns and self._since:
+            self._since = None
+            self._turns.give_up()
+
+
 class _Job(RecordingMonitor):
+    """One function's run, and the future that gets its outcome."""
+
+    thread: _Thread
+
     def __init__(
-        self,
-        phase: str,
-        function: Callable[[Monitor], Any],
-        ledger: Ledger,
-        recorder: Recorder | None,
+        self, phase: str, function: Callable[[Monitor], Any], recorder: Recorder | None, caller: str
     ) -> None:
         super().__init__(recorder)
-        self.phase, self.function, self._ledger = phase, function, ledger
-        self.slot = 0
+        self.phase, self.function, self.caller = phase, function, caller
         #: The job's thread may only look at whether it has been cancelled.
         self.outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
@@ -54,64 +86,71 @@ class _Job(RecordingMonitor):
             setter(value)
 
     def step(self) -> None:
+        self.thread.proceed()
+        self.last_step()
+
+    def last_step(self) -> None:
+        """It keeps the turn, since a result that is ready should not wait for another."""
         if self.outcome.cancelled():
             raise _Dropped
         super().step()
-        self._ledger.mark(self.slot, self.phase)
+        self.thread.ledger.mark(self.thread.slot, self.phase)
 
     @contextmanager
     def slow_step(self) -> Iterator[None]:
-        self._ledger.mark(self.slot, self.phase, slow=True)
+        self.thread.ledger.mark(self.thread.slot, self.phase, slow=True)
         try:
             yield
         finally:
-            self._ledger.mark(self.slot, self.phase)
+            self.thread.ledger.mark(self.thread.slot, self.phase)
 
 
 class Executor:
-    def __init__(self, count: int, ledger: Ledger, first: int = 1) -> None:
-        self._ledger = ledger
-        self._queue: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._jobs: set[_Job] = set()
-        #: Set for good once the CUDA context is ruined.
-        self.poisoned: Fault | None = None
-        # Daemons, so that a stuck one cannot keep the process from ending.
-        self._threads = [
-            threading.Thread(target=self._serve, args=(slot,), name="mgknn-executor", daemon=True)
-            for slot in range(first, min(first + count, MAX_THREADS))
-        ]
-        for thread in self._threads:
-            thread.start()
+    """Owns one queue of jobs, and the threads that it starts as they are needed."""
 
-    def apart(self) -> Executor:
-        """The one further thread, for work that has to stay on one thread."""
-        return Executor(1, self._ledger, first=0)
-
-    @property
-    def idle(self) -> bool:
-        return not self._jobs
+    def __init__(self, owner: Executors, count: int, turns: Turns | None = None) -> None:
+        self._owner, self._count, self._turns = owner, min(count, _MOST_THREADS), turns
+        self._queue: FairQueue[_Job] = FairQueue()
+        self.jobs: set[_Job] = set()
+        self.threads: list[threading.Thread] = []
 
     async def run(
-        self, phase: str, function: Callable[[Monitor], T], recorder: Recorder | None = None
+        self,
+        phase: str,
+        function: Callable[[Monitor], T],
+        recorder: Recorder | None = None,
+        caller: str = "",
     ) -> T:
         """Raises only `Fault`. If cancelled, the job stops at its next step."""
-        job = _Job(phase, function, self._ledger, recorder)
-        self._jobs.add(job)
-        self._queue.put(job)
+        job = _Job(phase, function, recorder, caller)
+        self.jobs.add(job)
+        if len(self.threads) < min(self._count, len(self.jobs) + 1):
+            thread = _Thread(self._owner.ledger, next(self._owner.slots), self._turns)
+            # A daemon, so that a stuck one cannot keep the process from ending.
+            self.threads.append(
+                threading.Thread(None, self._serve, "mgknn-executor", (thread,), daemon=True)
+            )
+            self.threads[-1].start()
+        self._queue.put(caller, job)
         try:
             result: T = await job.outcome
             return result
         finally:
             job.outcome.cancel()
-            self._jobs.discard(job)
+            self.jobs.discard(job)
 
-    def _serve(self, slot: int) -> None:
+    def _serve(self, thread: _Thread) -> None:
         while job := self._queue.get():
-            job.slot = slot
+            job.thread, began = thread, time.monotonic()
+            job.step_share = self._owner.step_share
             with suppress(_Dropped):
                 self._do(job)
+            self._queue.done(job.caller, time.monotonic() - began)
             del job
-            self._ledger.clear(slot)
+            thread.ledger.clear(thread.slot)
+            if not self._queue:
+                thread.rest()
+        thread.rest()
 
     def _do(self, job: _Job) -> None:
         try:
@@ -119,25 +158,66 @@ class Executor:
             for hook in list(hooks):
                 hook(job.phase)
             result = job.function(job)
-            job.step()
+            job.last_step()
         except Exception as error:
-            fault = self.check_context() or as_fault(error)
+            fault = self._owner.check_context() or as_fault(error)
             job.report(job.outcome.set_exception, fault.located("", job.phase))
         else:
             job.report(job.outcome.set_result, result)
 
+    def close(self) -> None:
+        for job in list(self.jobs):
+            job.outcome.cancel()
+        self._queue.close()
+
+
+class Executors:
+    """Owns a worker's executors: one for each sort of work, so that none queues behind another."""
+
+    def __init__(self, n_threads: int, ledger: Ledger) -> None:
+        self.ledger, self.slots = ledger, itertools.count()
+        #: Set for good once the CUDA context is ruined.
+        self.poisoned: Fault | None = None
+        self._small_at = -math.inf
+        #: For loading, copying and saving shards; for merging and reading; and for all of NCCL.
+        self.background = Executor(self, min(max(4, n_threads), 16))
+        self.merges = Executor(self, min(max(2, n_threads), 16))
+        self.nccl = Executor(self, 1)
+        # One large search at a time on a GPU, so that scratch memory is not multiplied.
+        turns = Turns()
+        self._on_gpu = Executor(self, 1, turns), Executor(self, 1, turns)
+        self._on_cpu = Executor(self, n_threads), Executor(self, n_threads)
+        self._all = [self.background, self.merges, self.nccl, *self._on_gpu, *self._on_cpu]
+
+    def for_search(self, on_cpu: bool, small: bool) -> Executor:
+        """A small search has threads of its own. On a GPU it cuts in between two steps."""
+        if small:
+            self._small_at = time.monotonic()
+        return (self._on_cpu if on_cpu else self._on_gpu)[small]
+
+    @property
+    def for_gpu_merge(self) -> Executor:
+        """It cuts in too, or each of its copies would wait for a step of the next search."""
+        return self._on_gpu[True]
+
+    @property
+    def step_share(self) -> float:
+        return _SHORT_STEPS if time.monotonic() - self._small_at < _ALERT else 1.0
+
+    @property
+    def idle(self) -> bool:
+        return not any(executor.jobs for executor in self._all)
+
     def check_context(self) -> Fault | None:
-        """From the executor, since a CUDA call can block."""
+        """From an executor, since a CUDA call can block."""
         if cause := driver.context_fault():
             self.poisoned = Fault(Kind.CRASHED, detail=f"Its CUDA context is ruined: {cause}")
         return self.poisoned
 
     def close(self) -> None:
         """Waits briefly, so that no thread is inside CUDA or BLAS when the interpreter goes."""
-        for job in list(self._jobs):
-            job.outcome.cancel()
-        for _ in self._threads:
-            self._queue.put(None)
+        for executor in self._all:
+            executor.close()
         end = time.monotonic() + 1
-        for thread in self._threads:
+        for thread in itertools.chain.from_iterable(each.threads for each in self._all):
             thread.join(max(0, end - time.monotonic()))

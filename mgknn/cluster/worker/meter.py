@@ -1,41 +1,53 @@
-"""What a worker counts for Prometheus. The counts travel to the scheduler in its reports."""
+"""What a worker counts for the catalog and for Prometheus. The counts travel in its reports."""
 
 from __future__ import annotations
 
 import bisect
-import sys
 import time
-from collections.abc import Mapping
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
-from mgknn.cluster.protocol.messages import BUCKETS, Usage
+from mgknn.cluster.protocol import costs
+from mgknn.cluster.protocol.messages import BUCKETS, Batch, Demand, Group, Usage
 from mgknn.search import overflows
-
-#: Seconds between two readings of the GPU's memory on a worker that is never idle.
-_READING_INTERVAL = 5.0
+from mgknn.search.devices import Device
 
 
 class Meter:
+    """Owns the counts of the batches that this worker has coordinated."""
+
     def __init__(self) -> None:
-        self._usage, self._due = Usage(), 0.0
-        self._gpu_memory: tuple[int, int] | None = None
+        self._queries, self._batches, self._seconds = 0, [0] * len(BUCKETS), 0.0
+        self._demand: dict[str, Demand] = {}
+        self._under_way: Counter[str] = Counter()
 
-    def count(self, queries: int, seconds: float) -> None:
-        old, batches = self._usage, list(self._usage.batches)
-        batches[bisect.bisect_left(BUCKETS, seconds)] += 1
-        self._usage = Usage(old.queries + queries, tuple(batches), old.seconds + seconds)
+    @contextmanager
+    def counting(self, batch: Batch, group: Group, device: Device) -> Iterator[None]:
+        index, count, began = batch.spec.id, len(batch.queries), time.monotonic()
+        spec, waste = batch.spec, 0.0
+        if len(group) > 1 and not costs.worth_spreading(
+            spec, device, count + batch.remaining, len(group)
+        ):
+            waste = costs.fan_out(len(group), batch.nbytes)
+            waste += costs.blocks(device.kind == "cpu", 1 + spec.n_shards // len(group), count)
+        wasted = self._demand.get(index, Demand()).wasted + waste
+        self._demand[index] = Demand(wasted, waste * batch.remaining / count)
+        self._under_way[index] += 1
+        try:
+            yield
+        finally:
+            self._under_way[index] -= 1
+        seconds = time.monotonic() - began
+        self._queries, self._seconds = self._queries + count, self._seconds + seconds
+        self._batches[bisect.bisect_left(BUCKETS, seconds)] += 1
 
-    def reading_is_due(self) -> bool:
-        due = self._gpu_memory is not None and time.monotonic() >= self._due
-        self._due = time.monotonic() + _READING_INTERVAL if due else self._due
-        return due
+    def demand(self) -> dict[str, Demand]:
+        """Since the last call. An index is listed for as long as a batch of it is under way."""
+        demand, self._under_way = self._demand, +self._under_way
+        self._demand = dict.fromkeys(self._under_way, Demand())
+        return demand
 
-    def read_gpu_memory(self) -> None:
-        """From the executor, since CUDA can block. A worker that uses no GPU is left that way."""
-        if cupy := getattr(sys.modules.get("mgknn.search.gpu.searcher"), "cp", None):
-            free, total = cupy.cuda.runtime.memGetInfo()
-            self._gpu_memory = total - free, total
-
-    def usage(self, answered: Mapping[str, int]) -> Usage:
-        usage = replace(self._usage, answered=dict(answered), overflowed=overflows.totals())
-        return replace(usage, gpu_memory=self._gpu_memory)
+    def usage(self, answered: Mapping[str, int], gpu_memory: tuple[int, int] | None) -> Usage:
+        counts = self._queries, tuple(self._batches), self._seconds
+        return Usage(*counts, dict(answered), overflows.totals(), gpu_memory)

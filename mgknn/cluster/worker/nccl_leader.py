@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from mgknn.arrays import Array
 from mgknn.cluster.protocol import calls
 from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.faults import Fault, Kind
@@ -32,11 +33,13 @@ _OF_THE_GROUP = (Kind.RAISED, Kind.UNGROUPED)
 
 
 class Leader:
+    """Owns the group that this worker leads: its generation, its ranks and its schedule."""
+
     def __init__(self, worker: Any, rank: Rank, span_exporter: SpanExporter) -> None:
         self._worker, self._rank, self._span_exporter = worker, rank, span_exporter
         self._turn = asyncio.Lock()
         self._generation = 0
-        #: The group's last step and its members; None if there is no group.
+        #: The group's last step and its ranks; None if there is no group.
         self._formed: tuple[Step, tuple[str, ...]] | None = None
         self._offers: tuple[object, dict[str, Offer]] = None, {}
         self._faults = 0
@@ -58,7 +61,10 @@ class Leader:
                 offers = await self._ask_offers(batch, attempt)
                 if (fabric := nccl_rule.fabric_for(batch.limits.exchange, offers)) is None:
                     return None
-                if self._formed is None or self._formed[1] != batch.members:
+                if self._formed is None or self._formed[1] != batch.ranks:
+                    asking = self._everyone("engaged", batch, attempt, lambda _: (batch.ranks,))
+                    if any(await asking):
+                        return None
                     await self._form(batch, attempt, fabric)
                 found = await self._batch(batch, attempt)
             except asyncio.CancelledError:
@@ -80,28 +86,29 @@ class Leader:
         return replace(fault, kind=Kind.UNGROUPED)
 
     async def _ask_offers(self, batch: Batch, attempt: Attempt) -> dict[str, Offer]:
-        key = batch.members, batch.spec.device
+        key = batch.ranks, batch.spec.device
         if self._formed is None or self._offers[0] != key:
             offers = await self._everyone("offer", batch, attempt, lambda _: (batch.spec.device,))
-            self._offers = key, dict(zip(batch.members, offers, strict=True))
+            self._offers = key, dict(zip(batch.ranks, offers, strict=True))
         return self._offers[1]
 
     async def _form(self, batch: Batch, attempt: Attempt, fabric: nccl_rule.Fabric) -> None:
         self._dissolve()
         self._generation += 1
         step = Step(self._worker.address, self._generation, 0, batch.limits)
-        invitation = step, await self._rank.new_id(fabric), batch.members, fabric
-        self._formed = step, batch.members
+        invitation = step, await self._rank.new_id(fabric), batch.ranks, fabric
+        self._formed = step, batch.ranks
         await self._everyone("join", batch, attempt, lambda _: invitation)
 
     def _next_step(self, batch: Batch) -> Step:
         assert self._formed is not None
-        step, members = self._formed
-        self._formed = replace(step, number=step.number + 1, limits=batch.limits), members
+        step, ranks = self._formed
+        self._formed = replace(step, number=step.number + 1, limits=batch.limits), ranks
         return self._formed[0]
 
     async def _batch(self, batch: Batch, attempt: Attempt) -> Neighbors:
-        spec, queries, k = batch.spec, batch.queries, batch.query_type.per_query
+        queries: Array = batch.queries
+        spec, k = batch.spec, batch.query_type.per_query
         step = self._next_step(batch)
 
         def for_broadcast(worker: str) -> tuple[object, ...]:
@@ -128,8 +135,8 @@ class Leader:
     async def _everyone(
         self, op: str, batch: Batch, attempt: Attempt, arguments: Callable[[str], Iterable[object]]
     ) -> list[Any]:
-        """Each member's reply. NCCL's errors are often echoes of a worker's crash or stall, so
-        after one the other members are heard out."""
+        """Each rank's reply. NCCL's errors are often echoes of a worker's crash or stall, so
+        after one the other ranks are heard out."""
 
         async def ask(worker: str) -> Any:
             try:
@@ -145,7 +152,7 @@ class Leader:
                 self._dissolve()
 
         echoes: list[Fault] = []
-        replies = await calls.together(map(ask, batch.members))
+        replies = await calls.together(map(ask, batch.ranks))
         if echoes:
             raise echoes[0]
         return replies
@@ -153,13 +160,10 @@ class Leader:
     def _dissolve(self) -> None:
         if self._formed is None:
             return
-        (step, members), self._formed = self._formed, None
-        for worker in members:
+        (step, ranks), self._formed = self._formed, None
+        for worker in ranks:
             channel = Channel(self._worker, worker, step.limits, connect=1)
-            farewell = asyncio.ensure_future(channel.call("nccl-leave", step))
-            self._farewells.add(farewell)
-            farewell.add_done_callback(self._farewells.discard)
-            farewell.add_done_callback(calls.abandon)
+            calls.in_background(channel.call("nccl-leave", step), self._farewells)
 
     def close(self) -> None:
         for farewell in self._farewells:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from mgknn import settings
-from mgknn.cluster.protocol.calls import abandon
+from mgknn.cluster.protocol.calls import abandon, in_background
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import Batch
 from mgknn.cluster.protocol.transports import nccl_binding, nccl_rule
@@ -22,6 +23,9 @@ from mgknn.search.neighbors import Neighbors
 from mgknn.settings import Limits
 
 T = TypeVar("T")
+
+#: Seconds after its last step for which a group keeps its ranks.
+_ENGAGED = 1.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Step:
 
 
 class Rank:
-    """Lives on the worker's event loop, and leaves all of NCCL to one thread."""
+    """Owns this worker's communicator. From the event loop, it leaves NCCL to one thread."""
 
     def __init__(
         self,
@@ -68,7 +72,11 @@ class Rank:
         self._running: asyncio.Future[Any] | None = None
         self._aborts: set[asyncio.Future[None]] = set()
         self._partial: Neighbors | None = None
-        steps: list[Any] = [self.offer, self.join, self.broadcast, self.exchange, self.leave]
+        #: The ranks of the group that it last joined, and when it last took a step.
+        self._ranks: tuple[str, ...] = ()
+        self._stepped = 0.0
+        steps: list[Any] = [self.offer, self.engaged, self.join]
+        steps += [self.broadcast, self.exchange, self.leave]
         self.handlers = {f"nccl-{step.__name__}": step for step in steps}
 
     async def offer(self, device: str) -> Offer:
@@ -88,6 +96,11 @@ class Rank:
 
         return await self._executor.run("offer", attach)
 
+    async def engaged(self, ranks: tuple[str, ...]) -> bool:
+        """Whether another group is using this worker. Forming groups in turn would cost seconds."""
+        busy = self._running is not None or time.monotonic() - self._stepped < _ENGAGED
+        return self._at is not None and ranks != self._ranks and busy
+
     @property
     def group(self) -> Group:
         assert self._group is not None, "A group is formed from offers."
@@ -101,11 +114,10 @@ class Rank:
 
         return await self._executor.run("invite", make)
 
-    async def join(
-        self, step: Step, group: bytes, members: tuple[str, ...], fabric: Fabric
-    ) -> None:
+    async def join(self, step: Step, group: bytes, ranks: tuple[str, ...], fabric: Fabric) -> None:
         """A worker is in one group at most, so no two can wait for each other."""
-        place = members.index(self._worker.address), len(members)
+        self._ranks = ranks
+        place = ranks.index(self._worker.address), len(ranks)
         job = partial(self.group.join, group, *place, fabric, step.seconds)
         await self._take(step, self._executor.run("join", job))
 
@@ -159,6 +171,7 @@ class Rank:
             await self.leave(step)
             raise
         finally:
+            self._stepped = time.monotonic()
             if self._running is task:
                 self._running = None
 
@@ -172,10 +185,7 @@ class Rank:
         if self._running is not None:
             abandon(self._running)
         if self._at is not None:
-            abort = asyncio.ensure_future(self._executor.run("leave", self.group.leave))
-            self._aborts.add(abort)
-            abort.add_done_callback(self._aborts.discard)
-            abort.add_done_callback(abandon)
+            in_background(self._executor.run("leave", self.group.leave), self._aborts)
         self._at = self._partial = None
 
     async def close(self) -> None:
@@ -183,4 +193,3 @@ class Rank:
         self._quit()
         if self._aborts:
             await asyncio.wait(self._aborts, timeout=3)
-        self._executor.close()

@@ -21,6 +21,8 @@ MOST_WAITING = 2000
 
 
 class SpanExporter:
+    """Owns the spans that are waiting to leave this worker."""
+
     def __init__(self, worker: Any) -> None:
         self._worker, self._loop = worker, dask_internals.event_loop(worker)
         self._lock = threading.Lock()

@@ -2,118 +2,183 @@
 
 from __future__ import annotations
 
+import glob
+import logging
 import mmap
 import os
 import shutil
+import socket
+import threading
 import uuid
-import zlib
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from mgknn.arrays import Array, to_host
-from mgknn.cluster.protocol import messages
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import ShardKey, Spec
-from mgknn.cluster.protocol.shard_file import extents, file_size
+from mgknn.cluster.protocol.messages import Room, ShardKey, Spec
+from mgknn.cluster.protocol.shard_file import CHECKSUM_BYTES, extents, file_size, piece_bytes
 from mgknn.search.block import Block
 from mgknn.search.monitor import Monitor
+
+logger = logging.getLogger("mgknn")
+
+#: The phase of a fault that is the scratch folder's, whatever was being written there.
+WRITING = "spool"
+
+
+def _checksum(path: Path, size: int, monitor: Monitor) -> bytes:
+    """Read, not mapped, since Dask would count the mapped pages as memory in use."""
+    checksum, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(size, 2**22)))
+    with path.open("rb", buffering=0) as file:
+        while size and (count := file.readinto(buffer[:size])):
+            checksum.update(buffer[:count])
+            size -= count
+            monitor.step()
+    return checksum.digest()
 
 
 def _intact(path: Path, size: int, monitor: Monitor) -> bool:
     if path.stat().st_size != size:
         return False
-    data = np.memmap(path, np.uint8, "r")
-    return _checksum(data[:-4], monitor) == data[-4:].tobytes()
-
-
-def _checksum(data: Array, monitor: Monitor) -> bytes:
-    checksum = 0
-    for start in range(0, len(data), 2**24):
-        checksum = zlib.crc32(data[start : start + 2**24].data, checksum)
-        monitor.step()
-    return checksum.to_bytes(4, "little")
+    stored = np.fromfile(path, np.uint8, offset=size - CHECKSUM_BYTES).tobytes()
+    return _checksum(path, size - CHECKSUM_BYTES, monitor) == stored
 
 
 class Spool:
-    """A shard's file appears whole or not at all. Safe from any thread."""
+    """Owns the files, and the list of them. A shard's file appears whole or not at all.
+
+    Safe from any thread. Only `held` and `changes` avoid the disk, and so suit the event loop.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._lock = folder, threading.Lock()
         for leftover in folder.glob("*/*.part"):
             leftover.unlink()
+        self._held = {
+            index.name: frozenset(int(n) for n in os.listdir(index) if n.isdigit())
+            for index in folder.iterdir()
+            if index.is_dir()
+        }
+        self._changed = set(self._held)
 
-    def inventory(self) -> tuple[frozenset[str], frozenset[ShardKey]]:
-        """The indexes that have a folder, and the whole copies in them."""
-        indexes: set[str] = set()
-        held: set[ShardKey] = set()
-        with suppress(FileNotFoundError):
-            indexes = {entry.name for entry in os.scandir(self._folder) if entry.is_dir()}
-        for index in indexes:
-            with suppress(FileNotFoundError):
-                held |= {(index, int(n)) for n in os.listdir(self._folder / index) if n.isdigit()}
-        return frozenset(indexes), frozenset(held)
+    def held(self, index: str) -> frozenset[int] | None:
+        """The whole copies of an index, or None if it has no folder."""
+        return self._held.get(index)
+
+    def changes(self, *, everything: bool) -> set[str]:
+        """The indexes for which `held` has changed since the last call; or all there are."""
+        with self._lock:
+            changed, self._changed = self._changed, set()
+            return changed | self._held.keys() if everything else changed
+
+    def _note(self, index: str, gained: Iterable[int] = (), lost: Iterable[int] = ()) -> None:
+        with self._lock:
+            self._held[index] = self._held.get(index, frozenset()).union(gained).difference(lost)
+            self._changed.add(index)
+
+    def audit(self) -> None:
+        """Notice copies that someone else has deleted, as a cleaner of old files might."""
+        for index, shards in list(self._held.items()):
+            folder = self._folder / index
+            for shard in shards - {int(name) for name in glob.glob("*[0-9]", root_dir=folder)}:
+                with self._lock:
+                    # It may have been written again since; or the index may have gone.
+                    if index in self._held and not self._path((index, shard)).exists():
+                        self._held[index] -= {shard}
+                        self._changed.add(index)
+
+    def room(self) -> Room:
+        disk, usage = self._folder.stat().st_dev, shutil.disk_usage(self._folder)
+        # A disk is often most of the way full, and still has room for many copies.
+        return Room(f"{socket.gethostname()}:{disk}", usage.free, min(usage.total, 2**36))
 
     def _path(self, key: ShardKey, transfer: str = "") -> Path:
         return self._folder / key[0] / (f"{key[1]}.{transfer}.part" if transfer else str(key[1]))
 
-    def write(self, spec: Spec, shard: int, transfer: str, piece: Array, monitor: Monitor) -> None:
-        """Append to a transfer. The piece that completes it makes it the shard's copy."""
-        path, size = self._path((spec.id, shard), transfer), file_size(spec, shard)
+    @contextmanager
+    def _writing(self, key: ShardKey, transfer: str) -> Iterator[Path]:
+        """A transfer's file, which goes if anything fails."""
+        path = self._path(key, transfer)
         try:
             path.parent.mkdir(exist_ok=True)
+            if key[0] not in self._held:
+                self._note(key[0])
+            yield path
+        except BaseException as error:
+            self.discard(key, transfer)
+            if not isinstance(error, OSError):
+                raise
+            raise Fault(
+                Kind.RAISED,
+                phase=WRITING,
+                detail=f"Its scratch folder {self._folder} cannot be written to: {error}. Free "
+                "some space there, or set Dask's temporary-directory to another.",
+            ) from None
+
+    def _keep(self, key: ShardKey, path: Path) -> None:
+        path.replace(self._path(key))
+        self._note(key[0], gained=[key[1]])
+
+    def write(self, spec: Spec, shard: int, transfer: str, piece: Array, monitor: Monitor) -> None:
+        """Append to a transfer. The piece that completes it makes it the shard's copy."""
+        size = file_size(spec, shard)
+        with self._writing((spec.id, shard), transfer) as path:
             with path.open("ab") as file:
                 file.write(to_host(piece).data)
             if path.stat().st_size >= size:
                 if not _intact(path, size, monitor):
-                    raise OSError(f"Shard {shard} arrived damaged: its checksum does not match.")
-                path.replace(self._path((spec.id, shard)))
-        except BaseException:
-            path.unlink(missing_ok=True)
-            raise
+                    raise ValueError(f"Shard {shard} arrived damaged: its checksum does not match.")
+                self._keep((spec.id, shard), path)
 
     def assemble(self, spec: Spec, shard: int, blocks: Iterable[Block], monitor: Monitor) -> None:
         """Make the shard's copy from its successive rows."""
-        path = self._path((spec.id, shard), uuid.uuid4().hex)
         *offsets, end = (offset for offset, _ in extents(spec, shard))
-        try:
-            path.parent.mkdir(exist_ok=True)
+        with self._writing((spec.id, shard), uuid.uuid4().hex) as path:
             with path.open("wb") as file:
                 for block in blocks:
                     for column, array in enumerate(block.arrays):
                         file.seek(offsets[column])
                         offsets[column] += file.write(np.ascontiguousarray(array).data)
                 file.truncate(end)
-            checksum = _checksum(np.memmap(path, np.uint8, "r"), monitor)
+            checksum = _checksum(path, end, monitor)
             with path.open("ab") as file:
                 file.write(checksum)
-            path.replace(self._path((spec.id, shard)))
-        finally:
-            path.unlink(missing_ok=True)
+            self._keep((spec.id, shard), path)
 
     def discard(self, key: ShardKey, transfer: str = "") -> None:
-        self._path(key, transfer).unlink(missing_ok=True)
+        with _deleting(path := self._path(key, transfer)):
+            path.unlink()
+        if not transfer and key[0] in self._held:
+            self._note(key[0], lost=[key[1]])
 
     def forget(self, index: str) -> None:
-        shutil.rmtree(self._folder / index, ignore_errors=True)
+        with _deleting(self._folder / index):
+            shutil.rmtree(self._folder / index)
+        with self._lock:
+            self._held.pop(index, None)
+            self._changed.add(index)
 
-    def _mapped(self, spec: Spec, shard: int, monitor: Monitor | None) -> Array:
+    @contextmanager
+    def _reading(self, spec: Spec, shard: int, monitor: Monitor | None) -> Iterator[Path]:
         """Checked against its checksum if there is a `monitor`. A damaged copy is deleted."""
-        key = spec.id, shard
-        try:
-            if monitor is None or _intact(self._path(key), file_size(spec, shard), monitor):
-                return np.asarray(np.memmap(self._path(key), np.uint8, "r"))
-        except FileNotFoundError:
-            raise Fault(Kind.MOVED, shards=(shard,)) from None
+        path, detail = self._path(key := (spec.id, shard)), ""
+        with suppress(FileNotFoundError):
+            if monitor is None or _intact(path, file_size(spec, shard), monitor):
+                yield path
+                return
+            detail = "Its copy was damaged, and is deleted."
         self.discard(key)
-        raise Fault(Kind.MOVED, shards=(shard,), detail="Its copy was damaged, and is deleted.")
+        raise Fault(Kind.MOVED, shards=(shard,), detail=detail)
 
     def read(self, spec: Spec, shard: int, offset: int, monitor: Monitor) -> Array:
         """One piece of the file. The first piece vouches for the rest."""
-        data = self._mapped(spec, shard, None if offset else monitor)
-        return data[offset : offset + messages.MESSAGE_BYTES].copy()
+        count = min(piece_bytes(), file_size(spec, shard) - offset)
+        with self._reading(spec, shard, None if offset else monitor) as path:
+            return np.fromfile(path, np.uint8, count, offset=offset)
 
     @staticmethod
     def page_out(block: Block) -> None:
@@ -125,9 +190,21 @@ class Spool:
             mapping.madvise(mmap.MADV_DONTNEED)
 
     def open(self, spec: Spec, shard: int, monitor: Monitor) -> Block:
-        data = self._mapped(spec, shard, monitor)
+        with self._reading(spec, shard, monitor) as path:
+            data = np.asarray(np.memmap(path, np.uint8, "r"))
         rows, *payload = (
             data[offset : offset + length].view(column.dtype).reshape(-1, *column.shape)
             for (offset, length), column in zip(extents(spec, shard), spec.columns, strict=False)
         )
         return Block(rows, dict(zip(spec.payload, payload, strict=True)))
+
+
+@contextmanager
+def _deleting(path: Path) -> Iterator[None]:
+    """What cannot be deleted is given up, since trying again would not help."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        logger.warning("mgknn: cannot delete %s: %s", path, error)

@@ -3,198 +3,218 @@
 from __future__ import annotations
 
 import asyncio
-import time
-import uuid
-from collections import Counter
-from collections.abc import Coroutine
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from mgknn.arrays import Array
-from mgknn.cluster.protocol import shard_file
-from mgknn.cluster.protocol.calls import Channel, abandon
+from mgknn.cluster.protocol.calls import abandon, as_fault
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import RESTORE, Orders, Report, ShardKey, Spec
-from mgknn.cluster.protocol.transports import device_buffers
-from mgknn.cluster.worker import spool
+from mgknn.cluster.protocol.messages import RESTORE, Holding, Orders, ShardKey, Spec
+from mgknn.cluster.worker import hardware
 from mgknn.cluster.worker.executor import Executor
-from mgknn.search import devices, driver
+from mgknn.cluster.worker.loaded import LoadedIndex
+from mgknn.cluster.worker.spool import Spool
+from mgknn.cluster.worker.transfers import Transfers
+from mgknn.search import driver
 from mgknn.search.devices import Device
-from mgknn.search.engine import open_searcher
 from mgknn.search.monitor import Monitor
 from mgknn.search.searcher import Searcher
 from mgknn.settings import Limits
-from mgknn.storage.contents import Excerpt
 
-
-@dataclass
-class Loaded:
-    searcher: Searcher
-    device: Device
-    used: float
+#: In place of a shard's number, for work on the whole index.
+_ALL = -1
+_FREEING = ("drop", "unload")
+_Work = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Store:
-    """Lives on the worker's event loop, and leaves disk and device work to the executor."""
+    """Owns what is loaded, and the work under way on shards.
 
-    def __init__(self, worker: Any, files: spool.Spool, executor: Executor) -> None:
+    It lives on the worker's event loop, and leaves disk and device work to the executor.
+    """
+
+    def __init__(self, worker: Any, files: Spool, executor: Executor) -> None:
         self._worker, self._files, self._executor = worker, files, executor
-        self._loaded: dict[ShardKey, Loaded] = {}
+        self._transfers = Transfers(worker, files, executor)
+        self._loaded: dict[str, LoadedIndex] = {}
         self._tasks: dict[tuple[str, ShardKey], asyncio.Task[Any]] = {}
         self._failures: dict[str, Fault] = {}
-        self._one_transfer = asyncio.Lock()
-        #: In a row. Each failure turns to the next source.
-        self._fetches_failed = 0
-        self._answered_by_unloaded: Counter[str] = Counter()
+        #: The indexes whose holdings may differ from those last reported.
+        self._changed: set[str] = set()
+        #: By screen, over every shard that has ever been loaded; and each index's part in that.
+        self.answered: Counter[str] = Counter()
+        self._counted: dict[str, Counter[str]] = {}
 
-    async def loaded(self, spec: Spec, shard: int) -> Loaded:
-        """A spare copy is loaded when a query first asks for it."""
-        key = spec.id, shard
-        if key not in self._loaded:
-            task = self._tasks.get(("load", key)) or self._start(
-                "load", key, self._load(spec, shard)
-            )
-            await asyncio.wait([task])
-            if not task.cancelled():
-                task.result()
-            if key not in self._loaded:
-                raise Fault(Kind.MOVED, phase="load", shards=(shard,))
-        self._loaded[key].used = time.monotonic()
-        return self._loaded[key]
+    async def loaded(self, spec: Spec, shards: Sequence[int]) -> LoadedIndex:
+        """With just those shards ready to be searched. A spare copy is loaded on demand."""
+        index = self._loaded.get(spec.id)
+        for shard in index.lacking(shards) if index else shards:
+            key, load = (spec.id, shard), partial(self._load, spec, shard)
+            if not (spec.id in self._loaded and shard in self._loaded[spec.id].shards):
+                await asyncio.wait([task := self._start("load", key, load)])
+                if not task.cancelled():
+                    task.result()
+        if (index := self._loaded.get(spec.id)) is None or index.lacking(shards):
+            raise Fault(Kind.MOVED, phase="load", shards=tuple(shards))
+        return index
 
-    def rows_on_gpu(self, spec: Spec, shard: int) -> Array | None:
-        loaded = self._loaded.get((spec.id, shard))
-        return None if loaded is None else loaded.searcher.rows_on_gpu
+    async def readable(self, spec: Spec, shard: int) -> LoadedIndex:
+        index = self._loaded.get(spec.id)
+        return index if index and index.whole else await self.loaded(spec, [shard])
+
+    def searcher_of(self, spec: Spec, shard: int) -> Searcher | None:
+        return self._loaded[spec.id].shards.get(shard) if spec.id in self._loaded else None
+
+    def device(self, spec: Spec) -> Device:
+        """As far as it is known yet."""
+        return self._loaded[spec.id].device if spec.id in self._loaded else Device("gpu")
+
+    def searched(self, index: LoadedIndex) -> None:
+        self._changed.add(index.spec.id)
+        if index.worth_joining:
+            self._start("combine", (index.spec.id, _ALL), partial(self._join, index))
 
     async def _load(self, spec: Spec, shard: int) -> None:
-        def load(monitor: Monitor) -> Loaded:
+        def load(monitor: Monitor) -> tuple[Device, Searcher]:
             try:
                 with monitor.slow_step():
-                    device = devices.select(spec.device)
+                    device = hardware.current.select(spec.device)
             except ValueError as error:
                 raise Fault(Kind.REFUSED, detail=str(error)) from None
             block = self._files.open(spec, shard, monitor)
-            searcher = open_searcher(block, spec.metric, device, monitor, copy=False)
+            searcher = hardware.current.open(block, spec, device, monitor)
             if searcher.rows_on_gpu is not None:
                 self._files.page_out(block)
-            return Loaded(searcher, device, 0.0)
+            return device, searcher
 
-        self._loaded[spec.id, shard] = await self._executor.run("load", load)
+        device, searcher = await self._executor.run("load", load)
+        self._loaded.setdefault(spec.id, LoadedIndex(spec, device)).shards[shard] = searcher
 
-    async def _fetch(self, spec: Spec, shard: int, source: str, limits: Limits) -> None:
-        transfer, offset = uuid.uuid4().hex, 0
-        try:
-            async with self._one_transfer:
-                # After a failure it goes through the host, in case the GPU had no room.
-                direct = (
-                    device_buffers.can_travel(self._worker.address) and not self._fetches_failed
-                )
-                while offset < shard_file.file_size(spec, shard):
-                    channel = Channel(self._worker, source, limits, connect=min(limits.stall, 2))
-                    piece = await channel.call("copy", spec, shard, offset, direct)
-                    if not len(piece):
-                        raise Fault(Kind.MOVED, source)
-                    write = partial(self._files.write, spec, shard, transfer, piece)
-                    await self._executor.run("repair", write)
-                    offset += len(piece)
-            self._fetches_failed = 0
-        except Fault:
-            self._fetches_failed += 1
-            await asyncio.sleep(limits.tick)
-            raise
-        finally:
-            self._files.discard((spec.id, shard), transfer)
+    async def _join(self, index: LoadedIndex) -> None:
+        """If there is no room for both forms for a moment, the shards go on serving."""
+        spec, parts = index.spec, [index.shards.get(s) for s in range(index.spec.n_shards)]
 
-    async def _restore(self, spec: Spec, shard: int, excerpt: Excerpt) -> None:
-        async with self._one_transfer:
-            await self._executor.run(
-                RESTORE,
-                lambda monitor: self._files.assemble(spec, shard, excerpt.blocks(monitor), monitor),
-            )
+        def join(monitor: Monitor) -> Searcher | None:
+            room = hardware.current.room(self._worker)[index.device.kind]
+            needed = spec.n_shards * spec.loaded_bytes(index.on_cpu) + room.total // 10
+            with suppress(MemoryError):
+                if all(parts) and needed <= room.free:
+                    return hardware.current.join(
+                        [*filter(None, parts)], spec, index.device, monitor
+                    )
+            return None
 
-    async def _delete(self, index: str, shard: int | None) -> None:
+        index.wasted = 0.0
+        if whole := await self._executor.run("combine", join):
+            index.whole, index.used = whole, {}
+
+    async def _delete(self, index: str, shard: int) -> None:
         def delete(monitor: Monitor) -> None:
             with monitor.slow_step():
                 driver.release_memory()
-                self._files.forget(index) if shard is None else self._files.discard((index, shard))
+                self._files.forget(index) if shard == _ALL else self._files.discard((index, shard))
 
         await self._executor.run("drop", delete)
 
-    def _start(
-        self, what: str, key: ShardKey, work: Coroutine[Any, Any, None]
-    ) -> asyncio.Task[Any]:
+    async def _release_memory(self) -> None:
+        await self._executor.run("drop", lambda _: driver.release_memory())
+
+    def _start(self, what: str, key: ShardKey, work: _Work) -> asyncio.Task[Any]:
+        """Unless it is under way. However it fails, the catalog gets to hear."""
+
         def finished(task: asyncio.Task[Any]) -> None:
             del self._tasks[what, key]
-            if not task.cancelled() and isinstance(fault := task.exception(), Fault):
-                self._failures[key[0]] = fault.located(self._worker.address, what, (key[1],))
+            self._changed.add(key[0])
+            if not task.cancelled() and (error := task.exception()):
+                fault = as_fault(error).located(self._worker.address, what, (key[1],))
+                self._failures[key[0]] = fault
 
-        task = self._tasks[what, key] = asyncio.ensure_future(work)
-        task.add_done_callback(finished)
-        return task
-
-    def _ensure(self, what: str, key: ShardKey, work: Coroutine[Any, Any, None]) -> None:
-        """Start the work, unless it is under way or the catalog has yet to hear that it failed."""
-        if (what, key) in self._tasks or (what != "drop" and key[0] in self._failures):
-            work.close()
-        else:
-            self._start(what, key, work)
+        if (what, key) not in self._tasks:
+            self._tasks[what, key] = asyncio.ensure_future(work())
+            self._tasks[what, key].add_done_callback(finished)
+            self._changed.add(key[0])
+        return self._tasks[what, key]
 
     def obey(self, orders: Orders, limits: Limits) -> None:
         ordered: dict[str, Any] = {"fetch": orders.fetch, RESTORE: orders.restore}
-        for what, key in list(self._tasks):
+        going = orders.drop | orders.unload
+        going |= {(index, _ALL) for index, _ in going}
+        for (what, key), task in self._tasks.items():
             unwanted = what in ordered and key not in ordered[what]
-            if unwanted or (what != "drop" and (key in orders.drop or key[0] in orders.forget)):
-                self._tasks[what, key].cancel()
-        # A spare copy that queries are using stays loaded, whatever the catalog believes.
-        idle_since = time.monotonic() - limits.stall
-        for key in list(self._loaded):
-            resting = key in orders.rest and self._loaded[key].used < idle_since
-            if resting or key in orders.drop or key[0] in orders.forget:
-                self._answered_by_unloaded.update(dict(self._loaded.pop(key).searcher.answered))
-            if resting:
-                self._ensure(
-                    "drop", key, self._executor.run("drop", lambda _: driver.release_memory())
-                )
-        for index in orders.forget:
-            self._ensure("drop", (index, -1), self._delete(index, None))
-        for key in orders.drop:
-            self._ensure("drop", key, self._delete(*key))
-        held = self._files.inventory()[1] if orders.fetch or orders.restore else frozenset()
-        for key in sorted(orders.fetch.keys() - held):
-            source = orders.fetch[key][self._fetches_failed % len(orders.fetch[key])]
-            self._ensure("fetch", key, self._fetch(orders.specs[key[0]], key[1], source, limits))
-        for key in sorted(orders.restore.keys() - held):
-            work = self._restore(orders.specs[key[0]], key[1], orders.restore[key])
-            self._ensure(RESTORE, key, work)
-        for key in sorted(orders.serve - self._loaded.keys()):
-            self._ensure("load", key, self._load(orders.specs[key[0]], key[1]))
+            if unwanted or (what not in _FREEING and (key in going or key[0] in orders.forget)):
+                task.cancel()
+        self._unload(orders, limits)
+        for key in [*orders.drop, *((index, _ALL) for index in orders.forget)]:
+            self._start("drop", key, partial(self._delete, *key))
 
-    def report(self, trouble: Fault | None) -> Report:
-        indexes, held = self._files.inventory()
-        failures, self._failures = self._failures, {}
-        used = {index: loaded.device for (index, _), loaded in self._loaded.items()}
-        answered: dict[str, Counter[str]] = {index: Counter() for index in used}
-        for (index, _), loaded in self._loaded.items():
-            answered[index].update(dict(loaded.searcher.answered))
-        return Report(
-            stamp=time.monotonic(),
-            indexes=indexes.union(used, (key[0] for what, key in self._tasks if what != "drop")),
-            held=held,
-            serving=frozenset(self._loaded),
-            failures=failures,
-            trouble=trouble,
-            devices={index: device.name for index, device in used.items()},
-            warnings={index: device.warning for index, device in used.items() if device.warning},
-            answered=answered,
+        def ensure(what: str, keys: Iterable[ShardKey], work: Callable[..., Any]) -> None:
+            for key in sorted(keys):
+                # After a failure, nothing more starts until the catalog has heard of it.
+                if key[0] not in self._failures:
+                    self._start(what, key, partial(work, orders.specs[key[0]], key[1]))
+
+        def absent(keys: Iterable[ShardKey]) -> list[ShardKey]:
+            return [key for key in keys if key[1] not in (self._files.held(key[0]) or ())]
+
+        fetch, restore = self._transfers.fetch, self._transfers.restore
+        ensure(
+            "fetch", absent(orders.fetch), lambda s, n: fetch(s, n, orders.fetch[s.id, n], limits)
         )
+        ensure(RESTORE, absent(orders.restore), lambda s, n: restore(s, n, orders.restore[s.id, n]))
+        serving = {i: self._loaded[i].serving for i in orders.specs if i in self._loaded}
+        ensure("load", [k for k in orders.serve if k[1] not in serving.get(k[0], ())], self._load)
 
-    def answered(self) -> Counter[str]:
-        """By screen, over every shard that has ever been loaded."""
-        counts = (Counter(dict(loaded.searcher.answered)) for loaded in self._loaded.values())
-        return sum(counts, self._answered_by_unloaded.copy())
+    def _unload(self, orders: Orders, limits: Limits) -> None:
+        at_once, resting = _by_index(orders.drop | orders.unload), _by_index(orders.rest)
+        doubled = {name for name, index in self._loaded.items() if index.whole and index.shards}
+        for name in self._loaded.keys() & {*at_once, *resting, *doubled, *orders.forget}:
+            index = self._loaded[name]
+            # A copy that queries are using stays loaded, whatever the catalog believes.
+            gone = at_once[name] | index.idle(resting[name], limits.stall)
+            if name in orders.forget:
+                gone = set(index.serving)
+            if gone & index.serving:
+                index.unload(gone, whole=True)
+            elif index.whole and (gone := index.idle(index.shards, limits.busy)):
+                index.unload(gone, whole=False)
+            else:
+                continue
+            self._start("unload", (name, _ALL), self._release_memory)
+
+    def holdings(self, *, everything: bool) -> dict[str, Holding | None]:
+        """Those that have changed since the last call; or all there are."""
+        names = self._changed | self._files.changes(everything=everything)
+        self._changed = set()
+        busy = {index for what, (index, _) in self._tasks if what not in _FREEING}
+        if everything:
+            names |= busy | self._loaded.keys()
+        return {name: self._holding(name, name in busy) for name in names}
+
+    def _holding(self, name: str, busy: bool) -> Holding | None:
+        held, index = self._files.held(name), self._loaded.get(name)
+        if index:
+            self.answered.update((answered := index.answered) - self._counted.get(name, Counter()))
+            self._counted[name] = answered
+            if serving := index.serving:
+                return Holding(held or frozenset(), serving, index.device, index.streams, answered)
+            del self._loaded[name], self._counted[name]
+        return Holding(held or frozenset()) if busy or held is not None else None
+
+    def failures(self) -> dict[str, Fault]:
+        """Since the last call."""
+        failures, self._failures = self._failures, {}
+        return failures
 
     def close(self) -> None:
         for task in self._tasks.values():
             abandon(task)
         self._loaded.clear()
+
+
+def _by_index(keys: Iterable[ShardKey]) -> defaultdict[str, set[int]]:
+    shards = defaultdict(set)
+    for index, shard in keys:
+        shards[index].add(shard)
+    return shards

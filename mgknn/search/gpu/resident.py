@@ -54,7 +54,8 @@ class Resident:
         """Screen some tiles, a step at a time."""
         padded, width = lists.padded, self.block.rows.shape[1]
         blocks, slots = padded // screen.query_block, self._multiprocessors * screen.occupancy
-        per_step = max(1, screen.step_work // (padded * schedule.TILE * max(width, 16)))
+        work = int(screen.step_work * queue.monitor.step_share)
+        per_step = max(1, work // (padded * schedule.TILE * max(width, 16)))
         for start in range(0, len(wanted), per_step):
             tiles = wanted if len(wanted) <= per_step else wanted[start : start + per_step]
             scan((blocks, schedule.splits(blocks, len(tiles), slots)), tiles)
@@ -65,7 +66,7 @@ class Resident:
     ) -> None:
         """Verify a range of rows, a step at a time. The kernel keeps those that pass `cut`."""
         sweep, width = kernel(name, self.defines, queue.monitor), self.block.rows.shape[1]
-        work = _SWEEP_WORK // (1 if self.metric.has_frame else 64)
+        work = int(_SWEEP_WORK * queue.monitor.step_share) // (1 if self.metric.has_frame else 64)
         per_step = max(1, work // (len(queries) * max(width, 16)))
         for first in range(start, stop, per_step):
             last = min(stop, first + per_step)

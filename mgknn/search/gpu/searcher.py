@@ -10,11 +10,12 @@ from contextlib import suppress
 from operator import itemgetter
 
 import cupy as cp
+import numpy as np
 
 from mgknn import settings
 from mgknn.arrays import Array, on_gpu, to_gpu, to_host
 from mgknn.search import driver
-from mgknn.search.block import Block
+from mgknn.search.block import Block, Chain
 from mgknn.search.gpu import resident
 from mgknn.search.gpu.nearest import NearestSearch, Part
 from mgknn.search.gpu.radius import RadiusSearch
@@ -38,14 +39,22 @@ class GpuSearcher:
     """Keeps the rows on the GPU. Short of memory, it searches smaller batches, and then streams
     the rows from the host piece by piece. The answer is the same either way."""
 
-    def __init__(self, block: Block, metric: Metric, monitor: Monitor, *, copy: bool) -> None:
+    def __init__(
+        self,
+        block: Block,
+        metric: Metric,
+        monitor: Monitor,
+        *,
+        copy: bool,
+        loaded: Resident | None = None,
+    ) -> None:
         self._metric = metric
         self._device = cp.cuda.runtime.getDevice()
         self.answered: Counter[str] = Counter()
         self._evicted_at = 0.0
         # The host's rows if they are ours to keep; the resident ones if they fit; or both.
         self._host: Block | None = None if copy else block
-        self._resident = self._try_resident(block, monitor)
+        self._resident = loaded or self._try_resident(block, monitor)
         if self._resident is None and copy:
             self._host = block.map(lambda a: to_host(a) if on_gpu(a) else a.copy())
 
@@ -137,6 +146,20 @@ class GpuSearcher:
             self._host = self.block.map(to_host)
             self._resident, self._evicted_at = None, time.monotonic()
         return found
+
+
+def join(searchers: Sequence[Searcher], metric: Metric, monitor: Monitor) -> GpuSearcher:
+    """One searcher of successive blocks that are on the host, made from their copies on the GPU."""
+    parts = [each._resident if isinstance(each, GpuSearcher) else None for each in searchers]
+    blocks = [part.block for part in parts if part is not None]
+    if len(blocks) < len(parts) or sum(map(len, blocks)) > resident.MAX_ROWS:
+        raise MemoryError("The rows do not fit on the GPU as one block.")
+    hosts = [searcher.block for searcher in searchers]
+    payload = {n: np.concatenate([b.payload[n] for b in hosts]) for n in hosts[0].payload}
+    with monitor.slow_step():
+        whole = Block.concatenate(blocks)
+    host = Block(Chain([block.rows for block in hosts]), payload)
+    return GpuSearcher(host, metric, monitor, copy=False, loaded=Resident(whole, metric, monitor))
 
 
 def search_resident(

@@ -42,6 +42,7 @@ try:
         surround_retirement,
         surround_users_calls,
     )
+    from mgknn.cluster.protocol.dask_internals.tasks import awaited_keys, cancel, keys_held_up
 except (ImportError, AttributeError):
     support.check()  # It has the clearer error, if Dask is the cause.
     raise
@@ -53,6 +54,8 @@ __all__ = [
     "add_plugin",
     "add_scheduler_plugin",
     "add_stream_handler",
+    "awaited_keys",
+    "cancel",
     "connection",
     "end_heartbeats",
     "event_loop",
@@ -63,6 +66,7 @@ __all__ = [
     "is_running",
     "is_wrapped",
     "keep_workers",
+    "keys_held_up",
     "leave_room_for_tasks",
     "on_loop_of",
     "on_loop_of_cluster",

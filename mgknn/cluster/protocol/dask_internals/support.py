@@ -26,6 +26,8 @@ NEEDED = (
     "distributed:Scheduler._instances",
     "distributed:Scheduler._track_retire_worker",
     "distributed:Scheduler.adaptive_target",
+    "distributed:Scheduler.client_releases_keys",
+    "distributed:Scheduler.report",
     "distributed:Worker._instances",
     "distributed:Worker.plugin_add",
     "distributed.core:ConnectionPool.connect",

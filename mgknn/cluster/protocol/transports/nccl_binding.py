@@ -82,10 +82,9 @@ class Binding:
         if devices.select(choice).kind != "gpu":
             raise Unusable("the index is on the CPU, and NCCL needs a GPU.")
         self.xp = importlib.import_module("cupy")
-        runtime = self.xp.cuda.runtime
         if not hasattr(self, "_stream"):
             self._stream = self.xp.cuda.Stream(non_blocking=True)
-        return repr(runtime.getDeviceProperties(runtime.getDevice())["uuid"])
+        return driver.gpu_identity()
 
     def configure(self, fabric: Fabric) -> None:
         environment.choose(fabric)

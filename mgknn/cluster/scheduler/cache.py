@@ -1,0 +1,157 @@
+"""Which cached copies to make, and which to give up. Pure: no clock, no I/O.
+
+A cached copy is one that a worker serves only so that a group of few workers has the whole index.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from mgknn.cluster.protocol import costs
+from mgknn.cluster.protocol.messages import Spec
+from mgknn.cluster.scheduler import groups
+from mgknn.cluster.scheduler.entry import Entries, Entry
+from mgknn.cluster.scheduler.groups import Assignment
+from mgknn.cluster.scheduler.membership import Member, Members
+
+#: The share of a worker's room that copies leave free, and that below which they are given up.
+_HEADROOM, _LAST_RESERVE = 1 / 10, 1 / 50
+_DISK = "disk"
+
+
+def shard_bytes(spec: Spec, kind: str) -> int:
+    """What one shard takes of a kind of room."""
+    return spec.shard_rows * spec.row_bytes if kind == _DISK else spec.loaded_bytes(kind == "cpu")
+
+
+def kind_of(entry: Entry, member: Member) -> str | None:
+    device = member.holding(entry.id).device
+    return device.kind if device else None
+
+
+def cached_bytes(entry: Entry, member: Member, kind: str | None = None) -> int:
+    """What its cached copies are to take on the member's device, or of a `kind` of room."""
+    device = kind_of(entry, member) or "gpu"
+    if kind not in (None, _DISK, device):
+        return 0
+    return len(entry.cached(member.key)) * shard_bytes(entry.spec, kind or device)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A view of the catalog at one moment, for decisions on cached copies. It owns nothing."""
+
+    entries: Entries
+    members: Members
+    #: Most bytes of cached copies on one worker's device.
+    limit: float
+
+    def improved(self, entry: Entry, ahead: float, now: float) -> list[Assignment] | None:
+        """More or wider groups, if there is room and the searches repay them.
+
+        They have lost ``entry.wasted`` seconds so far, and those at hand will lose `ahead` more.
+        """
+        able = {
+            key: host
+            for key, host in entry.hosts.items()
+            if self.members[key].up and entry.uncached.get(key, now) <= now
+        }
+        outside = {k: host for k, host in able.items() if not entry.assigned(k)}
+        capacity, n_shards = self._capacities(entry, list(able)), entry.spec.n_shards
+        # An index that has earned its groups gets one more on workers that have joined.
+        if entry.groups and (formed := groups.form(outside, capacity, n_shards)):
+            return [*entry.groups, *self._assigned(entry, formed)]
+        formed = groups.form(able, capacity, n_shards)
+        now_has = (len(entry.groups), sum(map(len, entry.groups)))
+        new = self._assigned(entry, formed) if len(formed) >= max(2, len(entry.groups)) else []
+        if (len(new), sum(map(len, new))) <= now_has:
+            return None
+        return new if entry.wasted + ahead >= self._cost(entry, new) else None
+
+    def _assigned(self, entry: Entry, formed: list[list[str]]) -> list[Assignment]:
+        has = {key: member.holding(entry.id).held for key, member in self.members.items()}
+        return [groups.assign(group, entry.serves, has, entry.spec.n_shards) for group in formed]
+
+    def _cost(self, entry: Entry, new: list[Assignment]) -> float:
+        """The workers copy side by side."""
+        return max(
+            costs.copying(entry.spec, len(shards - holding.held), len(shards - holding.serving))
+            for group in new
+            for key, shards in group.items()
+            for holding in [self.members[key].holding(entry.id)]
+        )
+
+    def _capacities(self, entry: Entry, keys: list[str]) -> dict[str, int]:
+        """A worker that has no shard yet is taken to be like the least of the others."""
+        known = {
+            key: self._capacity(entry, self.members[key], kind)
+            for key in keys
+            if (kind := kind_of(entry, self.members[key])) and kind in self.members[key].room
+        }
+        return dict.fromkeys(keys, min(known.values(), default=0)) | known
+
+    def _capacity(self, entry: Entry, member: Member, kind: str) -> int:
+        """How many of its shards the member could serve."""
+        spec, serves = entry.spec, len(entry.serves.get(member.key, ()))
+        others = sum(cached_bytes(e, member) for e in self.cached_on(member) if e is not entry)
+        more = [(self.limit - others) / shard_bytes(spec, kind)]
+        for room in kind, _DISK:
+            free = self._free(member, room, _HEADROOM) + cached_bytes(entry, member, room)
+            more.append(free / shard_bytes(spec, room))
+        return serves + int(max(0, min(*more, spec.n_shards)))
+
+    def _free(self, member: Member, kind: str, reserve: float) -> float:
+        """The member's share of its room, once it has all that it is meant to have."""
+        if (room := member.room.get(kind)) is None:
+            return math.inf
+        rooms = (other.room.get(kind) for other in self.members.values() if other.address)
+        sharers = max(1, sum(other is not None and other.pool == room.pool for other in rooms))
+        return (room.free - reserve * room.total) / sharers - sum(self._coming(member, kind))
+
+    def _coming(self, member: Member, kind: str) -> Iterator[int]:
+        for index in member.unsettled & self.entries.keys():
+            entry, holding = self.entries[index], member.holding(index)
+            if entry.defined and (kind == _DISK or kind_of(entry, member) in (None, kind)):
+                own = entry.keeps if kind == _DISK else entry.serves
+                wanted = entry.assigned(member.key).union(own.get(member.key, ()))
+                has = holding.held if kind == _DISK else holding.serving
+                yield len(wanted - has) * shard_bytes(entry.spec, kind)
+
+    def cached_on(self, member: Member) -> list[Entry]:
+        """The indexes with a cached copy there, the longest unused first."""
+        return [entry for entry in self._grouped if entry.cached(member.key)]
+
+    @cached_property
+    def _grouped(self) -> list[Entry]:
+        return sorted((e for e in self.entries.values() if e.groups), key=lambda e: e.searched)
+
+    def crowds(self, entry: Entry, member: Member) -> bool:
+        """Whether the member lacks the room for a whole copy."""
+        return self._capacities(entry, [member.key])[member.key] < entry.spec.n_shards
+
+    def surplus(self, member: Member) -> Entry | None:
+        """The index to give up there, if the worker is short of room or over the limit."""
+        short = {k for k, room in member.room.items() if room.free < _LAST_RESERVE * room.total}
+        if any(holding.streams for holding in member.holdings.values()):
+            short.add("gpu")
+        cached = self.cached_on(member) if short or self.limit < math.inf else []
+        if sum(cached_bytes(entry, member) for entry in cached) > self.limit:
+            return cached[0]
+        return next((e for e in cached if any(cached_bytes(e, member, k) for k in short)), None)
+
+    def in_the_way(self, spec: Spec, member: Member, n_shards: int) -> list[Entry]:
+        """The indexes to give up there, so that it can serve `n_shards` of a new one."""
+        gone: list[Entry] = []
+        for kind in member.room if (cached := self.cached_on(member)) else ():
+            if kind == _DISK or spec.device == "auto" or (spec.device == "cpu") == (kind == "cpu"):
+                needed = (
+                    n_shards * shard_bytes(spec, kind) * (spec.replicas if kind == _DISK else 1)
+                )
+                free = self._free(member, kind, _HEADROOM)
+                for entry in cached:
+                    if (size := cached_bytes(entry, member, kind)) and free < needed:
+                        gone, free = [*gone, entry], free + size
+        return list(dict.fromkeys(gone))
