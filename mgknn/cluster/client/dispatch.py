@@ -72,10 +72,21 @@ class Dispatcher:
         self._batcher = Batcher(self._send)
 
     def search(self, call: Call, deadline: Deadline) -> Any:
-        total = len(call.whole.queries)
-        whole = replace(call.whole, caller=f"{next(self._turns)}", small=total <= messages.SMALL)
-        with closing(self._answers(replace(call, whole=whole), deadline)) as answers:
-            return whole.query_type.gather(answers, total)
+        whole = call.whole
+        if whole.joinable:
+            return self._small(call, deadline)
+        with closing(self._answers(call, deadline)) as answers:
+            return whole.query_type.gather(answers, len(whole.queries))
+
+    def _route(self, deadline: Deadline) -> Route:
+        return self.router.cached() or self._link.run(self.router.fetch(), deadline)
+
+    def _small(self, call: Call, deadline: Deadline) -> Any:
+        """As one batch. Sharing it out would take as long as searching it."""
+        if call.refuse and not all_finite(call.whole.queries):
+            call.refuse()
+        group = self._groups(self._route(deadline), call)[0]
+        return self._link.run(self._retrying(call, call.whole, group), deadline)
 
     def _answers(self, call: Call, deadline: Deadline) -> Generator[tuple[int, Any], None, None]:
         """Each batch's first query and its result, as they come."""
@@ -83,7 +94,7 @@ class Dispatcher:
         shares, checks, checked = Shares(len(queries)), _checks(call), 0
         pending: Pending[tuple[Group, range], Any] = Pending(self._link, deadline)
         with pending:
-            route = router.cached() or self._link.run(router.fetch(), deadline)
+            route = self._route(deadline)
             while shares.answered < shares.total:
                 groups = self._groups(route := router.route or route, call)
                 sizes = self._sizes(route, call.whole, groups)

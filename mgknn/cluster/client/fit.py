@@ -144,7 +144,7 @@ def _store(job: _Job, shard: int, xs: list[Array], ys: list[Array]) -> None:
 
 def reserve(shards: RemoteShards, deadline: Deadline) -> int:
     """Wait for workers, and count them."""
-    limits = shards.link.limits
+    limits = shards.link.refresh()
     n_workers = shards.call_catalog(
         "reserve", shards.id, shards.client.id, limits, deadline=deadline
     )

@@ -58,10 +58,12 @@ class RemoteShards:
         return finalizer
 
     def call_catalog(self, op: str, *arguments: object, deadline: Deadline) -> Any:
+        self.link.refresh()
         return self.link.run(self.link.call_catalog(op, *arguments), deadline)
 
     def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
         """Wait for Dask tasks, for as long as the cluster is fit to run them."""
+        self.link.refresh()
         futures = self.client.compute(collections, optimize_graph=False)
         dask_internals.leave_room_for_tasks()
         try:
@@ -107,7 +109,7 @@ class RemoteShards:
         """If the scheduler is out of reach, the index goes when the client does."""
         self.rows.forget_route()
         try:
-            drop = self.link.call_catalog("drop", self.id, silence=self.link.limits.stall)
+            drop = self.link.call_catalog("drop", self.id, silence=self.link.refresh().stall)
             self.link.run(drop, Deadline(None))
         except ClusterError:
             self.abandon()

@@ -93,7 +93,6 @@ class Link:
 
     def run(self, work: Coroutine[Any, Any, T], deadline: Deadline) -> T:
         """Wait for `work` on the event loop. However the wait ends, the work is dropped."""
-        self.refresh()
         pending: Pending[None, T] = Pending(self, deadline)
         with pending:
             pending.start(None, work)

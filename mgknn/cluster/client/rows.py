@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import secrets
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -101,7 +102,10 @@ class RemoteRows:
     ) -> Any:
         dispatcher = self._dispatcher(deadline)
         limits = dispatcher.router.link.refresh()
-        whole = Batch(self.spec, queries, query_type, limits, leave_out=leave_out)
+        caller, small = secrets.token_hex(8), len(queries) <= messages.SMALL
+        whole = Batch(
+            self.spec, queries, query_type, limits, caller, small, leave_out=leave_out, first=True
+        )
         found = dispatcher.search(Call(whole, self.claim, self.n_blocks, refuse), deadline)
         # Arrays that come straight out of a message can be unaligned or read-only.
         return found.map(lambda a: a if a.flags.behaved else np.array(a))
@@ -141,6 +145,7 @@ class RemoteRows:
         """``function(shard, call)`` for each pair. ``call`` reaches a worker for that shard."""
         router, waiting = self._dispatcher(deadline).router, enumerate(work)
         link, results = router.link, dict[int, T]()
+        limits = link.refresh()
 
         async def once(
             shard: int, function: Callable[..., Awaitable[T]], at: Attempt, route: Route, _: object
@@ -155,7 +160,7 @@ class RemoteRows:
 
         async def drain() -> None:
             for number, (shard, function) in waiting:
-                errand = Errand([shard], link.limits, storing=phase == "store")
+                errand = Errand([shard], limits, storing=phase == "store")
                 results[number] = await router.retrying(errand, partial(once, shard, function))
                 deadline.progress(len(results), len(work))
 

@@ -61,6 +61,8 @@ class Batcher:
         queries: Array = batch.queries
         route = tuple(attempt.shards_of.items()), batch.route, batch.epoch
         key: Any = batch.spec.id, batch.query_type, batch.limits, queries.dtype, route
+        if key not in self._latest:
+            return await self._alone(key, batch, attempt)
         joint = self._gathering.get(key)
         if joint is None or joint.size + len(queries) > MOST_JOINED:
             joint = self._open(key, batch, attempt)
@@ -80,6 +82,19 @@ class Batcher:
             if not joint.callers:
                 self._close(key, joint)
                 abandon(joint.task)
+
+    async def _alone(self, key: Hashable, batch: Batch, attempt: Attempt) -> Any:
+        """With no batch before it, it needs no copy and no task. Others gather behind it."""
+        ended = self._latest[key] = asyncio.get_running_loop().create_future()
+        try:
+            return await self._run(batch, attempt)
+        except Exception as error:
+            ended.set_exception(error)
+            raise
+        finally:
+            abandon(ended)
+            if self._latest.get(key) is ended:
+                del self._latest[key]
 
     def _open(self, key: Hashable, batch: Batch, attempt: Attempt) -> _Joint:
         joint, before = _Joint(), self._latest.get(key)
