@@ -112,6 +112,7 @@ def test_batches_do_not_wait_out_one_failure_in_turn(failure, passed_on):
 
     async def send(query, attempt):
         sent.append(query)
+        await asyncio.sleep(0)
         raise failure
 
     async def three_batches():
