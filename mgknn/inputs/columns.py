@@ -5,6 +5,7 @@ Each function takes `name`, which says in an error which input and column it was
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,11 @@ def check_present(missing: Array, name: str) -> None:
     if missing.any():
         row = int(missing.argmax())
         raise ValueError(f"Input {name} contains NaN or a missing value, first at row {row}.")
+
+
+def is_listed(data: object) -> bool:
+    """Whether it is a list or the like. A ``memoryview`` claims to be, but is an array."""
+    return isinstance(data, Sequence) and not isinstance(data, memoryview)
 
 
 def check_unmasked(rows: Any, name: str) -> None:

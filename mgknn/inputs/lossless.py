@@ -1,6 +1,7 @@
 """Putting labels into one array without changing any.
 
-NumPy's own choice of a type would: float64 for 2**63 + 1 beside 7, and text for 1 beside "a".
+NumPy's own choice of a type would: float64 for 2**63 + 1 beside 7. Only numbers beside text in
+one output cannot be sorted as they are. They become text, as in scikit-learn, if no two then merge.
 """
 
 from __future__ import annotations
@@ -35,6 +36,17 @@ def _is_rounded(floats: Array) -> bool:
     return floats.dtype.kind == "f" and bool((np.abs(floats) >= np.float64(2**53)).any())
 
 
+def _is_of_one_kind(labels: Array) -> bool:
+    kinds = str, bytes, int | np.bool_
+    return any(all(isinstance(label, kind) for label in labels) for kind in kinds)
+
+
+def _stay_apart(labels: Array, texts: Array) -> bool:
+    """Whether equal texts stand for equal labels. NaN is equal to nothing."""
+    _, first, which = np.unique(texts, return_index=True, return_inverse=True)
+    return bool((labels[first][which] == labels).all())
+
+
 def from_sequence(labels: Any) -> Array:
     """A list, or a list of lists."""
     array = np.asarray(labels)
@@ -44,7 +56,11 @@ def from_sequence(labels: Any) -> Array:
     for place, label in enumerate(objects.flat):
         if isinstance(label, np.number):  # It would be compared as a float.
             objects.flat[place] = label.item()
-    return array if (array.astype(object) == objects).all() else _narrowed(objects)
+    if (array.astype(object) == objects).all():
+        return array
+    outputs, texts = (each.reshape(len(array), -1).T for each in (objects, array))
+    needs_text = array.dtype.kind in "SU" and not all(map(_is_of_one_kind, outputs))
+    return array if needs_text and all(map(_stay_apart, outputs, texts)) else _narrowed(objects)
 
 
 def in_one_type(arrays: Sequence[Array]) -> list[Array]:
@@ -57,6 +73,10 @@ def in_one_type(arrays: Sequence[Array]) -> list[Array]:
         if not any(_has_changed(*pair) for pair in pairs):
             return common
     objects = _narrowed(np.concatenate([_objects(array).ravel() for array in arrays]))
+    if len(kinds) > 1 and kinds & set("SU") and kinds <= set("biufSU"):
+        texts = [array.astype(np.result_type(*types)) for array in arrays]
+        if _stay_apart(objects, np.concatenate(texts, axis=None)):
+            return texts
     parts = np.split(objects, np.cumsum([array.size for array in arrays[:-1]]))
     return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,9 @@ def _check_kind(data: Any, name: str) -> None:
             "data file first, as with numpy.load or dask.dataframe.read_parquet, or give it to "
             "the command mgknn build. mgknn.load opens a saved index."
         )
-    if hasattr(data, "__array__") or isinstance(data, Sequence):
+    is_array = any(hasattr(data, f"__array{how}__") for how in ("", "_interface", "_struct"))
+    is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if is_array or (is_indexed and not isinstance(data, Mapping)):
         return
     for method in "collect", "to_table", "read_all":
         if hasattr(type(data), method):
@@ -129,7 +131,7 @@ def _as_array(data: Any, name: str) -> Array:
     if data is None:
         raise ValueError(f"Expected 2D array for {name}, got None instead.")
     _check_kind(data, name)
-    if isinstance(data, Sequence) and columns.holds_lists(data):
+    if columns.is_listed(data) and columns.holds_lists(data):
         columns.check_lists(data, name)
         if columns.is_narrow(getattr(data[0], "dtype", None)):
             return np.array(data)

@@ -20,7 +20,7 @@ def as_targets(y: Any, name: str = "y") -> Array:
     if tables.is_table(y):
         y = tables.labels(y, name)
     check_dense(y, name)
-    if is_listed := isinstance(y, Sequence):
+    if is_listed := columns.is_listed(y):
         columns.check_unmasked(y, name)
         y = lossless.from_sequence(y)
     y = columns.widened(np.asarray(to_host(from_tensor(y)) if is_tensor(y) else y))
@@ -103,8 +103,14 @@ class Labels:
         return Labels([_unique(np.concatenate(each[i::outputs]), "y") for i in range(outputs)])
 
     def encode(self, y: Array) -> Array:
-        pairs = map(lossless.in_one_type, zip(self.classes, _by_output(y).T, strict=True))
-        return np.column_stack([np.searchsorted(c, column) for c, column in pairs]).astype(np.int32)
+        pairs = zip(self.classes, _by_output(y).T, strict=True)
+        return np.column_stack([_positions(*pair) for pair in pairs]).astype(np.int32)
+
+
+def _positions(classes: Array, labels: Array) -> Array:
+    if classes.dtype.kind not in "SU":  # Else any numbers among the labels are to become text.
+        classes, labels = lossless.in_one_type([classes, labels])
+    return np.searchsorted(classes, labels)
 
 
 def _has_fractions(classes: Array) -> bool:

@@ -120,6 +120,30 @@ def test_labels_in_types_that_numpy_or_arrow_lacks():
         assert returned(y, 2).tolist() == expected
 
 
+def test_numbers_beside_text_become_text_as_in_scikit_learn(shared_cluster):
+    for y in [1, "a"], (1.5, "a"), [b"a", "b"], [[1, "a"], ["b", 2]], [[0.5, "a"], [1.5, "b"]]:
+        assert_identical([returned(y, 2)], [np.array(y)])
+    parts = partitioned([np.array([10, 9]), np.array(["a"])])
+    for client in None, shared_cluster(2):
+        for y in [10, 9, "a"], parts:
+            with mgknn.KNeighborsClassifier(1, client=client, device="cpu") as model:
+                assert model.fit(beside(y, 3), y).predict(rows(3)).tolist() == ["10", "9", "a"]
+    with pytest.raises(ValueError, match="missing value, first at row 2"):
+        returned([1, "a", np.nan], 3)
+
+
+def test_whatever_numpy_takes_for_a_matrix_is_rows():
+    X = rows(3)
+    iterable = {"__iter__": lambda _: iter(X)}
+    indexed = type("Rows", (), {**iterable, "__len__": X.__len__, "__getitem__": X.__getitem__})
+    described = type("Rows", (), {**iterable, "__array_interface__": X.__array_interface__})
+    for form in memoryview(X), indexed(), described():
+        assert mgknn.Index.build(form, device="cpu").search(form, 1)[1].tolist() == [[0], [1], [2]]
+    y = np.eye(3)
+    model = mgknn.KNeighborsRegressor(1, device="cpu").fit(X, memoryview(y))
+    assert_identical([model.predict(X)], [y])
+
+
 def test_a_number_and_its_text_are_not_one_class():
     for y in [1, "1"], [b"a", "a"], partitioned([np.array([1]), np.array(["1"])]):
         with pytest.raises(ValueError, match="mixed types"):
