@@ -13,13 +13,21 @@ from mgknn.storage.ids import Ids
 from mgknn.storage.readers import columns
 from mgknn.storage.readers.dataset import Dataset, Table
 from mgknn.storage.readers.delimited import Hints
+from mgknn.storage.readers.idsurvey import can_hold_ids
 from mgknn.storage.readers.table import DataFile
 
 EUCLIDEAN = Metric("euclidean")
 
 
 def _is_index(path: str) -> bool:
-    return manifest.is_index(Folder(absolute(path)))
+    folder = Folder(absolute(path))
+    try:
+        return manifest.is_index(folder)
+    except PermissionError:
+        # Without the right to list, a store will not say that there is no manifest.
+        if folder.has():
+            return False
+        raise
 
 
 def _open(path: str, header: bool | None, *names: str | None) -> Dataset:
@@ -69,9 +77,7 @@ def rows_and_queries(
     if not _has(first := queries.first, names) and spent:
         names = ()
     if ids and id_column in (None, ids.name):
-        # With no header, a column's number says too little.
-        has_ids = _has(first, [ids.name]) and (first.is_named or len(first.schema) != width)
-        id_column = ids.name if has_ids else None
+        id_column = ids.name if _has_ids(first, ids.name, width) else None
     table = queries.table(_query_columns(rows.header, first, names), id_column, True)
     if table.layout.width != width:
         made = f" ({columns.listing(table.columns)})" * bool(table.columns)
@@ -83,17 +89,27 @@ def rows_and_queries(
 
 
 def _has(file: DataFile, names: Sequence[str]) -> bool:
-    return {columns.spelt(file.schema, name) for name in names} <= set(file.schema.names)
+    return set(columns.spelt(file.schema, *names)) <= set(file.schema.names)
+
+
+def _has_ids(file: DataFile, name: str, width: int) -> bool:
+    """A column's number, or its name in another case, says too little by itself."""
+    if file.is_named and name in file.schema.names:
+        return True
+    if not _has(file, [name]):
+        return False
+    is_spare = len(file.schema) != width or any(map(columns.is_list, file.schema.types))
+    return is_spare and can_hold_ids(file.id_field(*columns.spelt(file.schema, name)).type)
 
 
 def _query_columns(rows: Header, queries: DataFile, names: Sequence[str]) -> Sequence[str]:
     """Those that the rows came from, by name, so that their order cannot differ."""
     spelt = partial(columns.spelt, queries.schema)
     known = tuple(map(str, rows.feature_names or ()))
-    if names and {*map(spelt, names)} != {*map(spelt, known)}:
+    if names and {*spelt(*names)} != {*spelt(*known)}:
         return names
-    lists = {field.name for field in queries.schema if columns.is_list(field.type)}
-    if (column := rows.described.column) is not None and spelt(column) in lists:
+    lists = {field.name for field in queries.schema if columns.is_vector(field.type)}
+    if (column := rows.described.column) is not None and spelt(column)[0] in lists:
         return queries.conventional(queries=True) or (column,)
     by_name = _has(queries, known) or (queries.is_named and not lists)
     return known if by_name else ()

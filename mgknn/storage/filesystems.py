@@ -48,6 +48,16 @@ def bound(files: Any, n_bytes: int = 0) -> dict[str, Any]:
     return {"timeout": Limits.current().recovery * (1 + n_bytes / _BYTES_PER_TIMEOUT)}
 
 
+def _revealed(error: BaseException) -> BaseException:
+    """Over HTTP, fsspec says "not found" whatever went wrong."""
+    cause = error.__cause__
+    from_http = type(cause).__module__.startswith("aiohttp") or isinstance(cause, TimeoutError)
+    if not (isinstance(error, FileNotFoundError) and cause and from_http):
+        return error
+    status = getattr(cause, "status", None)
+    return error if status == 404 else PermissionError(cause) if status in (401, 403) else cause
+
+
 @contextmanager
 def naming(action: str, url: str) -> Iterator[None]:
     """Whatever a file system raises inside becomes an `OSError` that says what failed and why."""
@@ -55,7 +65,8 @@ def naming(action: str, url: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except Exception as error:  # Those of botocore, for one, share no base with OSError.
+    except Exception as raised:  # Those of botocore, for one, share no base with OSError.
+        error = _revealed(raised)
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         kind, code = OSError, getattr(error, "errno", None) or errno.EIO
         if isinstance(error, FileNotFoundError):

@@ -14,6 +14,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from mgknn.storage.filesystems import Missing, RangeReader, bound, is_object_store, locate, naming
 
+#: Some web servers answer a request for any span with the whole file. Past this, that is too slow.
+_MOST_SENT_WHOLE = 2**24
+
 
 def absolute(path: object) -> str:
     """A path or URL in a form that means the same to a process with another working directory."""
@@ -117,7 +120,12 @@ class Folder:
         """A small file, or a span of bytes that lies within a file."""
         with self._request("read", name) as (files, path):
             ends = {"start": span.start, "end": span.stop} if span else {}
-            return bytes(files.cat_file(path, **ends, **bound(files, len(span or ()))))
+            data = bytes(files.cat_file(path, **ends, **bound(files, len(span or ()))))
+            if not span or len(data) <= len(span):
+                return data
+            if len(data) > _MOST_SENT_WHOLE:
+                raise OSError("The server cannot send a part of a file. Download it first.")
+            return data[span.start : span.stop]
 
     def open(self, name: str = "") -> Any:
         """For reading."""

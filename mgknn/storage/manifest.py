@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -89,12 +90,12 @@ def _checksum(body: dict[str, Any]) -> str:
 
 def is_index(folder: Folder) -> bool:
     """Even a damaged or unfinished one; but data folders have manifests of their own."""
-    if any(map(SUBFOLDER.fullmatch, folder.names())):
-        return True
-    try:
-        return folder.has(NAME) and json.loads(folder.read(NAME))["format"] == FORMAT
-    except (ValueError, TypeError, LookupError):
-        return False
+    if folder.has(NAME):  # This much takes no right to list.
+        text = folder.read(NAME)
+        with suppress(ValueError, TypeError, LookupError):
+            if json.loads(text)["format"] == FORMAT:
+                return True
+    return any(map(SUBFOLDER.fullmatch, folder.names()))
 
 
 def read(folder: Folder) -> Contents:

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 import mgknn
 from mgknn.cli import main
 from mgknn.storage import contents
+from tests.service.s3 import Server, environment, using
 
 
 @pytest.fixture
@@ -47,3 +48,21 @@ def cli(tmp_path, monkeypatch):
         return result.output
 
     return run
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    yield (server := Server())
+    server.close()
+
+
+@pytest.fixture(scope="module")
+def sealed(s3_server):
+    with using(environment(s3_server.port)):
+        yield s3_server
+
+
+@pytest.fixture
+def s3(sealed):
+    sealed.reset()
+    return sealed

@@ -95,7 +95,8 @@ def test_a_cut_or_overlong_file(name, tiny_steps):
     # HDF5 knows where it ends, and does not tell.
     if name != "x.h5":
         for extra in b"\0", b"7 ,7", rng.bytes(40):
-            assert outcome(name, whole + extra) in (None, rows if ".npz" in name else None)
+            harmless = ".npz" in name or (".npy" in name and len(extra) < 40)  # Less than a row.
+            assert outcome(name, whole + extra) in (None, rows if harmless else None)
         assert outcome(name, whole * 2) in (None, rows * 2)
 
 

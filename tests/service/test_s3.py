@@ -19,29 +19,11 @@ from mgknn.storage import contents, manifest
 from mgknn.storage.folder import Folder
 from tests.oracle import assert_exact, assert_identical
 from tests.service.reading import read
-from tests.service.s3 import Failure, Server, environment, use, using
+from tests.service.s3 import Failure, environment, use, using
 from tests.service.writers import WITH_IDS, WRITERS
 
 URL = "s3://bucket/index"
 OLD, NEW, OTHER = (np.arange(n * 4, dtype=np.float32).reshape(n, 4) + n for n in (5, 6, 7))
-
-
-@pytest.fixture(scope="session")
-def server():
-    yield (server := Server())
-    server.close()
-
-
-@pytest.fixture(scope="module")
-def sealed(server):
-    with using(environment(server.port)):
-        yield server
-
-
-@pytest.fixture
-def s3(sealed):
-    sealed.reset()
-    return sealed
 
 
 @pytest.fixture(scope="module")
@@ -158,6 +140,20 @@ def test_the_loser_of_two_saves_is_told(s3, moment):
     assert_tidy(s3)
 
 
+def test_workers_that_lose_to_another_save_say_so(s3, cluster):
+    later, once = build(OTHER), threading.Lock()
+
+    def overtake(r):
+        if r.method == "PUT" and r.path.endswith(".npy") and once.acquire(blocking=False):
+            later.save(URL)
+
+    with build(NEW, cluster) as index:
+        s3.watch(overtake)
+        with pytest.raises(ValueError, match="a later save to it has begun"):
+            index.save(URL)
+    assert rows_at() == OTHER.tolist()
+
+
 @pytest.mark.parametrize(("digit", "wins"), [("0", True), ("f", False)])
 def test_of_two_saves_that_begin_together_one_goes_on(s3, digit, wins):
     build(OLD).save(URL)
@@ -240,16 +236,18 @@ def test_data_files_are_read_as_from_a_disk_and_about_once(s3, cluster, cli, mon
     small = (X * 20 + 128).astype(np.uint8)
     monkeypatch.setattr(contents, "STEP_BYTES", 2**16)
     parts = {"x/p.10": parquet(X[2000:]), "x/p.2": parquet(X[:2000]), "x/_SUCCESS": b"", "x/": b""}
+    halves = ("x/p.10", X[2000:]), ("x/p.2", X[:2000])
     remote = f"--scheduler {cluster.scheduler.address}"
     for name, objects, rows, wheres in [
         ("x.npy", npy(X), X, ["", remote]),
         ("x.npy", npy(np.asfortranarray(X)), X, [""]),
-        ("x.fvecs", vectors(X), X, [""]),
+        ("x.fvecs", vectors(X), X, ["", remote]),
         ("x.bvecs", vectors(small), small, [""]),
         ("x[1].parquet", parquet(X), X, [""]),
         ("x.parquet", parquet(X, row_group_size=500), X, ["", remote]),
         ("x.parquet", parquet(X, lists=False), X, [""]),
         ("x", parts, X, [""]),
+        ("x", {key: parquet(half, row_group_size=500) for key, half in halves}, X, [remote]),
     ]:
         objects = objects if isinstance(objects, dict) else {name: objects}
         for where in wheres:

@@ -9,6 +9,7 @@ import os
 import shutil
 import struct
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -121,8 +122,12 @@ def open_npy(url: str) -> Arrays:
         blocks, size = [_npy(url, file)], file.seek(0, os.SEEK_END)
         while not blocks[-1].dtype.hasobject and (end := blocks[-1].end) != size:
             file.seek(end)
-            if file.read(len(magic := np.lib.format.MAGIC_PREFIX)) != magic:
-                _check_size(url, size, end)
+            if (next_bytes := file.read(len(magic := np.lib.format.MAGIC_PREFIX))) != magic:
+                # An array may have been cut short, or rows appended with no header.
+                if magic.startswith(next_bytes) or size - end >= blocks[-1].row_bytes:
+                    _check_size(url, size, end)
+                warnings.warn(f"The last {size - end} bytes of {url} are no array.", stacklevel=1)
+                break
             file.seek(end)
             blocks.append(_npy(url, file))
     return Arrays(url, *({"": block} for block in blocks))

@@ -49,6 +49,10 @@ def _is_nested(kind: Any) -> bool:
     return is_list(kind) and is_list(plain(kind).value_type)
 
 
+def _is_view(kind: Any) -> bool:
+    return isinstance(plain(kind), pa.ListViewType | pa.LargeListViewType)
+
+
 def _has_float_lists(kind: Any) -> bool:
     """At any depth of lists and structs."""
     inner = [plain(plain(kind).field(i).type) for i in range(plain(kind).num_fields)]
@@ -72,8 +76,18 @@ def number_type(kind: Any) -> np.dtype[Any] | None:
     return None
 
 
-def spelt(schema: Any, name: str) -> str:
-    """As the file has it. Warehouses and spreadsheets change the case of names."""
+def is_vector(kind: Any) -> bool:
+    return is_list(kind) and number_type(kind) is not None
+
+
+def spelt(schema: Any, *names: str) -> tuple[str, ...]:
+    """As the file has them, since warehouses and spreadsheets change the case of names. No column
+    stands for two."""
+    found = tuple(_spelling(schema, name) for name in names)
+    return found if len(set(found)) == len(set(names)) else names
+
+
+def _spelling(schema: Any, name: str) -> str:
     if schema.get_all_field_indices(name):
         return name
     alike = [each for each in schema.names if each.casefold() == name.casefold()]
@@ -112,14 +126,14 @@ def choose(schema: Any, id_column: str | None, url: str) -> tuple[str, ...]:
     fields = [field for field in schema if field.name not in others]
     if not fields:
         raise ValueError(f"{url} has no column that could hold vectors.")
-    lists = [f for f in fields if is_list(f.type) and number_type(f.type) is not None]
-    if not (lists := [f for f in lists if not _is_nested(f.type)] or lists):
+    usable = [f for f in fields if is_vector(f.type)]
+    if not (lists := [f for f in usable if not (_is_nested(f.type) or _is_view(f.type))] or usable):
         return tuple(field.name for field in fields)
     # Embeddings that are wrapped in something must not lose to token ids.
-    rivals = [f.name for f in fields if f in lists or _has_float_lists(f.type)]
-    if len(rivals) > 1:
+    floats = [f for f in fields if _has_float_lists(f.type)]
+    if len(rivals := [f.name for f in fields if f in usable or f in floats]) > 1:
         problem = f"{url} has lists in {listing(rivals)}. Choose one with --column"
-        if len(lists) > 1 or not _has_float_lists(lists[0].type):
+        if len(lists) > 1 or (floats and lists[0] not in floats):
             raise ValueError(f"{problem}.")
         warnings.warn(f"{problem}, unless {lists[0].name!r} is right.", stacklevel=1)
     return (lists[0].name,)

@@ -96,12 +96,12 @@ class Dataset:
     def table(self, names: Sequence[str], id_column: str | None, queries: bool = False) -> Table:
         """With no `names`, the columns are chosen by convention or by their types."""
         spelt = partial(columns.spelt, self.first.schema)
-        id_column = self.first.id_column if id_column is None else spelt(id_column)
+        id_column = self.first.id_column if id_column is None else spelt(id_column)[0]
         for file in self._files if id_column is not None else ():
             columns.field_type(file.schema, str(id_column), file.url)
             idsurvey.check_type(file.id_field(str(id_column)), file.url)
         named = bool(names) or self.first.is_named
-        names = (*map(spelt, names),) or self.first.conventional(queries) or self._chosen(id_column)
+        names = spelt(*names) or self.first.conventional(queries) or self._chosen(id_column)
         types = {columns.row_type(file.schema, names, file.url) for file in self._files}
         layout = Layout(names, self._width(names), stored_type(np.result_type(*types), self.url))
         with ExitStack() as stack:

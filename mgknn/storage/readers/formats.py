@@ -82,7 +82,7 @@ def _check_genuine(url: str, beginning: bytes) -> None:
 
 
 def open_file(url: str, kind: str | None, hints: Hints) -> DataFile:
-    """Some writers of Parquet give their files no suffix."""
+    """Parquet may have any name: some of its writers give their files no suffix."""
     if kind is None or kind in _TEXT:
         _check_genuine(url, beginning := _beginning(url))
         if kind is None and not beginning.startswith(parquet.MAGIC):
@@ -92,5 +92,8 @@ def open_file(url: str, kind: str | None, hints: Hints) -> DataFile:
         return Delimited(url, hints) if kind == _CSV else _READERS[kind or PARQUET](url)
     except ValueError:
         if Folder(url).has():
-            _check_genuine(url, _beginning(url))
+            _check_genuine(url, beginning := _beginning(url))
+            # Text can begin with the magic too, but not go on with a field of Thrift's.
+            if kind not in (None, PARQUET) and beginning.startswith(parquet.MAGIC + b"\x15"):
+                return parquet.Parquet(url)
         raise

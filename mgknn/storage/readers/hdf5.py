@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import traceback
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,14 +17,31 @@ from mgknn.storage.folder import Folder
 from mgknn.storage.readers.arrays import Arrays
 from mgknn.storage.readers.table import check_installed, reading
 
+T = TypeVar("T")
 
-@contextmanager
-def _opened(url: str) -> Iterator[Any]:
+
+def _using(url: str, use: Callable[[Any], T]) -> T:
+    """No object of h5py's outlives this, even in a traceback.
+
+    To free one takes the lock that h5py holds while it reads. Left to the collector, that could
+    fall to the thread that fetches from the store, and the two would wait for each other.
+    """
     check_installed("h5py", "hdf5", url)
     import h5py
 
-    with reading(url), Folder(url).open() as file, h5py.File(file, "r") as root:
-        yield root
+    def run(file: Any) -> T:
+        with h5py.File(file, "r") as root:
+            return use(root)
+
+    with reading(url), Folder(url).open() as file:
+        try:
+            return run(file)
+        except BaseException as error:
+            link: BaseException | None = error
+            while link:
+                traceback.clear_frames(link.__traceback__)
+                link = link.__context__
+            raise
 
 
 @dataclass(frozen=True)
@@ -35,38 +53,39 @@ class _Dataset:
     chunk_rows: int
 
     def slices(self, spans: Sequence[range]) -> Iterator[Array]:
-        with _opened(self.url) as root:
-            if (dataset := root[self.name]).shape != self.shape:
-                raise Refusal(f"{self.url} has changed since it was opened.")
-            for span in spans:
-                yield dataset[span.start : span.stop]
+        return (_using(self.url, partial(self._slice, span)) for span in spans)
+
+    def _slice(self, span: range, root: Any) -> Array:
+        if (dataset := root[self.name]).shape != self.shape:
+            raise Refusal(f"{self.url} has changed since it was opened.")
+        return dataset[span.start : span.stop]
 
 
 def open_hdf5(url: str) -> Arrays:
-    arrays, others = {}, {}
-    with _opened(url) as root:
-        import h5py
+    return _using(url, partial(_survey, url))
 
-        names: list[str] = []
-        root.visit(names.append)
-        for name in names:
-            if not isinstance(dataset := root[name], h5py.Dataset) or not dataset.shape:
-                continue
-            is_text = h5py.check_string_dtype(dataset.dtype)
-            if dataset.is_virtual or dataset.external:  # A missing one would be read as zeros.
-                others[name] = "references to other files"
-            elif dataset.dtype.hasobject and not is_text:
-                others[name] = "values of varying length"
-            else:
-                dtype = np.dtype(bytes if is_text else dataset.dtype.str)
-                arrays[name] = _Dataset(url, name, dataset.shape, dtype, (dataset.chunks or [1])[0])
-                if (
-                    dataset.size
-                    and dataset.id.get_space_status() != h5py.h5d.SPACE_STATUS_ALLOCATED
-                ):
-                    warnings.warn(
-                        f"Part of {name!r} in {url} was never written, and is read as "
-                        f"{dataset.fillvalue}.",
-                        stacklevel=1,
-                    )
+
+def _survey(url: str, root: Any) -> Arrays:
+    import h5py
+
+    arrays, others = {}, {}
+    names: list[str] = []
+    root.visit(names.append)
+    for name in names:
+        if not isinstance(dataset := root[name], h5py.Dataset) or not dataset.shape:
+            continue
+        is_text = h5py.check_string_dtype(dataset.dtype)
+        if dataset.is_virtual or dataset.external:  # A missing one would be read as zeros.
+            others[name] = "references to other files"
+        elif dataset.dtype.hasobject and not is_text:
+            others[name] = "values of varying length"
+        else:
+            dtype = np.dtype(bytes if is_text else dataset.dtype.str)
+            arrays[name] = _Dataset(url, name, dataset.shape, dtype, (dataset.chunks or [1])[0])
+            if dataset.size and dataset.id.get_space_status() != h5py.h5d.SPACE_STATUS_ALLOCATED:
+                warnings.warn(
+                    f"Part of {name!r} in {url} was never written, and is read as "
+                    f"{dataset.fillvalue}.",
+                    stacklevel=1,
+                )
     return Arrays(url, arrays, others=others)

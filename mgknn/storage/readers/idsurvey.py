@@ -31,9 +31,12 @@ def _is_integer(kind: Any) -> bool:
     return bool(pa.types.is_integer(kind) or (pa.types.is_decimal(kind) and not kind.scale))
 
 
+def can_hold_ids(kind: Any) -> bool:
+    return _is_integer(kind) or kind in _TEXT or columns.plain(kind) in _TEXT
+
+
 def check_type(field: Any, url: str) -> None:
-    kind = field.type
-    if not (_is_integer(kind) or kind in _TEXT or columns.plain(kind) in _TEXT):
+    if not can_hold_ids(field.type):
         raise Refusal(
             f"Column {field.name!r} of {url} holds {columns.holds(field)}, but ids must be text, "
             "UUIDs or integers."

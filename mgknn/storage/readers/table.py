@@ -133,7 +133,9 @@ def reading(url: str) -> Iterator[None]:
             "one of polars' Int128, cast it to Int64 or to text and write the file again."
         ) from None
     except _DAMAGE as error:
-        raise Refusal(f"{url} cannot be read: {error}") from None
+        # zipfile takes any failure to read for a file of another format.
+        hides = isinstance(error, BadZipFile) and isinstance(error.__context__, OSError)
+        raise Refusal(f"{url} cannot be read: {error.__context__ if hides else error}") from None
 
 
 def check_installed(module: str, extra: str, url: str) -> None:
