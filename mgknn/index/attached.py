@@ -81,17 +81,17 @@ class _Following:
 
     def _search_assuming(self, method: Callable[[Any], Any]) -> Any:
         """On the latest edition, with no word to the scheduler unless there is a doubt."""
-        if (assumed := self._subscription.assume()) is None:
+        if (assumed := self._subscription.latest) is None:
             return method(self._snapshot())
-        claim, shards = assumed
         try:
-            result = method(self._over(claim.edition, shards))
+            with self._subscription.assuming(assumed) as (claim, shards):
+                result = method(self._over(assumed, shards))
         except ClusterError:
             raise
         except Exception:
             # What is wrong for the old edition may be right for a new one.
             edition, snapshot = self._held()
-            if edition is claim.edition:
+            if edition is assumed:
                 raise
         else:
             if claim.epoch is None:

@@ -61,8 +61,7 @@ def _arrays(
 
     token = uuid.uuid4().hex
     index, name = f"mgknn-index-{token}", f"mgknn-search-{token}"
-    layer: dict[Any, Any] = {rows.lease: Task(rows.lease, int)}
-    layer[index] = DataNode(index, rows.for_blocks(len(sizes)))
+    layer: dict[Any, Any] = {index: DataNode(index, rows), rows.lease: Task(rows.lease, int)}
     for i, rest in enumerate(arguments):
         layer[name, i] = Task(
             (name, i), _leased, TaskRef(rows.lease), function, request, TaskRef(index), *rest

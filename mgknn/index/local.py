@@ -90,9 +90,6 @@ class LocalShards:
     def on_gpu(self) -> bool:
         return (searcher := self._searcher) is not None and searcher.rows_on_gpu is not None
 
-    def for_blocks(self, count: int) -> LocalShards:
-        return self
-
     def search(
         self,
         queries: Array,

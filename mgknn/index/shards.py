@@ -20,9 +20,6 @@ class Rows(Protocol):
     def lease(self) -> str:
         """While a scheduler has a task with this key, the rows outlive their owner's handle."""
 
-    def for_blocks(self, count: int) -> Rows:
-        """These rows, for a lazy result of so many blocks."""
-
     def search(
         self,
         queries: Array,

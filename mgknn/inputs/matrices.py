@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from mgknn.arrays import Array, all_finite, beside, namespace, to_host
+from mgknn.arrays import Array, all_finite, beside, namespace, on_gpu, to_host
 from mgknn.inputs import columns, tables
 from mgknn.inputs.tensors import from_tensor, is_tensor
 
-_CHECKED_AT_ONCE = 2**26
+#: Values. On the host, so few that the flags stay in the cache.
+_CHECKED_AT_ONCE, _CHECKED_ON_HOST = 2**26, 2**18
 
 
 def stored_type(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
@@ -54,7 +55,8 @@ def check_finite(values: Array, name: str, source: Any = None) -> None:
     """An error takes its column names from `source`, the table that the values came from."""
     if values.dtype.kind != "f":
         return
-    step = max(1, _CHECKED_AT_ONCE * len(values) // max(1, values.size))
+    at_once = _CHECKED_AT_ONCE if on_gpu(values) else _CHECKED_ON_HOST
+    step = max(1, at_once * len(values) // max(1, values.size))
     for start in range(0, len(values), step):
         if not all_finite(part := values[start : start + step]):
             row, *column = np.argwhere(~np.isfinite(to_host(part)))[0]

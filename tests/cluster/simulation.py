@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import RESTORE, Column, Demand, Holding, Report, Room, Spec
+from mgknn.cluster.protocol.messages import RESTORE, Demand, Holding, Report, Room
+from mgknn.cluster.protocol.spec import Column, Spec
 from mgknn.cluster.scheduler.state import ClusterState
 from mgknn.search.devices import Device
 from mgknn.search.metrics import Metric

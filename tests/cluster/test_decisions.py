@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import mgknn
 from mgknn.cluster.client import retry
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Column, Look, Orders, Spec
+from mgknn.cluster.protocol.messages import Look, Orders
+from mgknn.cluster.protocol.spec import Column, Spec
 from mgknn.cluster.scheduler.killing import reason_to_kill
 from mgknn.cluster.scheduler.lifetimes import Lifetimes
 from mgknn.cluster.scheduler.placement import outgrown, place

@@ -10,7 +10,7 @@ import pytest
 
 import mgknn
 from mgknn.cluster.client import dispatch
-from mgknn.cluster.protocol import calls
+from mgknn.cluster.protocol import calls, costs
 from tests import transports
 from tests.datasets import gaussian, rows_and_queries
 from tests.gate import searches_held
@@ -41,7 +41,7 @@ def answered(index):
 
 def _is_one_block(index, dask_worker):
     loaded = dask_worker.plugins["mgknn"]._store._loaded[index]
-    return bool(loaded.whole) and not loaded.shards
+    return bool(loaded.whole) and len(loaded.shards) == 2
 
 
 @pytest.mark.comms
@@ -68,6 +68,10 @@ def test_every_answer_is_the_same_bit_for_bit(client, model, device, monkeypatch
         )
     )
     compare()
+    # Its own share stays loaded, for the few queries that are quicker on all the workers.
+    monkeypatch.setattr(costs, "worth_spreading", lambda *_: True)
+    compare()
+    assert [event["action"] for event in index.status()["events"]] == ["cache"]
 
 
 def test_status_shows_the_copies_and_a_setting_caps_them(client, model):
@@ -107,7 +111,7 @@ def _count_calls(dask_worker):
 
 def _calls_made(dask_worker):
     calls.Channel.call = calls.Channel.call.original
-    return set(dask_worker.calls) - {"route", "nccl-leave"}
+    return set(dask_worker.calls) - {"route", "idle", "nccl-leave"}
 
 
 def test_a_query_and_its_result_cross_the_wire_once(client, model, monkeypatch):
@@ -129,9 +133,24 @@ def test_a_query_and_its_result_cross_the_wire_once(client, model, monkeypatch):
         index.search(queries, 2)
     assert queries.nbytes < sum(traffic) < 1.1 * queries.nbytes
     assert all(count > before[name] for name, count in answered(index).items())
-    # Nor does a block of a lazy result leave its worker.
+    # Nor does a small block of a lazy result leave its worker.
     client.compute(index.search(da.from_array(Q, (50, -1)), 2)[1]).result()
     assert set().union(*client.run(_calls_made).values()) == set()
+
+
+def test_idle_groups_help_with_a_large_block(client, model):
+    index, queries = model.index_, np.tile(Q, (100, 1))
+    before, lazy = answered(index), index.search(da.from_array(queries, -1), 2)
+
+    def all_have_helped():
+        assert_identical(dask.compute(*lazy, scheduler=client), expected)
+        return all(count > before[name] for name, count in answered(index).items())
+
+    expected = [
+        np.tile(part, (100, 1)) for part in mgknn.Index.build(X, device=model.device).search(Q, 2)
+    ]
+    # On a busy machine, one may be slow to say that it is idle.
+    wait_until(all_have_helped)
 
 
 @pytest.mark.parametrize("grouped", [False, True])

@@ -2,6 +2,7 @@
 
 import heapq
 import threading
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -135,6 +136,43 @@ def test_a_group_loses_a_worker_and_another_joins():
     assert [len(group) for group in groups_of(world, entry)] == [2] * 4
 
 
+def test_copies_that_have_long_been_unused_go():
+    world, entry = cluster()
+    busy(world)
+    world.wait(world.limits.busy - 1)
+    assert groups_of(world, entry) == EIGHT
+    world.wait(2)
+    world.settle()
+    assert (groups_of(world, entry), set(map(world.used, EIGHT))) == (["abcdefgh"], {2 * SHARD})
+
+
+def test_rows_that_stream_leave_no_room_for_copies():
+    world, entry = cluster(hosts="hh")
+    busy(world)
+    world.fit(spec(4, name="streaming"))
+    world.has["b"]["streaming"] = replace(world.has["b"]["streaming"], streams=True)
+    world.join("b")
+    for _ in range(30):
+        busy(world)
+        world.sync("b")
+    assert [action for action, _ in world.events].count("cache") == 2
+    # The worker without a copy still has work.
+    assert groups_of(world, entry) == ["a", "ab"]
+
+
+def test_a_worker_that_joins_is_given_no_more_than_its_own_room():
+    world = Simulation()
+    for name in "ab":
+        world.join(name)
+    entry = world.fit(replace(INDEX, n_shards=2))
+    busy(world)
+    world.capacity = SHARD
+    world.join("c")
+    world.capacity = 2**50
+    world.search(100)
+    assert not entry.assigned("c")
+
+
 def test_the_catalog_works_only_on_what_has_changed():
     world, entry = cluster()
     busy(world)
@@ -161,7 +199,7 @@ def test_the_catalog_works_only_on_what_has_changed():
 
 def share_out(total, speeds, sizes):
     """Each group searches one batch at a time. Returns when they end, and all their batches."""
-    shares, everyone = Shares(total), [{name: (0,)} for name in EIGHT[: len(speeds)]]
+    shares, everyone = Shares(total, 0.0), [{name: (0,)} for name in EIGHT[: len(speeds)]]
     now, free, running, batches = 0.0, [0.0] * len(speeds), [], []
     while shares.answered < total:
         while given := shares.next_batch(everyone, sizes, now):
@@ -192,6 +230,17 @@ def test_every_query_is_in_one_batch(total, speeds, least, most, travels):
 def test_the_groups_finish_together(speeds):
     took, _ = share_out(409_600, speeds, Sizes(1024, 16384))
     assert took < 1.06 * 409_600 / sum(speeds)
+
+
+def test_a_slow_link_is_given_no_more_than_it_soon_delivers():
+    shares, everyone = Shares(10**6, 0.0), [{name: (0,)} for name in EIGHT]
+    sizes, now, under_way = Sizes(1000, 16384, window=10_000, seconds=2.5), 0.0, []
+    while shares.answered < shares.total:
+        while given := shares.next_batch(everyone, sizes, now):
+            under_way.append(given)
+        assert shares.sent - shares.answered <= 2.5 * 8000 + sizes.least
+        now += len(under_way[0][1]) / 8000
+        shares.finish(*under_way.pop(0), now)
 
 
 def test_a_few_queries_use_every_worker_only_on_a_large_index():

@@ -18,9 +18,11 @@ from mgknn.cluster.protocol.entry_points import PLUGIN
 from mgknn.cluster.worker import agent
 from mgknn.settings import Limits
 from tests import transports
+from tests.datasets import gaussian, rows_and_queries
 from tests.faults import injection as faults
 from tests.faults.injection import alive, pids
 from tests.faults.problem import Problem, actions, wait_until_whole
+from tests.oracle import assert_exact
 from tests.support import addresses, comms, plain_cluster, wait_until
 
 REDUCING = "exchange" if transports.is_nccl() else "merge"
@@ -124,6 +126,31 @@ def test_workers_short_of_gpu_memory(client):
     finally:
         client.run(_limit_gpu_memory, 0)
         problem.close()
+
+
+def _count_passes(dask_worker):
+    from mgknn.search.gpu import searcher, streaming
+
+    dask_worker.passes = []
+    searcher.stream = lambda block, *rest: (
+        dask_worker.passes.append(1) or streaming.stream(block, *rest)
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("patient")
+def test_a_shard_that_streams_crosses_the_bus_once_for_a_large_search(client):
+    X, Q = rows_and_queries(gaussian, 0, 6_000_000, 24, 40_000)
+    client.run(_limit_gpu_memory, 100 * 2**20)
+    try:
+        with mgknn.Index.build(X, client=client, device="gpu", replicas=1) as index:
+            client.run(_count_passes)
+            found = index.search(Q, 1)
+            passes = client.run(lambda dask_worker: len(dask_worker.passes))
+        assert set(passes.values()) == {2}
+        assert_exact(X, Q[:3], 1, [part[:3] for part in found])
+    finally:
+        client.run(_limit_gpu_memory, 0)
 
 
 def test_out_of_host_memory(problem, trap):

@@ -17,10 +17,12 @@ from sklearn.base import clone
 
 import mgknn
 from mgknn.cluster.client import dispatch, handle, link, router
-from mgknn.index import display
+from mgknn.cluster.scheduler import lifetimes
+from mgknn.index import display, radius
 from mgknn.index.models import estimator_class
+from mgknn.progress import Progress
 from tests.gate import searches_held
-from tests.oracle import assert_exact, assert_identical
+from tests.oracle import assert_exact, assert_identical, assert_same_lists
 from tests.service.scraping import scrape
 from tests.support import catalog_of, chunked, id_of, indexes_on_workers, wait_until
 
@@ -139,6 +141,29 @@ def test_calls_under_way_finish_on_the_old_index(client, data, tmp_path):
         assert_exact(X[::-1], Q, 5, found)
     del lazy
     wait_until(lambda: gc.collect() is not None and not {old, new} & indexes_on_workers(client))
+
+
+def test_a_long_call_outlasts_its_name(client, data, monkeypatch):
+    (X, Q), pauses = data, []
+    index = publish(client, "nn", X)
+    nn, life = mgknn.attach("nn", client=client), catalog_of(client).lifetimes.of[index]
+    monkeypatch.setattr(radius, "BATCH", 10)
+    monkeypatch.setattr(lifetimes, "_LINGER", 0)
+
+    def between_batches(self, start, *_):
+        if start:
+            wait_until(lambda: client.id in life.holds.values() and len(life.holds) == 2)
+            mgknn.unpublish("nn", client=client)
+            housekeeping(client)
+            pauses.append(start)
+
+    wait_until(lambda: gc.collect() is not None and len(life.holds) == 1)
+    monkeypatch.setattr(Progress, "narrow", between_batches)
+    found = nn.radius_neighbors(Q, 2.0)
+    assert pauses == [10]
+    monkeypatch.undo()
+    assert_same_lists(found, mgknn.NearestNeighbors().fit(X).radius_neighbors(Q, 2.0))
+    wait_until(lambda: index not in entries(client))
 
 
 def test_a_search_by_name_costs_the_scheduler_nothing(client, data, monkeypatch):

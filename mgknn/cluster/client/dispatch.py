@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import random
+import secrets
 import time
 import zlib
 from collections import Counter
@@ -11,50 +11,38 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from mgknn import settings
 from mgknn.arrays import Array, all_finite
+from mgknn.cluster.client.claim import Claim
+from mgknn.cluster.client.idle_groups import IdleGroups
 from mgknn.cluster.client.link import Pending
+from mgknn.cluster.client.nccl_choice import NcclChoice
 from mgknn.cluster.client.retry import History
-from mgknn.cluster.client.router import Errand, Router
+from mgknn.cluster.client.router import Router, Routing
 from mgknn.cluster.client.shares import Shares, Sizes
 from mgknn.cluster.protocol import costs, messages
 from mgknn.cluster.protocol.batching import Batcher
 from mgknn.cluster.protocol.faults import Fault
 from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, Group, Route
-from mgknn.cluster.protocol.transports import nccl_rule
 from mgknn.deadline import Deadline
-from mgknn.search.query_types import Nearest
 
 #: Most queries in one batch, unless the rows have to be brought to a GPU for each.
 BATCH = 16384
+#: Bytes of queries and results: that are always worth a batch, and that may be under way before
+#: anything is known of the link.
+_LEAST_BYTES, _FIRST_WINDOW_BYTES = 2**21, 2**24
 #: Values that are shown finite at a time, between two looks at the batches under way.
 _CHECKED_AT_ONCE = 2**19
-#: Seconds for which workers that would not form an NCCL group are not asked again.
-_DECLINE_LIFE = 60.0
-#: By scheduler: which workers, and when. Here, because each graph brings a new `Dispatcher`.
-_declined: dict[str, dict[tuple[str, ...], float]] = {}
-
-
-class Claim(Protocol):
-    """A caller's belief that a published name still stands for the index."""
-
-    #: The names' epoch in which it did. None once a worker or the catalog has vouched for it.
-    epoch: int | None
-
-    async def verify(self) -> None:
-        """Ask the catalog, unless it has been vouched for. Raises if the name has moved on."""
 
 
 @dataclass(frozen=True)
 class Call:
-    """One search, before it is cut into batches."""
+    """One search, before it is cut into batches. It owns nothing."""
 
     whole: Batch
     claim: Claim | None = None
-    #: The blocks of the lazy result that it is one of.
-    n_blocks: int = 0
     #: Called if the queries, which nobody has checked, prove not to be finite. It raises.
     refuse: Callable[[], None] | None = None
 
@@ -65,11 +53,17 @@ class Dispatcher:
     def __init__(self, router: Router) -> None:
         self.router, self._link, self._spec = router, router.link, router.spec
         #: Decides which group gets this process's small queries, so that processes spread out.
-        self._home = random.SystemRandom().getrandbits(48)
+        self._home = secrets.randbits(48)
         self._turns = itertools.count(self._home)
         self._load: Counter[tuple[str, ...]] = Counter()
         #: Joins the small queries of a client's threads, which spares each a round trip of its own.
         self._batcher = Batcher(self._send)
+        self._nccl = NcclChoice()
+        self._helpers = IdleGroups(self._link)
+
+    def caller(self) -> str:
+        """Who takes a turn on the workers: each call, but the blocks of a lazy result as one."""
+        return f"{self._home}" if self._link.worker else secrets.token_hex(8)
 
     def search(self, call: Call, deadline: Deadline) -> Any:
         whole = call.whole
@@ -91,12 +85,14 @@ class Dispatcher:
     def _answers(self, call: Call, deadline: Deadline) -> Generator[tuple[int, Any], None, None]:
         """Each batch's first query and its result, as they come."""
         queries, router = call.whole.queries, self.router
-        shares, checks, checked = Shares(len(queries)), _checks(call), 0
+        shares, checks, checked = Shares(len(queries), time.monotonic()), _checks(call), 0
         pending: Pending[tuple[Group, range], Any] = Pending(self._link, deadline)
         with pending:
             route = self._route(deadline)
             while shares.answered < shares.total:
                 groups = self._groups(route := router.route or route, call)
+                if len(groups) > 1 and self._link.worker in groups[0]:
+                    groups = self._for_task(groups, shares.total - shares.sent, route, deadline)
                 sizes = self._sizes(route, call.whole, groups)
                 while given := shares.next_batch(groups, sizes, time.monotonic()):
                     group, some = given
@@ -121,13 +117,18 @@ class Dispatcher:
             return [widest]
         here = self._link.worker
         own = next((group for group in groups if here in group), None) if here else None
-        # With blocks enough to go round, no query has to leave the group that has it.
-        many = call.n_blocks >= 4 * len(groups) or call.n_blocks % len(groups) == 0
-        if own and call.n_blocks and many:
-            return [own]
         if call.whole.small:
             return [own or groups[self._home % len(groups)]]
         return self._by_load(groups, own)
+
+    def _for_task(
+        self, groups: Sequence[Group], unsent: int, route: Route, deadline: Deadline
+    ) -> Sequence[Group]:
+        """Its own group, so that no query has to travel; and any whose workers have no task."""
+        own, *others = groups
+        if unsent < 2 * costs.least_batch(self._spec, route.device, len(own)):
+            return [own]
+        return [own, *self._helpers.idle(others, bool(self._load[tuple(own)]), deadline)]
 
     def _by_load(self, groups: Sequence[Group], first: Group | None) -> list[Group]:
         turn = self._home % max(1, len(groups))
@@ -142,9 +143,14 @@ class Dispatcher:
             return Sizes(max(1, min(most, -(-len(whole.queries) // len(groups)))), most)
         fitting = messages.MESSAGE_BYTES // max(whole.query_bytes, whole.reply_bytes)
         most, width = max(1, min(BATCH, fitting)), max(1, len(groups[0]))
-        least = min(most, costs.least_batch(self._spec, route.device, width))
-        at_hand = isinstance(whole.queries, range) or [*groups[0]] == [self._link.worker]
-        return Sizes(least, most, travels=not at_hand)
+        each = whole.query_bytes + whole.reply_bytes
+        least = min(
+            most, costs.least_batch(self._spec, route.device, width), 1 + _LEAST_BYTES // each
+        )
+        if len(groups) == 1 and [*groups[0]] == [self._link.worker]:
+            return Sizes(least, most, travels=False)
+        travels, window = not isinstance(whole.queries, range), _FIRST_WINDOW_BYTES / each
+        return Sizes(least, most, travels, window, whole.limits.stall / 4)
 
     async def _retrying(self, call: Call, batch: Batch, group: Group) -> Any:
         def groups(route: Route) -> Iterator[Group]:
@@ -152,17 +158,21 @@ class Dispatcher:
                 yield group
             yield from self._by_load(route.groups, None)
 
-        verify = call.claim.verify if call.claim else None
-        errand = Errand(range(self._spec.n_shards), batch.limits, groups=groups, hindered=verify)
-        return await self.router.retrying(errand, partial(self._attempt, call.claim, batch))
+        secure = call.claim.secure if call.claim else None
+        routing = Routing(
+            range(self._spec.n_shards), batch.limits, groups=groups, before_retry=secure
+        )
+        return await self.router.retrying(routing, partial(self._attempt, call.claim, batch))
 
     async def _attempt(
         self, claim: Claim | None, batch: Batch, attempt: Attempt, route: Route, history: History
     ) -> Any:
         first, key = history.last is None, tuple(attempt.shards_of)
-        ranks = self._ranks(batch, attempt, route) if first else ()
+        ranks = self._nccl.ranks(batch, attempt.shards_of, route) if first else ()
         epoch = claim.epoch if claim else None
         batch = replace(batch, first=first, ranks=ranks, route=route.version, epoch=epoch)
+        if claim and not batch.joinable:
+            claim.secure_if_long()
         self._load[key] += 1
         try:
             found = await (self._batcher.join if batch.joinable else self._send)(batch, attempt)
@@ -174,20 +184,6 @@ class Dispatcher:
             claim.epoch = None
         return found
 
-    def _ranks(self, batch: Batch, attempt: Attempt, route: Route) -> tuple[str, ...]:
-        """The workers to form an NCCL group of, if one is worth asking for."""
-        mode, group = batch.limits.exchange, attempt.shards_of
-        # For the widest it is every healthy worker, so that all indexes can use one NCCL group.
-        widest = group == route.widest
-        count = len({*group, *route.workers}) if widest else len(group)
-        worth = nccl_rule.worth_asking(mode, batch.spec.device, len(batch.queries), count)
-        if not (worth and isinstance(batch.query_type, Nearest) and (widest or count > 1)):
-            return ()
-        ranks = tuple(sorted({*group, *route.workers} if widest else group))
-        declined = _declined.get(self._link.scheduler, {}).get(ranks)
-        resting = declined is not None and time.monotonic() - declined < _DECLINE_LIFE
-        return () if resting and mode == "auto" else ranks
-
     async def _send(self, batch: Batch, attempt: Attempt) -> Any:
         worker = self._coordinator(batch, attempt.shards_of)
         outdated = partial(self.router.has_dropped, batch.route)
@@ -198,10 +194,8 @@ class Dispatcher:
             )
         except Fault as fault:
             raise fault.located(worker, "search", attempt.shards_of.get(worker, ())) from None
-        if batch.ranks and not answer.over_nccl and batch.limits.exchange == "auto":
-            now, known = time.monotonic(), _declined.get(self._link.scheduler, {})
-            recent = {ranks: when for ranks, when in known.items() if now - when < _DECLINE_LIFE}
-            _declined[self._link.scheduler] = {**recent, batch.ranks: now}
+        if batch.ranks and not answer.over_nccl:
+            self._nccl.declined(batch)
         return answer.found
 
     def _coordinator(self, batch: Batch, group: Group) -> str:

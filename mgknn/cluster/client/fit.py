@@ -14,8 +14,8 @@ from mgknn.arrays import Array
 from mgknn.cluster.client.handle import RemoteShards
 from mgknn.cluster.client.rows import RemoteRows
 from mgknn.cluster.protocol import sharding
-from mgknn.cluster.protocol.messages import Spec
 from mgknn.cluster.protocol.readiness import Readiness, failure
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
 from mgknn.inputs import dataset, partitions
@@ -132,7 +132,7 @@ def _declared(X: Any) -> Description | None:
 
 
 class _Job:
-    """What every shard's task needs, in a form that Dask does not look into."""
+    """What every shard's task needs, in a form that Dask does not look into. It owns nothing."""
 
     def __init__(self, rows: RemoteRows, described: Description) -> None:
         self.rows, self.described = rows, described

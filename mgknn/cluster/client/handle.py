@@ -18,8 +18,8 @@ from mgknn.cluster.client.link import Link
 from mgknn.cluster.client.rows import RemoteRows
 from mgknn.cluster.protocol import calls, dask_internals
 from mgknn.cluster.protocol.catalog_keys import RELEASE
-from mgknn.cluster.protocol.messages import Spec
 from mgknn.cluster.protocol.readiness import PAUSED, Outage, no_workers
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
 from mgknn.search.monitor import Monitor
@@ -128,6 +128,8 @@ class RemoteShards:
 
     def abandon(self, hold: str | None = None) -> None:
         """Have a failed fit's shards freed, or give up a hold, without waiting."""
+        if self._ownership and not hold:
+            self._ownership.detach()
         _release(self.client, self.id, 0.0, hold)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from mgknn.cluster.protocol.faults import CRASH_BUDGET, PAUSE, Fault, Kind
-from mgknn.cluster.protocol.messages import Attempt, Group, Spec
+from mgknn.cluster.protocol.messages import Attempt, Group
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.errors import ClusterError, DataLostError, WorkerCrashError
 from mgknn.settings import Limits
 

@@ -14,7 +14,8 @@ from mgknn.cluster.client.link import Link
 from mgknn.cluster.client.retry import History
 from mgknn.cluster.protocol import calls
 from mgknn.cluster.protocol.faults import PAUSE, Fault, Kind
-from mgknn.cluster.protocol.messages import Attempt, Group, Route, Spec
+from mgknn.cluster.protocol.messages import Attempt, Group, Route
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.settings import Limits
 
 T = TypeVar("T")
@@ -25,8 +26,8 @@ _BLAMELESS = (Kind.UNGROUPED, Kind.SHARED, Kind.BUSY)
 
 
 @dataclass(frozen=True)
-class Errand:
-    """What the retries need to know of a request."""
+class Routing:
+    """Where one request may go. It owns nothing."""
 
     shards: Sequence[int]
     limits: Limits
@@ -35,7 +36,7 @@ class Errand:
     #: For a search: the groups to try, best first.
     groups: Callable[[Route], Iterable[Group]] | None = None
     #: Awaited before it is tried again, or waits.
-    hindered: Callable[[], Awaitable[None]] | None = None
+    before_retry: Callable[[], Awaitable[None]] | None = None
 
 
 class Router:
@@ -80,22 +81,22 @@ class Router:
         return route is not None and route.version > version and worker not in route.workers
 
     async def retrying(
-        self, errand: Errand, try_once: Callable[[Attempt, Route, History], Awaitable[T]]
+        self, routing: Routing, try_once: Callable[[Attempt, Route, History], Awaitable[T]]
     ) -> T:
         """Carries out what `retry.decide` decides."""
-        history, limits, news = History(), errand.limits, None
-        route = None if errand.storing else self.cached(searching=errand.groups is not None)
+        history, limits, news = History(), routing.limits, None
+        route = None if routing.storing else self.cached(searching=routing.groups is not None)
         while True:
             began = time.monotonic()
             route = route or await self.fetch(news)
-            step, news = self._decide(errand, route, history), None
+            step, news = self._decide(routing, route, history), None
             if isinstance(step, Attempt):
                 try:
                     return await try_once(step, route, history)
                 except Fault as fault:
                     news = fault.located("")
-            if errand.hindered:
-                await errand.hindered()
+            if routing.before_retry:
+                await routing.before_retry()
             if isinstance(step, Exception):
                 raise step
             if news and news.kind is Kind.REFUSED:
@@ -117,10 +118,14 @@ class Router:
             history = history.after_fault(news, time.monotonic() - began, limits)
             news = None if repeated else news
 
-    def _decide(self, errand: Errand, route: Route, history: History) -> Attempt | Exception | None:
-        workers, missing = (route.planned, {}) if errand.storing else (route.holders, route.missing)
-        choices = ((shard, workers[shard]) for shard in errand.shards)
-        groups = errand.groups(route) if errand.groups else ()
+    def _decide(
+        self, routing: Routing, route: Route, history: History
+    ) -> Attempt | Exception | None:
+        workers, missing = (
+            (route.planned, {}) if routing.storing else (route.holders, route.missing)
+        )
+        choices = ((shard, workers[shard]) for shard in routing.shards)
+        groups = routing.groups(route) if routing.groups else ()
         return retry.decide(
-            history, choices, missing, len(route.workers), self.spec, errand.limits, groups
+            history, choices, missing, len(route.workers), self.spec, routing.limits, groups
         )

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from mgknn.arrays import Array, to_host
-from mgknn.cluster.client.dispatch import Call, Claim, Dispatcher
+from mgknn.cluster.client.claim import Claim
+from mgknn.cluster.client.dispatch import Call, Dispatcher
 from mgknn.cluster.client.link import Link, current_limits
-from mgknn.cluster.client.router import Errand, Router
+from mgknn.cluster.client.router import Router, Routing
 from mgknn.cluster.protocol import calls, messages, shard_file
 from mgknn.cluster.protocol.catalog_keys import lease_key
 from mgknn.cluster.protocol.faults import Fault
-from mgknn.cluster.protocol.messages import Attempt, Batch, Route, Spec
+from mgknn.cluster.protocol.messages import Attempt, Batch, Route
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.deadline import Deadline
 from mgknn.search.block import Block
 from mgknn.search.neighbors import Neighbors
@@ -35,7 +36,7 @@ _IN_FLIGHT = 4
 
 @dataclass(eq=False, repr=False)
 class RemoteRows:
-    """Owns a `Dispatcher` for each client or worker that it is used from, as do its views.
+    """Owns a `Dispatcher` for each client or worker that it is used from. Copies share them.
 
     It pickles as a reference, which finds the cluster again from within a task.
     """
@@ -43,27 +44,20 @@ class RemoteRows:
     spec: Spec
     scheduler: str
     limits: Limits
-    #: The blocks of the lazy result that it serves.
-    n_blocks: int = 0
     link: Link | None = None
     claim: Claim | None = None
     _dispatchers: dict[Any, Dispatcher] = field(default_factory=dict)
-    #: What this is a view of. The index is released when that goes.
-    _original: RemoteRows | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         limits = current_limits() if self.link else self.limits
-        return RemoteRows, (self.spec, self.scheduler, limits, self.n_blocks)
+        return RemoteRows, (self.spec, self.scheduler, limits)
 
-    def __dask_tokenize__(self) -> tuple[str, int]:
-        return self.spec.id, self.n_blocks
+    def __dask_tokenize__(self) -> str:
+        return self.spec.id
 
     @property
     def lease(self) -> str:
         return lease_key(self.spec.id)
-
-    def for_blocks(self, count: int) -> RemoteRows:
-        return replace(self, n_blocks=count, _original=self)
 
     def _dispatcher(self, deadline: Deadline) -> Dispatcher:
         # Workers that share a process can share this object too.
@@ -102,11 +96,11 @@ class RemoteRows:
     ) -> Any:
         dispatcher = self._dispatcher(deadline)
         limits = dispatcher.router.link.refresh()
-        caller, small = secrets.token_hex(8), len(queries) <= messages.SMALL
+        caller, small = dispatcher.caller(), len(queries) <= messages.SMALL
         whole = Batch(
             self.spec, queries, query_type, limits, caller, small, leave_out=leave_out, first=True
         )
-        found = dispatcher.search(Call(whole, self.claim, self.n_blocks, refuse), deadline)
+        found = dispatcher.search(Call(whole, self.claim, refuse), deadline)
         # Arrays that come straight out of a message can be unaligned or read-only.
         return found.map(lambda a: a if a.flags.behaved else np.array(a))
 
@@ -160,8 +154,8 @@ class RemoteRows:
 
         async def drain() -> None:
             for number, (shard, function) in waiting:
-                errand = Errand([shard], limits, storing=phase == "store")
-                results[number] = await router.retrying(errand, partial(once, shard, function))
+                routing = Routing([shard], limits, storing=phase == "store")
+                results[number] = await router.retrying(routing, partial(once, shard, function))
                 deadline.progress(len(results), len(work))
 
         link.run(calls.together(drain() for _ in work[:in_flight]), deadline)

@@ -7,6 +7,7 @@ small too, so that all the groups finish together.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,11 +28,15 @@ class Sizes:
     most: int
     #: Whether a batch has to travel before its search can begin.
     travels: bool = True
+    #: Queries that may be under way at once; or, if they are more, those answered in `seconds`.
+    #: Beyond that, a slow link could hold a batch up until its worker seems to be silent.
+    window: float = math.inf
+    seconds: float = math.inf
 
 
 @dataclass
 class _Taker:
-    """What one group has been given, and has answered."""
+    """Owns the counts of what one group has been given, and has answered."""
 
     batches: int = 0
     taken: int = 0
@@ -49,7 +54,8 @@ class _Taker:
 class Shares:
     """Owns the count of one call's queries that each group has taken and answered."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, now: float) -> None:
+        self._began = now
         self.total, self.sent, self.answered, self._in_flight = total, 0, 0, 0
         self._takers: defaultdict[tuple[str, ...], _Taker] = defaultdict(_Taker)
 
@@ -58,6 +64,12 @@ class Shares:
     ) -> tuple[Group, range] | None:
         """None if every group has enough for now. Ties go to the earlier group."""
         if self.sent == self.total or self._in_flight >= _MOST_IN_FLIGHT:
+            return None
+        recent = (
+            self.answered * sizes.seconds / max(now - self._began, 1e-6) if self.answered else 0
+        )
+        window = max(sizes.window, recent)
+        if self._in_flight and self.sent - self.answered + sizes.least > window:
             return None
         takers = [self._takers[tuple(group)] for group in groups]
         offers = zip(groups, takers, self._dues(takers, now), strict=True)
@@ -68,6 +80,7 @@ class Shares:
                 if sizes.travels or len(groups) > 1:
                     # One link feeds them all, so with more groups their batches grow more slowly.
                     size = min(size, sizes.least + taker.taken * max(0.5, 4 / len(groups)))
+                size = min(size, window / (2 * len(groups)), window - self.sent + self.answered)
                 return group, self._take(taker, max(int(size), sizes.least), sizes, now)
         return None
 

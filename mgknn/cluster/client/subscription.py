@@ -6,10 +6,14 @@ import asyncio
 import copy
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from mgknn.cluster.client import connect
+from mgknn.cluster.client.claim import Claim, Superseded
 from mgknn.cluster.client.handle import RemoteShards
 from mgknn.cluster.protocol.faults import PAUSE
 from mgknn.cluster.protocol.messages import Lookup
@@ -20,35 +24,13 @@ from mgknn.storage.contents import Header
 
 @dataclass(eq=False)
 class Edition:
-    """What a name stood for at one time. By itself it keeps nothing alive."""
+    """What a name stood for at one time. It owns nothing, and so keeps nothing alive."""
 
     token: str
     header: Header
     shards: RemoteShards
     #: The latest epoch of the names in which it is known to have had the name.
     epoch: int
-
-
-class Superseded(Exception):
-    """The name no longer stands for the edition that a call began on."""
-
-
-class Claim:
-    """Owns one call's doubt whether an edition still has the name."""
-
-    def __init__(self, name: str, edition: Edition) -> None:
-        self._name, self.edition = name, edition
-        self.epoch: int | None = edition.epoch
-
-    async def verify(self) -> None:
-        if self.epoch is not None:
-            edition = self.edition
-            found = await edition.shards.link.call_catalog(
-                "hold", self._name, None, "", edition.token
-            )
-            if not isinstance(found, Lookup) or found.edition != edition.token:
-                raise Superseded
-            edition.epoch, self.epoch = found.epoch, None
 
 
 class Subscription:
@@ -62,13 +44,35 @@ class Subscription:
         self._client, self.name, self.closed = client, name, False
         self._latest: Edition | None = None
 
-    def assume(self) -> tuple[Claim, RemoteShards] | None:
-        """A handle on the latest edition, without asking. Its search has a worker vouch for it."""
-        if (edition := self._latest) is None or self.closed or not edition.shards.link.open:
-            return None
-        claim, shards = Claim(self.name, edition), copy.copy(edition.shards)
+    @property
+    def latest(self) -> Edition | None:
+        """Unless it cannot be used any more."""
+        edition = self._latest
+        return edition if edition and edition.shards.link.open and not self.closed else None
+
+    @contextmanager
+    def assuming(self, edition: Edition) -> Iterator[tuple[Claim, RemoteShards]]:
+        """A handle for one call, without asking. Its search has a worker vouch for the name."""
+        claim, shards = (
+            Claim(edition.epoch, partial(self._secure, edition)),
+            copy.copy(edition.shards),
+        )
         shards.rows = replace(shards.rows, claim=claim)
-        return claim, shards
+        try:
+            yield claim, shards
+        finally:
+            if hold := claim.end():
+                shards.abandon(hold)
+
+    async def _secure(self, edition: Edition, hold: str, vouched: bool) -> None:
+        link, client = edition.shards.link, edition.shards.client.id
+        if vouched:
+            await link.call_catalog("keep", edition.shards.id, hold, client)
+            return
+        found = await link.call_catalog("hold", self.name, hold, client, edition.token)
+        if not isinstance(found, Lookup) or found.edition != edition.token:
+            raise Superseded
+        edition.epoch = found.epoch
 
     def hold(self, deadline: Deadline) -> tuple[Edition, RemoteShards]:
         """What has the name now, and a handle that holds it for as long as its rows are in use."""

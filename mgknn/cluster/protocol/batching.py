@@ -26,7 +26,7 @@ _NOT_TAKEN_ON = (Kind.SILENT, Kind.UNREACHABLE, Kind.REROUTED, Kind.RENAMED)
 
 @dataclass
 class _Joint:
-    """A joint batch: its callers' queries, and the task that answers them all."""
+    """A joint batch. It owns its callers' queries, and the task that answers them all."""
 
     parts: list[Array] = field(default_factory=list)
     size: int = 0
@@ -49,7 +49,7 @@ class Batcher:
     @contextmanager
     def admitting(self, batch: Batch) -> Iterator[None]:
         size = batch.nbytes
-        if self._requests >= MOST_REQUESTS or self._bytes >= MOST_BYTES:
+        if self._requests >= MOST_REQUESTS or (self._bytes >= MOST_BYTES and not batch.joinable):
             raise Fault(Kind.BUSY)
         self._requests, self._bytes = self._requests + 1, self._bytes + size
         try:

@@ -145,7 +145,7 @@ def as_fault(error: BaseException) -> Fault:
 
 
 class Service:
-    """The functions that one process offers. Their calls stop beating when `trouble` finds some."""
+    """Owns the functions that one process offers. Calls stop beating when there is `trouble`."""
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ copy is made and which group is asked, never an answer.
 
 from __future__ import annotations
 
-from mgknn.cluster.protocol.messages import Spec
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.search.devices import Device
 
 #: Seconds for one more call between workers, and bytes a second that travel or are loaded.

@@ -22,7 +22,7 @@ class Named:
 
 
 class NewCatalog:
-    """Unpickles as a new scheduler plugin."""
+    """Unpickles as a new scheduler plugin. It owns nothing."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.call, (Named("scheduler.catalog:Catalog"),)

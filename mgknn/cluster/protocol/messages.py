@@ -1,19 +1,19 @@
-"""What callers, the catalog, the workers and their nannies tell each other."""
+"""What callers, the catalog, the workers and their nannies tell each other.
+
+These are values: they own nothing, and never change.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from mgknn.arrays import Array
 from mgknn.cluster.protocol.faults import Fault
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.search.devices import Device
-from mgknn.search.footprint import screening_bytes
-from mgknn.search.metrics import Metric
 from mgknn.search.query_types import Nearest, QueryType
 from mgknn.settings import Limits
 from mgknn.storage.contents import Excerpt, Header
@@ -29,67 +29,6 @@ RESTORE = "restore"
 ShardKey = tuple[str, int]
 #: Workers that between them serve each shard once, and the shards of each.
 Group: TypeAlias = Mapping[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class Column:
-    """The shape and type of one row of an array."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-@dataclass(frozen=True)
-class Spec:
-    """An index on a cluster. It never changes, and goes along with every request."""
-
-    id: str
-    metric: Metric
-    device: str
-    replicas: int
-    n_rows: int
-    n_shards: int
-    rows: Column
-    payload: Mapping[str, Column]
-    #: The saved index or data that it was loaded from, if any.
-    origin: str = ""
-
-    def span(self, shard: int) -> tuple[int, int]:
-        """A shard's first position and the one after its last. Sizes differ by one at most."""
-        return shard * self.n_rows // self.n_shards, (shard + 1) * self.n_rows // self.n_shards
-
-    def shard_of(self, position: int) -> int:
-        return ((position + 1) * self.n_shards - 1) // self.n_rows
-
-    def overlaps(self, rows: range) -> list[tuple[int, slice]]:
-        """The shards that hold these positions, each with its part of them."""
-        shards = range(self.shard_of(rows.start), self.shard_of(rows.stop - 1) + 1)
-        return [
-            (shard, slice(max(rows.start, start) - start, min(rows.stop, stop) - start))
-            for shard, (start, stop) in zip(shards, map(self.span, shards), strict=True)
-        ]
-
-    @property
-    def shard_rows(self) -> int:
-        """In the largest shard."""
-        return -(-self.n_rows // self.n_shards)
-
-    @property
-    def columns(self) -> list[Column]:
-        return [self.rows, *self.payload.values()]
-
-    @property
-    def row_bytes(self) -> int:
-        return sum(column.nbytes for column in self.columns)
-
-    def loaded_bytes(self, on_cpu: bool) -> int:
-        """What one shard takes on its device."""
-        extra = screening_bytes(self.metric, self.rows.shape[0], on_cpu)
-        return self.shard_rows * (self.row_bytes + extra)
 
 
 # A search: from a caller to a coordinator, and on to the rest of its group.
@@ -249,9 +188,11 @@ class Orders:
     #: The version of each index's route, and the epoch of the published names.
     routes: Mapping[str, int] = field(default_factory=dict)
     epoch: int = 0
+    #: Whether it may take memory that nobody has planned, to make one block of an index's shards.
+    may_join: bool = False
 
     @staticmethod
-    def combined(parts: Sequence[Orders], specs: Mapping[str, Spec]) -> Orders:
+    def combined(parts: Collection[Orders], specs: Mapping[str, Spec]) -> Orders:
         """Orders for different indexes, as one."""
         fetch = {key: sources for part in parts for key, sources in part.fetch.items()}
         restore = {key: excerpt for part in parts for key, excerpt in part.restore.items()}

@@ -13,7 +13,7 @@ import xxhash
 
 from mgknn.arrays import Array, to_host
 from mgknn.cluster.protocol import messages
-from mgknn.cluster.protocol.messages import Spec
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.search.block import Block
 
 _ALIGNMENT = 64

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from mgknn import settings
-from mgknn.cluster.protocol.messages import Column, Spec
+from mgknn.cluster.protocol.spec import Column, Spec
 from mgknn.inputs.dataset import TARGET, Description
 from mgknn.search.metrics import Metric
 from mgknn.storage.contents import Contents, Excerpt

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mgknn.cluster.protocol import costs
-from mgknn.cluster.protocol.messages import Spec
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.scheduler import groups
 from mgknn.cluster.scheduler.entry import Entries, Entry
 from mgknn.cluster.scheduler.groups import Assignment
@@ -85,17 +85,19 @@ class Cache:
         )
 
     def _capacities(self, entry: Entry, keys: list[str]) -> dict[str, int]:
-        """A worker that has no shard yet is taken to be like the least of the others."""
-        known = {
-            key: self._capacity(entry, self.members[key], kind)
-            for key in keys
-            if (kind := kind_of(entry, self.members[key])) and kind in self.members[key].room
-        }
-        return dict.fromkeys(keys, min(known.values(), default=0)) | known
+        """A GPU that its worker has yet to use is taken to be like the least of the others."""
+        kinds = {key: kind_of(entry, self.members[key]) for key in keys}
+        usual = max(filter(None, kinds.values()), default="cpu")
+        found = {key: self._capacity(entry, self.members[key], kinds[key] or usual) for key in keys}
+        known = [key for key in keys if (kinds[key] or usual) in self.members[key].room]
+        least = min((found[key] for key in known), default=0)
+        return {key: found[key] if key in known else min(found[key], least) for key in keys}
 
     def _capacity(self, entry: Entry, member: Member, kind: str) -> int:
         """How many of its shards the member could serve."""
         spec, serves = entry.spec, len(entry.serves.get(member.key, ()))
+        if not member.room or (kind == "gpu" and member.streams):
+            return serves
         others = sum(cached_bytes(e, member) for e in self.cached_on(member) if e is not entry)
         more = [(self.limit - others) / shard_bytes(spec, kind)]
         for room in kind, _DISK:
@@ -128,14 +130,10 @@ class Cache:
     def _grouped(self) -> list[Entry]:
         return sorted((e for e in self.entries.values() if e.groups), key=lambda e: e.searched)
 
-    def crowds(self, entry: Entry, member: Member) -> bool:
-        """Whether the member lacks the room for a whole copy."""
-        return self._capacities(entry, [member.key])[member.key] < entry.spec.n_shards
-
     def surplus(self, member: Member) -> Entry | None:
         """The index to give up there, if the worker is short of room or over the limit."""
         short = {k for k, room in member.room.items() if room.free < _LAST_RESERVE * room.total}
-        if any(holding.streams for holding in member.holdings.values()):
+        if member.streams:
             short.add("gpu")
         cached = self.cached_on(member) if short or self.limit < math.inf else []
         if sum(cached_bytes(entry, member) for entry in cached) > self.limit:

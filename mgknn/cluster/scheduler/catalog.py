@@ -49,7 +49,7 @@ class Catalog(SchedulerPlugin):
         offered: list[Any] = [fits.reserve, fits.admit, fits.define, fits.ready]
         offered += [names.publish, names.unpublish, names.published, names.hold, names.overview]
         offered += [self.route, self.relay, self.status, self.drop, self.leave, self.saved]
-        offered += [self.examine, self._outages.outage]
+        offered += [names.keep, self.examine, self._outages.outage]
         dask_internals.add_handlers(scheduler, Service({f.__name__: f for f in offered}).handlers)
         dask_internals.add_stream_handler(scheduler, RELEASE, self.release)
         dask_internals.surround_retirement(scheduler, self.leave, self._stay)

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mgknn.cluster.protocol.faults import Fault
-from mgknn.cluster.protocol.messages import Orders, Route, ShardKey, Spec
+from mgknn.cluster.protocol.messages import Orders, Route, ShardKey
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.scheduler.groups import Assignment
 from mgknn.cluster.scheduler.membership import Member, Members
 from mgknn.cluster.scheduler.placement import Placement, place
@@ -24,7 +25,7 @@ _NONE: frozenset[int] = frozenset()
 
 @dataclass(eq=False)
 class Entry:
-    """An index: where its copies are and should be.
+    """An index. It owns the record of where the copies are and should be.
 
     It has no spec until its fit has measured the input. Only `ClusterState` changes it.
     """

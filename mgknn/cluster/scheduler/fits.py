@@ -13,8 +13,8 @@ from mgknn import settings
 from mgknn.cluster.protocol import calls, dask_internals
 from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Spec
 from mgknn.cluster.protocol.readiness import PAUSED, Readiness
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.scheduler.entry import Entry
 from mgknn.cluster.scheduler.lifetimes import SCHEDULER, Lifetimes
 from mgknn.cluster.scheduler.membership import Member

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 #: The owner of what the scheduler holds for itself.
 SCHEDULER = ""
-#: Seconds after its last search for which an index that had a name is kept. A call by name takes no
-#: hold, so this is what lets one that is under way finish.
+#: Seconds after its last search for which an index that had a name is kept. A short call by name
+#: takes no hold, so this is what lets it finish.
 _LINGER = 2.0
 
 
 @dataclass
 class Lifetime:
-    """Who refers to one index."""
+    """Owns the record of who refers to one index."""
 
     owner: str
     #: When it may go; None until the owner has let go.

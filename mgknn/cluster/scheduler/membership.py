@@ -15,7 +15,7 @@ _NOTHING = Holding()
 class Member:
     """A nanny and its successive workers, which inherit each other's copies; or a lone worker.
 
-    It holds what that worker last reported. Only `ClusterState` changes it.
+    It owns what that worker last reported. Only `ClusterState` changes it.
     """
 
     key: str
@@ -58,6 +58,11 @@ class Member:
         if self.up:
             return "leaving" if self.leaving else "up"
         return "restarting" if not self.address else "unresponsive" if self.trouble else "joining"
+
+    @property
+    def streams(self) -> bool:
+        """Whether some rows have found no room on its GPU."""
+        return any(holding.streams for holding in self.holdings.values())
 
     def holding(self, index: str) -> Holding:
         return self.holdings.get(index, _NOTHING)

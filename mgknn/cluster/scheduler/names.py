@@ -89,20 +89,23 @@ class Names:
         names = ", ".join(map(repr, sorted([*self.publications, *self.awaited]))) or "none"
         return Fault(Kind.REFUSED, detail=f"No index is published as {name!r}. There are: {names}.")
 
-    async def hold(
-        self, name: str, hold: str | None, client: str, known: str | None
-    ) -> Lookup | str:
+    async def hold(self, name: str, hold: str, client: str, known: str | None) -> Lookup | str:
         """Keep what has the name now, until `hold` is released; or say why it is not loaded yet."""
         if name in self.awaited:
             return self.awaited[name]
         if name not in self.publications:
             raise self._unknown(name)
         publication = self.publications[name]
-        if hold and client in self._scheduler.clients:  # Else nothing would ever release it.
-            self._lifetimes.hold(publication.index, hold, client)
+        await self.keep(publication.index, hold, client)
         spec, edition = self._state.entries[publication.index].spec, publication.edition
         news = None if known == edition else (spec, publication.header)
         return Lookup(edition, self._watchdog.epoch, news)
+
+    async def keep(self, index: str, hold: str, client: str) -> None:
+        """An index that has or had a name, if it is still there."""
+        # Nothing would ever release the hold of a client that has gone.
+        if index in self._state.entries and client in self._scheduler.clients:
+            self._lifetimes.hold(index, hold, client)
 
     async def overview(self) -> dict[str, Any]:
         """For ``mgknn status``."""

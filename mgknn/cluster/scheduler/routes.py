@@ -27,8 +27,8 @@ def route(entry: Entry, members: Members) -> Route:
         holders.append(planned[-1] if as_planned else _best_holders(entry, shard, members))
     groups = complete_groups(entry, members)
     widest = _group_of(holders) if all(holders) else None
-    # While most workers have yet to get their copies, all of them together are still the quickest.
-    if widest and 2 * sum(map(len, groups)) < len(up):
+    # Without it, the many workers that are in no group would have nothing to do.
+    if widest and 4 * sum(map(len, groups)) < 3 * len(up):
         groups.append(widest)
     devices = [holding.device for holding in holdings.values() if holding.device]
     new = Route(

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from mgknn.cluster.protocol import costs
 from mgknn.cluster.protocol.faults import CRASH_BUDGET, Fault, Kind
-from mgknn.cluster.protocol.messages import RESTORE, Demand, Holding, Orders, Report, Route, Spec
+from mgknn.cluster.protocol.messages import RESTORE, Demand, Holding, Orders, Report, Route
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.scheduler import routes
 from mgknn.cluster.scheduler.cache import Cache
 from mgknn.cluster.scheduler.entry import Entry
@@ -81,6 +82,10 @@ class ClusterState:
             heapq.heappop(self._alarms)
         if due:
             self._replan(now)
+        for entry in self.entries.values():
+            while entry.groups and now - entry.searched > limits.busy:
+                member = self.members[next(iter(entry.groups[0]))]
+                self._uncache(entry, member, "it has long been unused", now, 0)
 
     # What happens to indexes.
 
@@ -201,7 +206,7 @@ class ClusterState:
             member.relieved = now  # Its next reading may still show the copy.
             self._uncache(surplus, member, "it is short of room", now, self.limits.stall)
         if member.up:  # Until then it is given no files to read.
-            building = self.orders(member).building
+            building = self._settle(member).building
             for entry in filter(None, map(self.entries.get, member.building - building)):
                 entry.strikes.pop(member.key, None)
                 entry.starved.pop(member.key, None)
@@ -257,10 +262,6 @@ class ClusterState:
         if not entry.groups and entry.wasted + demand.ahead < costs.copying(entry.spec, 0, 0):
             return
         entry.review_at = now + _REVIEW
-        for member in map(self.members.__getitem__, entry.hosts):
-            for other in self._cache.cached_on(member):
-                if now - other.searched > self.limits.busy and self._cache.crowds(entry, member):
-                    self._uncache(other, member, "it has long been unused", now, 0)
         if better := self._cache.improved(entry, demand.ahead, now):
             entry.groups, entry.wasted = better, 0.0
             entry.unloading.clear()
@@ -290,31 +291,40 @@ class ClusterState:
             entry.route = routes.route(entry, self.members)
             self._versions = {**self._versions, entry.id: entry.route.version}
 
-    def orders(self, member: Member) -> Orders:
-        parts = []
-        for index in list(member.unsettled):
-            entry, part = self.entries.get(index), _NO_ORDERS
-            if entry is None and index in member.holdings:
-                part = Orders(forget=frozenset([index]))
-            elif entry and entry.defined:
-                part = entry.orders(member, self.members)
-                if not part.unload:
-                    entry.unloading.discard(member.key)
-            if part == _NO_ORDERS:
-                member.unsettled.remove(index)
-            else:
-                parts.append(part)
+    def _unsettled(self, member: Member) -> dict[str, Orders]:
+        """Its orders for each index that has some."""
+        parts = {}
+        for index in member.unsettled:
+            if (entry := self.entries.get(index)) is None and index in member.holdings:
+                parts[index] = Orders(forget=frozenset([index]))
+            elif (
+                entry and entry.defined and (part := entry.orders(member, self.members)) != Orders()
+            ):
+                parts[index] = part
+        return parts
+
+    def _combined(self, parts: Collection[Orders]) -> Orders:
         return Orders.combined(parts, {i: self.entries[i].spec for p in parts for i in p.building})
+
+    def orders(self, member: Member) -> Orders:
+        return self._combined(self._unsettled(member).values())
+
+    def _settle(self, member: Member) -> Orders:
+        """As `orders`, and notes what the member has finished."""
+        parts = self._unsettled(member)
+        for index in member.unsettled & self.entries.keys():
+            if not (index in parts and parts[index].unload):
+                self.entries[index].unloading.discard(member.key)
+        member.unsettled = set(parts)
+        return self._combined(parts.values())
 
     def send(self, member: Member, epoch: int) -> Orders:
         """The orders that the member is now being given."""
         for entry in [self.entries[index] for index in self._rerouted]:
             if entry.ready:
                 self._reroute(entry)
-        orders = self.orders(member)
+        orders = self._settle(member)
         if member.stamp:
             member.building |= orders.building
-        return replace(orders, routes=self._versions, epoch=epoch)
-
-
-_NO_ORDERS = Orders()
+        uncapped = self.cache_limit == math.inf
+        return replace(orders, routes=self._versions, epoch=epoch, may_join=uncapped)

@@ -19,7 +19,8 @@ from mgknn.cluster.protocol.entry_points import PLUGIN
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.leaving import hand_over
 from mgknn.cluster.protocol.ledger import Ledger
-from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, Orders, Report, Room, Spec
+from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, Orders, Report, Room
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.protocol.transports import device_buffers, ucx
 from mgknn.cluster.protocol.transports.device_buffers import Parcel
 from mgknn.cluster.worker import hardware
@@ -90,6 +91,7 @@ class Agent(WorkerPlugin):
             "write": self._write,
             "copy": self._copy,
             "memory": self._memory_left,
+            "idle": self._idle,
             **self._coordinator.handlers,
         }
         self.service = Service(work, self._trouble)
@@ -157,6 +159,10 @@ class Agent(WorkerPlugin):
             return hardware.memory_left(self._worker) if on_cpu else None
 
         return await self._executors.merges.run("check", ask)
+
+    async def _idle(self) -> bool:
+        """Whether it has no task of its own, and so could help with another worker's."""
+        return not dask_internals.running_tasks(self._worker)
 
     async def _coordinate(self, batch: Batch, attempt: Attempt) -> Answer:
         batch = self._fence.admit(batch)

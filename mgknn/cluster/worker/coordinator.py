@@ -14,14 +14,8 @@ from mgknn.cluster.protocol import calls
 from mgknn.cluster.protocol.batching import Batcher
 from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.faults import Fault
-from mgknn.cluster.protocol.messages import (
-    Answer,
-    Attempt,
-    Batch,
-    Partial,
-    Spec,
-    check_each_shard_once,
-)
+from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, Partial, check_each_shard_once
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.protocol.transports import device_buffers
 from mgknn.cluster.protocol.transports.device_buffers import Parcel
 from mgknn.cluster.worker import hardware
@@ -105,7 +99,8 @@ class Coordinator:
             return namespace(alike[0]).concatenate(alike)
 
         parts = await calls.together(read(*each) for each in spec.overlaps(rows))
-        return parts[0] if len(parts) == 1 else await self._executors.merges.run("read", joined)
+        # Also of one part: as a view, it would keep rows on a GPU that has to be rid of them.
+        return await self._executors.merges.run("read", joined)
 
     async def _fan_out(self, batch: Batch, attempt: Attempt) -> Any:
         me, peers = self._worker.address, attempt.shards_of.keys() - {self._worker.address}
@@ -182,7 +177,7 @@ class Coordinator:
         asked, count = time.time(), len(batch.queries)
         index = await self._store.loaded(batch.spec, shards)
         searchers = index.searchers(shards, count)
-        executor = self._executors.for_search(index.on_cpu, batch.small)
+        executor = self._executors.for_search(index.on_cpu, batch.small and not index.streams)
 
         async def search(part: Batch) -> Any:
             recorder = self._span_exporter.recorder(batch.limits.trace)

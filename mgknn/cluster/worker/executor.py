@@ -32,7 +32,7 @@ _MOST_THREADS = 64
 #: Seconds for which a thread keeps a GPU that another waits for.
 _QUANTUM = 0.005
 #: For so many seconds after a small search, large ones take steps of this share of their length.
-_ALERT, _SHORT_STEPS = 10.0, 1 / 16
+_ALERT, _SHORT_STEPS = 10.0, 1 / 32
 
 
 class _Dropped(BaseException):
@@ -40,7 +40,7 @@ class _Dropped(BaseException):
 
 
 class _Thread:
-    """One thread's slot in the ledger, and its turn on the GPU if it has to take one."""
+    """Owns one thread's slot in the ledger, and its turn on the GPU if it has to take one."""
 
     def __init__(self, ledger: Ledger, slot: int, turns: Turns | None) -> None:
         self.ledger, self.slot, self._turns = ledger, slot, turns
@@ -64,7 +64,7 @@ class _Thread:
 
 
 class _Job(RecordingMonitor):
-    """One function's run, and the future that gets its outcome."""
+    """Owns one function's run, and the future that gets its outcome."""
 
     thread: _Thread
 

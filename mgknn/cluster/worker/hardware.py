@@ -11,7 +11,8 @@ from typing import Any
 import psutil
 
 from mgknn.arrays import Array
-from mgknn.cluster.protocol.messages import Room, Spec
+from mgknn.cluster.protocol.messages import Room
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.search import devices, driver, engine
 from mgknn.search.block import Block
 from mgknn.search.devices import Device

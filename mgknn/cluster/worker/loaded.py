@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from mgknn.cluster.protocol import costs
-from mgknn.cluster.protocol.messages import Spec
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.search.block import Block
 from mgknn.search.devices import Device
 from mgknn.search.searcher import Searcher
@@ -22,7 +22,7 @@ class LoadedIndex:
     device: Device
     shards: dict[int, Searcher] = field(default_factory=dict)
     whole: Searcher | None = None
-    #: When a search last asked for each shard.
+    #: When a search of only some of the shards last asked for each. Those stay beside a `whole`.
     used: dict[int, float] = field(default_factory=dict)
     #: Seconds that searches have lost, on this worker, for want of a `whole`.
     wasted: float = 0.0
@@ -56,6 +56,15 @@ class LoadedIndex:
         complete = self.whole is None and 1 < len(self.shards) == self.spec.n_shards
         return complete and self.wasted >= costs.joining(self.spec, self.on_cpu)
 
+    def note_use(self, shards: Sequence[int]) -> None:
+        if len(shards) < self.spec.n_shards:
+            self.used.update(dict.fromkeys(shards, time.monotonic()))
+
+    @property
+    def doubled(self) -> set[int]:
+        """The shards that the `whole` has made needless."""
+        return self.shards.keys() - self.used.keys() if self.whole else set()
+
     def lacking(self, shards: Sequence[int]) -> list[int]:
         """Those that have to be loaded before just these shards can be searched."""
         if self.whole and len(shards) == self.spec.n_shards:
@@ -68,7 +77,6 @@ class LoadedIndex:
             if self.whole:
                 return {0: self.whole}
             self.wasted += costs.blocks(self.on_cpu, len(shards), n_queries)
-        self.used.update(dict.fromkeys(shards, time.monotonic()))
         return {self.spec.span(shard)[0]: self.shards[shard] for shard in shards}
 
     def read(self, shard: int, rows: slice) -> Block:
@@ -85,8 +93,9 @@ class LoadedIndex:
         since = time.monotonic() - seconds
         return {shard for shard in shards if self.used.get(shard, since) <= since}
 
-    def unload(self, shards: Iterable[int], *, whole: bool) -> None:
+    def unload(self, shards: set[int], *, whole: bool) -> None:
         gone = [self.shards.pop(shard, None) for shard in shards]
+        self.used = {shard: when for shard, when in self.used.items() if shard not in shards}
         if whole:
             gone.append(self.whole)
             self.whole, self.wasted = None, 0.0

@@ -20,7 +20,7 @@ from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import Attempt, Batch, check_each_shard_once
 from mgknn.cluster.protocol.transports import nccl_group, nccl_rule
 from mgknn.cluster.protocol.transports.nccl_rule import Offer
-from mgknn.cluster.worker.nccl_rank import Rank, Step
+from mgknn.cluster.worker.nccl_rank import ENGAGED, Rank, Step
 from mgknn.cluster.worker.span_exporter import SpanExporter
 from mgknn.search.neighbors import Neighbors, concatenate
 
@@ -43,7 +43,7 @@ class Leader:
         self._formed: tuple[Step, tuple[str, ...]] | None = None
         self._offers: tuple[object, dict[str, Offer]] = None, {}
         self._faults = 0
-        self._rest = self._rest_until = 0.0
+        self._rest = self._rest_until = self._ended = 0.0
         self._farewells: set[asyncio.Future[Any]] = set()
 
     async def run(self, batch: Batch, attempt: Attempt) -> Neighbors | None:
@@ -61,7 +61,7 @@ class Leader:
                 offers = await self._ask_offers(batch, attempt)
                 if (fabric := nccl_rule.fabric_for(batch.limits.exchange, offers)) is None:
                     return None
-                if self._formed is None or self._formed[1] != batch.ranks:
+                if not await self._stands(batch, attempt):
                     asking = self._everyone("engaged", batch, attempt, lambda _: (batch.ranks,))
                     if any(await asking):
                         return None
@@ -72,8 +72,15 @@ class Leader:
                 raise
             except Fault as fault:
                 raise self._failed(fault) from None
-            self._rest = 0
+            self._rest, self._ended = 0, time.monotonic()
             return found
+
+    async def _stands(self, batch: Batch, attempt: Attempt) -> bool:
+        """Whether the batch's group is formed. While it is idle, another may take its ranks."""
+        if self._formed is None or self._formed[1] != batch.ranks:
+            return False
+        step, lately = self._formed[0], time.monotonic() - self._ended < ENGAGED / 2
+        return lately or all(await self._everyone("member", batch, attempt, lambda _: (step,)))
 
     def _failed(self, fault: Fault) -> Fault:
         self._dissolve()

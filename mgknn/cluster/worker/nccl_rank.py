@@ -14,7 +14,7 @@ from mgknn.cluster.protocol.calls import abandon, in_background
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import Batch
 from mgknn.cluster.protocol.transports import nccl_binding, nccl_rule
-from mgknn.cluster.protocol.transports.nccl_group import Group, Layout, Slice
+from mgknn.cluster.protocol.transports.nccl_group import Layout, NcclGroup, Slice
 from mgknn.cluster.protocol.transports.nccl_rule import Fabric, Offer
 from mgknn.cluster.worker.executor import Executor
 from mgknn.cluster.worker.span_exporter import SpanExporter
@@ -25,7 +25,7 @@ from mgknn.settings import Limits
 T = TypeVar("T")
 
 #: Seconds after its last step for which a group keeps its ranks.
-_ENGAGED = 1.0
+ENGAGED = 1.0
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Rank:
             span_exporter,
             search,
         )
-        self._group: Group | None = None
+        self._group: NcclGroup | None = None
         #: The last step that was taken on; None outside a group.
         self._at: Step | None = None
         #: Word that a group is dissolved can overtake the invitation to it.
@@ -75,7 +75,7 @@ class Rank:
         #: The ranks of the group that it last joined, and when it last took a step.
         self._ranks: tuple[str, ...] = ()
         self._stepped = 0.0
-        steps: list[Any] = [self.offer, self.engaged, self.join]
+        steps: list[Any] = [self.offer, self.engaged, self.member, self.join]
         steps += [self.broadcast, self.exchange, self.leave]
         self.handlers = {f"nccl-{step.__name__}": step for step in steps}
 
@@ -87,7 +87,7 @@ class Rank:
         def attach(monitor: Monitor) -> Offer:
             try:
                 with monitor.slow_step():
-                    self._group = self._group or Group(nccl_binding.Binding())
+                    self._group = self._group or NcclGroup(nccl_binding.Binding())
                     gpu = self._group.binding.attach(device)
             except nccl_binding.Unusable as reason:
                 return Offer(host, obstacle=str(reason))
@@ -98,11 +98,15 @@ class Rank:
 
     async def engaged(self, ranks: tuple[str, ...]) -> bool:
         """Whether another group is using this worker. Forming groups in turn would cost seconds."""
-        busy = self._running is not None or time.monotonic() - self._stepped < _ENGAGED
+        busy = self._running is not None or time.monotonic() - self._stepped < ENGAGED
         return self._at is not None and ranks != self._ranks and busy
 
+    async def member(self, step: Step) -> bool:
+        """Whether it is still in that step's group."""
+        return self._at is not None and self._at.group == step.group
+
     @property
-    def group(self) -> Group:
+    def group(self) -> NcclGroup:
         assert self._group is not None, "A group is formed from offers."
         return self._group
 

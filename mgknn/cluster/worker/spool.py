@@ -19,8 +19,9 @@ import xxhash
 
 from mgknn.arrays import Array, to_host
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Room, ShardKey, Spec
+from mgknn.cluster.protocol.messages import Room, ShardKey
 from mgknn.cluster.protocol.shard_file import CHECKSUM_BYTES, extents, file_size, piece_bytes
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.search.block import Block
 from mgknn.search.monitor import Monitor
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from mgknn.cluster.protocol.calls import abandon, as_fault
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import RESTORE, Holding, Orders, ShardKey, Spec
+from mgknn.cluster.protocol.messages import RESTORE, Holding, Orders, ShardKey
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.worker import hardware
 from mgknn.cluster.worker.executor import Executor
 from mgknn.cluster.worker.loaded import LoadedIndex
@@ -41,6 +42,7 @@ class Store:
         self._loaded: dict[str, LoadedIndex] = {}
         self._tasks: dict[tuple[str, ShardKey], asyncio.Task[Any]] = {}
         self._failures: dict[str, Fault] = {}
+        self._may_join = False
         #: The indexes whose holdings may differ from those last reported.
         self._changed: set[str] = set()
         #: By screen, over every shard that has ever been loaded; and each index's part in that.
@@ -49,7 +51,8 @@ class Store:
 
     async def loaded(self, spec: Spec, shards: Sequence[int]) -> LoadedIndex:
         """With just those shards ready to be searched. A spare copy is loaded on demand."""
-        index = self._loaded.get(spec.id)
+        if index := self._loaded.get(spec.id):
+            index.note_use(shards)
         for shard in index.lacking(shards) if index else shards:
             key, load = (spec.id, shard), partial(self._load, spec, shard)
             if not (spec.id in self._loaded and shard in self._loaded[spec.id].shards):
@@ -58,11 +61,13 @@ class Store:
                     task.result()
         if (index := self._loaded.get(spec.id)) is None or index.lacking(shards):
             raise Fault(Kind.MOVED, phase="load", shards=tuple(shards))
+        index.note_use(shards)
         return index
 
     async def readable(self, spec: Spec, shard: int) -> LoadedIndex:
         index = self._loaded.get(spec.id)
-        return index if index and index.whole else await self.loaded(spec, [shard])
+        ready = index and (index.whole or shard in index.shards)
+        return index if index and ready else await self.loaded(spec, [shard])
 
     def searcher_of(self, spec: Spec, shard: int) -> Searcher | None:
         return self._loaded[spec.id].shards.get(shard) if spec.id in self._loaded else None
@@ -73,7 +78,8 @@ class Store:
 
     def searched(self, index: LoadedIndex) -> None:
         self._changed.add(index.spec.id)
-        if index.worth_joining:
+        # Other work on shards may be about to take the room.
+        if index.worth_joining and self._may_join and not self._tasks:
             self._start("combine", (index.spec.id, _ALL), partial(self._join, index))
 
     async def _load(self, spec: Spec, shard: int) -> None:
@@ -98,17 +104,17 @@ class Store:
 
         def join(monitor: Monitor) -> Searcher | None:
             room = hardware.current.room(self._worker)[index.device.kind]
-            needed = spec.n_shards * spec.loaded_bytes(index.on_cpu) + room.total // 10
+            # Workers that share a host's memory may be doing the same, and a lack of it kills.
+            needed = spec.n_shards * spec.loaded_bytes(index.on_cpu) * (4 if index.on_cpu else 1)
             with suppress(MemoryError):
-                if all(parts) and needed <= room.free:
+                if all(parts) and needed + room.total // 10 <= room.free:
                     return hardware.current.join(
                         [*filter(None, parts)], spec, index.device, monitor
                     )
             return None
 
         index.wasted = 0.0
-        if whole := await self._executor.run("combine", join):
-            index.whole, index.used = whole, {}
+        index.whole = await self._executor.run("combine", join)
 
     async def _delete(self, index: str, shard: int) -> None:
         def delete(monitor: Monitor) -> None:
@@ -139,7 +145,7 @@ class Store:
 
     def obey(self, orders: Orders, limits: Limits) -> None:
         ordered: dict[str, Any] = {"fetch": orders.fetch, RESTORE: orders.restore}
-        going = orders.drop | orders.unload
+        going, self._may_join = orders.drop | orders.unload, orders.may_join
         going |= {(index, _ALL) for index, _ in going}
         for (what, key), task in self._tasks.items():
             unwanted = what in ordered and key not in ordered[what]
@@ -168,7 +174,7 @@ class Store:
 
     def _unload(self, orders: Orders, limits: Limits) -> None:
         at_once, resting = _by_index(orders.drop | orders.unload), _by_index(orders.rest)
-        doubled = {name for name, index in self._loaded.items() if index.whole and index.shards}
+        doubled = {name for name, index in self._loaded.items() if index.doubled}
         for name in self._loaded.keys() & {*at_once, *resting, *doubled, *orders.forget}:
             index = self._loaded[name]
             # A copy that queries are using stays loaded, whatever the catalog believes.
@@ -177,8 +183,8 @@ class Store:
                 gone = set(index.serving)
             if gone & index.serving:
                 index.unload(gone, whole=True)
-            elif index.whole and (gone := index.idle(index.shards, limits.busy)):
-                index.unload(gone, whole=False)
+            elif index.doubled:
+                index.unload(index.doubled, whole=False)
             else:
                 continue
             self._start("unload", (name, _ALL), self._release_memory)

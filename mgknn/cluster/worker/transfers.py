@@ -11,7 +11,8 @@ from mgknn.arrays import Array
 from mgknn.cluster.protocol import calls, shard_file
 from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import RESTORE, Spec
+from mgknn.cluster.protocol.messages import RESTORE
+from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.protocol.transports import device_buffers
 from mgknn.cluster.worker.executor import Executor
 from mgknn.cluster.worker.spool import Spool

@@ -70,10 +70,10 @@ class _FolderStore(Store):
         return self.list_prefix("")
 
     async def set(self, key: str, value: Any) -> None:
-        self._check_writable()
+        raise PermissionError("The store is only read.")
 
     async def delete(self, key: str) -> None:
-        self._check_writable()
+        raise PermissionError("The store is only read.")
 
 
 @dataclass(frozen=True)

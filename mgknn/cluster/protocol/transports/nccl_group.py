@@ -50,7 +50,7 @@ def intact(slices: Sequence[Slice]) -> bool:
     return bool((sent == received.transpose(2, 1, 0)).all())
 
 
-class Group:
+class NcclGroup:
     """Owns this rank's place in the group, and the buffers of the operation under way."""
 
     def __init__(self, binding: Binding) -> None:
