@@ -105,6 +105,8 @@ class Soak:
         self.client, self.users, self.folder = client, users, Path(folder)
         self.spared, self.struck = min(pids(client).values()), set()
         self.delays, self.tally = defaultdict(list), Counter()
+        #: The sizes of the first user's groups, at each fault.
+        self.arrangements = Counter()
 
     def healthy(self):
         up = self.users[0].model.index_.status()["workers"]
@@ -115,6 +117,7 @@ class Soak:
         """Once `healthy` workers are up. Returns whether the phase came up in time."""
         workers = wait_until(lambda: len(found := self.healthy()) >= healthy and found, HANG)
         worker, pid = rng.choice(sorted(item for item in workers.items() if item[1] != self.spared))
+        groups = self.users[0].model.index_.status()["groups"]
         if phase == "idle":
             os.kill(pid, SIGNALS[fault])
             moment = time.monotonic()
@@ -133,6 +136,7 @@ class Soak:
         delay = max(user.first_call_after(moment) for user in self.users if user.kind == "query")
         self.delays["stall" if fault in STALLS else "crash or exception"].append(delay)
         self.tally[phase] += 1
+        self.arrangements["+".join(str(len(group)) for group in groups)] += 1
         print(f"{self.tally.total()}: {fault.__name__} in {phase}, {delay:.2f} s", file=sys.stderr)
         return True
 
@@ -151,7 +155,11 @@ class Soak:
         with ExitStack() as stack:
             for user in self.users:
                 stack.enter_context(user.resting())
-            time.sleep(2)  # For the last call's tasks and timers to go.
+            # Cached copies come and go, so they are counted as gone.
+            stack.enter_context(dask.config.set({"mgknn.cache-size": 0}))
+            for user in self.users[:-1]:
+                wait_until(lambda: len(user.model.index_.status()["groups"]) == 1, HANG)  # noqa: B023
+            time.sleep(3)  # For them, and the last call's tasks and timers, to go.
             used = {"disk MiB": round(disk_usage(self.folder) / 2**20, 1)}
             for process, figures in self.run_in_both(footprint.measure).items():
                 used |= {f"{process} {name}": figure for name, figure in figures.items()}
@@ -159,6 +167,7 @@ class Soak:
 
     def report(self):
         print(f"{self.tally.total()} faults: {dict(self.tally)}")
+        print(f"workers in each group: {dict(self.arrangements)}")
         for kind, delays in sorted(self.delays.items()):
             figures = f"median {statistics.median(delays):.2f} s, worst {max(delays):.2f} s"
             print(f"delay after a {kind} ({len(delays)}): {figures}")
@@ -179,7 +188,7 @@ def disk_usage(folder):
 
 
 @contextmanager
-def soaking(device, n_workers, settings, spans=True):
+def soaking(options, n_workers, settings, spans=True):
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         settings = {**settings, "mgknn.kill-limit": 10_000, "temporary-directory": folder}
@@ -190,7 +199,11 @@ def soaking(device, n_workers, settings, spans=True):
         users = []
         for seed, kind in enumerate(["query", "query", "lazy", "fit"]):
             own = stack.enter_context(another_client(client))
-            users.append(User(kind, own, Problem(device, seed=seed)))
+            users.append(User(kind, own, Problem(options.device, seed=seed)))
+        # The user who keeps fitting never earns a cached copy, and so searches on all the workers.
+        halves = Problem.room_for_half(users[0].model)
+        cache_size = {"one": None, "two": halves, "all": 0}[options.group]
+        stack.enter_context(dask.config.set({"mgknn.cache-size": cache_size}))
         for user in users:
             user.start()
         try:
@@ -211,7 +224,7 @@ def combinations(device):
 
 def matrix(options):
     rng = random.Random(options.seed)
-    with soaking(options.device, 3, {}) as soak:
+    with soaking(options, 3, {}) as soak:
         for fault, phase in combinations(options.device)[options.part :: options.parts]:
             wait_until(lambda: soak.strike(fault, phase, rng, healthy=3), HANG)  # noqa: B023
         soak.usage()
@@ -226,7 +239,7 @@ def random_faults(options):
     rng, choices = random.Random(options.seed), combinations(options.device)
     count = options.count or (50 if options.device == "gpu" else 300)
     settings = {"mgknn.stall-timeout": options.stall, **NO_HISTORIES}
-    with soaking(options.device, 5, settings, spans=False) as soak:
+    with soaking(options, 5, settings, spans=False) as soak:
         usages = []
         for target in count // 3, count:
             while soak.tally.total() < target:
@@ -272,6 +285,9 @@ def main():
     )
     parser.add_argument("run", choices=runs)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument(
+        "--group", choices=["one", "two", "all"], default="one", help="workers that an index needs"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, help="of faults or scripts")
     parser.add_argument("--stall", default="2s", help="random: the stall timeout")
