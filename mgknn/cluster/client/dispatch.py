@@ -16,12 +16,12 @@ from typing import Any
 from mgknn import settings
 from mgknn.arrays import Array, all_finite
 from mgknn.cluster.client.claim import Claim
-from mgknn.cluster.client.idle_groups import IdleGroups
 from mgknn.cluster.client.link import Pending
 from mgknn.cluster.client.nccl_choice import NcclChoice
 from mgknn.cluster.client.retry import History
 from mgknn.cluster.client.router import Router, Routing
 from mgknn.cluster.client.shares import Shares, Sizes
+from mgknn.cluster.client.work_sharing import Turn, WorkSharing
 from mgknn.cluster.protocol import costs, messages
 from mgknn.cluster.protocol.batching import Batcher
 from mgknn.cluster.protocol.faults import Fault
@@ -59,7 +59,7 @@ class Dispatcher:
         #: Joins the small queries of a client's threads, which spares each a round trip of its own.
         self._batcher = Batcher(self._send)
         self._nccl = NcclChoice()
-        self._helpers = IdleGroups(self._link)
+        self._sharing = WorkSharing(self._link)
 
     def caller(self) -> str:
         """Who takes a turn on the workers: each call, but the blocks of a lazy result as one."""
@@ -84,16 +84,15 @@ class Dispatcher:
 
     def _answers(self, call: Call, deadline: Deadline) -> Generator[tuple[int, Any], None, None]:
         """Each batch's first query and its result, as they come."""
-        queries, router = call.whole.queries, self.router
-        shares, checks, checked = Shares(len(queries), time.monotonic()), _checks(call), 0
+        queries, checks, checked = call.whole.queries, _checks(call), 0
         pending: Pending[tuple[Group, range], Any] = Pending(self._link, deadline)
-        with pending:
-            route = self._route(deadline)
+        with pending, Turn(self._sharing, deadline) as turn:
+            route, shares = self._route(deadline), Shares(len(queries), time.monotonic())
             while shares.answered < shares.total:
-                groups = self._groups(route := router.route or route, call)
-                if len(groups) > 1 and self._link.worker in groups[0]:
-                    groups = self._for_task(groups, shares.total - shares.sent, route, deadline)
-                sizes = self._sizes(route, call.whole, groups)
+                if shares.sent < shares.total:
+                    groups, sizes = self._offer(route := self.router.route or route, call, turn)
+                elif len(pending) == 1:
+                    turn.give_up()
                 while given := shares.next_batch(groups, sizes, time.monotonic()):
                     group, some = given
                     while checked < some.stop:
@@ -108,6 +107,16 @@ class Dispatcher:
                 deadline.progress(shares.answered, shares.total)
                 yield some.start, found
 
+    def _offer(self, route: Route, call: Call, turn: Turn) -> tuple[Sequence[Group], Sizes]:
+        """Who may take the next batches, and how large."""
+        own, *others = groups = self._groups(route, call)
+        if others and self._link.worker in own:
+            large = len(call.whole.queries) >= 2 * self._sizes(route, call.whole, [own]).least
+            groups = turn.groups(own, others) if large else [own]
+        sizes = self._sizes(route, call.whole, groups)
+        # The turn passes on while a short last batch keeps the device busy.
+        return groups, replace(sizes, last=sizes.least) if turn.held else sizes
+
     def _groups(self, route: Route, call: Call) -> Sequence[Group]:
         """Those to share the call among, best first."""
         groups, count, widest = route.groups, len(call.whole.queries), route.widest
@@ -120,15 +129,6 @@ class Dispatcher:
         if call.whole.small:
             return [own or groups[self._home % len(groups)]]
         return self._by_load(groups, own)
-
-    def _for_task(
-        self, groups: Sequence[Group], unsent: int, route: Route, deadline: Deadline
-    ) -> Sequence[Group]:
-        """Its own group, so that no query has to travel; and any whose workers have no task."""
-        own, *others = groups
-        if unsent < 2 * costs.least_batch(self._spec, route.device, len(own)):
-            return [own]
-        return [own, *self._helpers.idle(others, bool(self._load[tuple(own)]), deadline)]
 
     def _by_load(self, groups: Sequence[Group], first: Group | None) -> list[Group]:
         turn = self._home % max(1, len(groups))

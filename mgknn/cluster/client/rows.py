@@ -6,7 +6,7 @@ import asyncio
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,7 +50,7 @@ class RemoteRows:
 
     def __reduce__(self) -> tuple[Any, ...]:
         limits = current_limits() if self.link else self.limits
-        return RemoteRows, (self.spec, self.scheduler, limits)
+        return _in_task, (self.spec, self.scheduler, limits)
 
     def __dask_tokenize__(self) -> str:
         return self.spec.id
@@ -160,3 +160,13 @@ class RemoteRows:
 
         link.run(calls.together(drain() for _ in work[:in_flight]), deadline)
         return [results[number] for number in range(len(work))]
+
+
+def _in_task(spec: Spec, scheduler: str, limits: Limits) -> RemoteRows:
+    return RemoteRows(spec, scheduler, limits, _dispatchers=_of_recent_graphs(spec.id, limits))
+
+
+@lru_cache(maxsize=16)
+def _of_recent_graphs(index: str, limits: Limits) -> dict[Any, Dispatcher]:
+    """Successive graphs share their dispatchers, and so their routes."""
+    return {}

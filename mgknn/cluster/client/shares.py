@@ -32,6 +32,8 @@ class Sizes:
     #: Beyond that, a slow link could hold a batch up until its worker seems to be silent.
     window: float = math.inf
     seconds: float = math.inf
+    #: Queries that a lone group gets as a last batch of their own.
+    last: int = 0
 
 
 @dataclass
@@ -76,7 +78,7 @@ class Shares:
         for group, taker, due in sorted(offers, key=lambda offer: offer[1].batches):
             # One travels while another is searched; among several workers, a third is merged.
             if not taker.batches or (due > 0 and taker.batches < 2 + (len(group) > 1)):
-                size = _BITE * due if len(groups) > 1 else self.total
+                size = _BITE * due if len(groups) > 1 else self.total - self.sent - sizes.last
                 if sizes.travels or len(groups) > 1:
                     # One link feeds them all, so with more groups their batches grow more slowly.
                     size = min(size, sizes.least + taker.taken * max(0.5, 4 / len(groups)))
