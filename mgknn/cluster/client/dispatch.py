@@ -33,6 +33,9 @@ BATCH = 16384
 #: Bytes of queries and results: that are always worth a batch, and that may be under way before
 #: anything is known of the link.
 _LEAST_BYTES, _FIRST_WINDOW_BYTES = 2**21, 2**24
+#: A batch of more bytes than this holds up small queries as it travels. But a GPU needs so many
+#: queries for its full speed.
+_USUAL_BYTES, _FULL_SPEED = 12 * 2**20, 4096
 #: Values that are shown finite at a time, between two looks at the batches under way.
 _CHECKED_AT_ONCE = 2**19
 
@@ -141,9 +144,9 @@ class Dispatcher:
             each = whole.query_bytes + 4 * whole.reply_bytes
             most = max(1, settings.size("scratch") // 4 // each)
             return Sizes(max(1, min(most, -(-len(whole.queries) // len(groups)))), most)
+        each, width = whole.query_bytes + whole.reply_bytes, max(1, len(groups[0]))
         fitting = messages.MESSAGE_BYTES // max(whole.query_bytes, whole.reply_bytes)
-        most, width = max(1, min(BATCH, fitting)), max(1, len(groups[0]))
-        each = whole.query_bytes + whole.reply_bytes
+        most = max(1, min(BATCH, fitting, max(_USUAL_BYTES // each, _FULL_SPEED)))
         least = min(
             most, costs.least_batch(self._spec, route.device, width), 1 + _LEAST_BYTES // each
         )

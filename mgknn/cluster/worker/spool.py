@@ -9,6 +9,7 @@ import os
 import shutil
 import socket
 import threading
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -29,6 +30,8 @@ logger = logging.getLogger("mgknn")
 
 #: The phase of a fault that is the scratch folder's, whatever was being written there.
 WRITING = "spool"
+#: Seconds after it was summed for which a copy is taken to be intact.
+_FRESH = 2.0
 
 
 def _checksum(path: Path, size: int, monitor: Monitor) -> bytes:
@@ -65,6 +68,9 @@ class Spool:
             if index.is_dir()
         }
         self._changed = set(self._held)
+        #: The checksum so far of each transfer; and until when each new copy needs no check.
+        self._arriving: dict[Path, xxhash.xxh3_64] = {}
+        self._fresh: dict[ShardKey, float] = {}
 
     def held(self, index: str) -> frozenset[int] | None:
         """The whole copies of an index, or None if it has no folder."""
@@ -121,19 +127,27 @@ class Spool:
             ) from None
 
     def _keep(self, key: ShardKey, path: Path) -> None:
+        self._arriving.pop(path, None)
         path.replace(self._path(key))
+        with self._lock:
+            now = time.monotonic()
+            self._fresh = {k: until for k, until in self._fresh.items() if until > now}
+            self._fresh[key] = now + _FRESH
         self._note(key[0], gained=[key[1]])
 
     def write(self, spec: Spec, shard: int, transfer: str, piece: Array, monitor: Monitor) -> None:
         """Append to a transfer. The piece that completes it makes it the shard's copy."""
-        size = file_size(spec, shard)
-        with self._writing((spec.id, shard), transfer) as path:
+        key, summed = (spec.id, shard), file_size(spec, shard) - CHECKSUM_BYTES
+        with self._writing(key, transfer) as path:
+            checksum, data = self._arriving.setdefault(path, xxhash.xxh3_64()), to_host(piece).data
             with path.open("ab") as file:
-                file.write(to_host(piece).data)
-            if path.stat().st_size >= size:
-                if not _intact(path, size, monitor):
-                    raise ValueError(f"Shard {shard} arrived damaged: its checksum does not match.")
-                self._keep((spec.id, shard), path)
+                checksum.update(data[: max(0, summed - file.tell())])
+                file.write(data)
+                if file.tell() < summed + CHECKSUM_BYTES:
+                    return
+            if np.fromfile(path, np.uint8, offset=summed).tobytes() != checksum.digest():
+                raise ValueError(f"Shard {shard} arrived damaged: its checksum does not match.")
+            self._keep(key, path)
 
     def assemble(self, spec: Spec, shard: int, blocks: Iterable[Block], monitor: Monitor) -> None:
         """Make the shard's copy from its successive rows."""
@@ -151,7 +165,8 @@ class Spool:
             self._keep((spec.id, shard), path)
 
     def discard(self, key: ShardKey, transfer: str = "") -> None:
-        with _deleting(path := self._path(key, transfer)):
+        self._arriving.pop(path := self._path(key, transfer), None)
+        with _deleting(path):
             path.unlink()
         if not transfer and key[0] in self._held:
             self._note(key[0], lost=[key[1]])
@@ -159,6 +174,8 @@ class Spool:
     def forget(self, index: str) -> None:
         with _deleting(self._folder / index):
             shutil.rmtree(self._folder / index)
+        for path in [path for path in list(self._arriving) if path.parent.name == index]:
+            self._arriving.pop(path, None)
         with self._lock:
             self._held.pop(index, None)
             self._changed.add(index)
@@ -168,7 +185,8 @@ class Spool:
         """Checked against its checksum if there is a `monitor`. A damaged copy is deleted."""
         path, detail = self._path(key := (spec.id, shard)), ""
         with suppress(FileNotFoundError):
-            if monitor is None or _intact(path, file_size(spec, shard), monitor):
+            fresh = time.monotonic() < self._fresh.get(key, 0)
+            if monitor is None or fresh or _intact(path, file_size(spec, shard), monitor):
                 yield path
                 return
             detail = "Its copy was damaged, and is deleted."
