@@ -62,7 +62,7 @@ class EmulatedGpu(hardware.Hardware):
     def open(self, block, spec, device, monitor):
         return Loaded(self, block, spec.loaded_bytes(on_cpu=False))
 
-    def join(self, searchers, spec, device, monitor):
+    def combine(self, searchers, spec, device, monitor):
         block = Block(Chain([each.block.rows for each in searchers]))
         return Loaded(self, block, sum(each.nbytes for each in searchers))
 

@@ -3,9 +3,11 @@
     python benchmarks/scale_out.py [--slower N] [--long] [CASE ...]
 
 100% is the rate of one GPU in one process, times the GPUs. Give it two cores for each worker.
+"CPU here" is that of the caller, the scheduler and the nannies.
 """
 
 import argparse
+import time
 from dataclasses import dataclass
 from functools import partial
 
@@ -69,9 +71,10 @@ def measure(name, options):
 
     def report(source, count, search):
         ideal = count * case.size * emulation.SECONDS_A_QUERY * options.slower / case.gpus
-        took = clusters.seconds(search, 5 if ideal < 0.5 else 1)
+        runs, began = 5 if ideal < 0.5 else 1, time.process_time()
+        took, used = clusters.seconds(search, runs), (time.process_time() - began) / runs
         cells = f"{count:,} | {took * 1e3:,.0f} | {count / took:,.0f} | {ideal / took:.0%}"
-        print(f"| {name} | {source} | {cells} |", flush=True)
+        print(f"| {name} | {source} | {cells} | {used * 1e3:,.0f} |", flush=True)
 
     with build(client, case, options.slower) as index:
         Q = clusters.queries(QUERIES)
@@ -102,9 +105,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    print(
-        "| Case | Queries from | Queries | ms | A second | Efficiency |\n|---|---|--:|--:|--:|--:|"
-    )
+    print("| Case | Queries from | Queries | ms | A second | Efficiency | CPU here, ms |")
     for workers in sorted({CASES[name].workers for name in options.cases or CASES}):
         with mgknn.local_cluster(workers, "cpu"):
             for name in options.cases or CASES:

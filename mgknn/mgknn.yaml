@@ -39,7 +39,7 @@ mgknn:
   recovery-timeout: 60s
 
   # How long a stalled worker is spared when the cause may be someone else's task, a first
-  # compilation or a starved machine.
+  # compilation or a starved machine. Cached copies go once they have been unused for as long.
   busy-timeout: 5 minutes
 
   # Whether a stuck worker is killed, so that its nanny replaces it. Set to false on the

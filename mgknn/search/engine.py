@@ -53,7 +53,7 @@ def search_all(
     return cast(F, best[0])
 
 
-def join_searchers(
+def combine_searchers(
     searchers: Sequence[Searcher], metric: Metric, device: Device, monitor: Monitor
 ) -> Searcher:
     """One searcher of all their successive rows. They stay usable, so it takes as much again.
@@ -61,9 +61,9 @@ def join_searchers(
     Raises `MemoryError` if a GPU has no room for that.
     """
     if device.kind == "gpu":
-        from mgknn.search.gpu.searcher import join
+        from mgknn.search.gpu.searcher import combine
 
-        return join(searchers, metric, monitor)
+        return combine(searchers, metric, monitor)
     with monitor.slow_step():
         block = Block.concatenate([searcher.block for searcher in searchers])
     return open_searcher(block, metric, device, monitor, copy=False)

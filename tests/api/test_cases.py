@@ -8,7 +8,7 @@ import pytest
 from sklearn import neighbors
 
 import mgknn
-from mgknn.cluster.client import dispatch
+from mgknn.cluster.client import shares
 from mgknn.cluster.scheduler import entry
 from tests.datasets import gaussian
 from tests.oracle import assert_identical
@@ -122,7 +122,7 @@ def test_a_worker_with_queries_but_no_rows(device, shared_cluster, monkeypatch):
         return place(previous, {first: "host"} if first in hosts else hosts, *rest)
 
     monkeypatch.setattr(entry, "place", only_on_the_first)
-    monkeypatch.setattr(dispatch, "BATCH", 256)
+    monkeypatch.setattr(shares, "BATCH", 256)
     rng = np.random.default_rng(0)
     X, Q, y = rng.normal(size=(670, 30)), rng.normal(size=(330, 30)), rng.integers(5, size=(670, 2))
     with mgknn.KNeighborsClassifier(client=client, device=device, replicas=1) as model:

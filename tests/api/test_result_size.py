@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mgknn
-from mgknn.cluster.client import dispatch
+from mgknn.cluster.client import shares
 from mgknn.index import memory
 
 MIB = 2**20
@@ -59,7 +59,7 @@ def test_transforms_and_probabilities_are_refused_too(free):
 def test_a_self_search_on_a_cluster_needs_room_for_its_result_once(
     shared_cluster, free, monkeypatch
 ):
-    monkeypatch.setattr(dispatch, "BATCH", 100)
+    monkeypatch.setattr(shares, "BATCH", 100)
     with mgknn.Index.build(ROWS, client=shared_cluster(2), device="cpu") as index:
         free(MIB)
         assert index.search(None, 100)[1].shape == (600, 100)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mgknn
-from mgknn.cluster.client import dispatch
+from mgknn.cluster.client import dispatch, shares
 from mgknn.cluster.protocol import calls, costs
 from tests import transports
 from tests.datasets import gaussian, rows_and_queries
@@ -46,7 +46,7 @@ def _is_one_block(index, dask_worker):
 
 @pytest.mark.comms
 def test_every_answer_is_the_same_bit_for_bit(client, model, device, monkeypatch):
-    monkeypatch.setattr(dispatch, "BATCH", 64)
+    monkeypatch.setattr(shares, "BATCH", 64)
     here, index = mgknn.KNeighborsClassifier(device=device).fit(X, LABELS), model.index_
     lazy = da.from_array(Q, (50, -1))
 
@@ -169,7 +169,7 @@ def test_a_small_query_does_not_wait_behind_a_large_one(client, device, grouped)
 
 
 def test_a_nan_is_found_wherever_it_is_and_reaches_no_worker(client, monkeypatch):
-    monkeypatch.setattr(dispatch, "BATCH", 64)
+    monkeypatch.setattr(shares, "BATCH", 64)
     monkeypatch.setattr(dispatch, "_CHECKED_AT_ONCE", 100)
     with mgknn.Index.build(X, client=client, device="cpu") as index, searches_held(client, 10**6):
         for row in 0, 63, 64, len(Q) - 1:

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import mgknn
-from mgknn.cluster.client import dispatch, link
+from mgknn.cluster.client import link, shares
 from mgknn.cluster.protocol import messages
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.deadline import Deadline
@@ -55,7 +55,7 @@ def test_lopsided_partitions_become_even_shards(client, device, replicas):
 @pytest.mark.comms
 def test_small_shards_messages_and_batches(client, device, monkeypatch):
     monkeypatch.setattr(messages, "MESSAGE_BYTES", 1000)
-    monkeypatch.setattr(dispatch, "BATCH", 3)
+    monkeypatch.setattr(shares, "BATCH", 3)
     with dask.config.set({"mgknn.shard-size": "4kB"}):
         index = mgknn.Index.build(X, client=client, device=device)
     assert len(index.status()["shards"]) == 12

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mgknn
-from mgknn.cluster.client import dispatch
+from mgknn.cluster.client import shares
 from mgknn.cluster.protocol.transports import nccl_rule
 from mgknn.cluster.worker import executor
 from tests import transports
@@ -136,7 +136,7 @@ def test_a_process_whose_abort_sticks_is_replaced(client, problem):
 
 @pytest.mark.usefixtures("patient")
 def test_threads_clients_and_indexes_share_one_schedule(client, problem, device, monkeypatch):
-    monkeypatch.setattr(dispatch, "BATCH", 25)
+    monkeypatch.setattr(shares, "BATCH", 25)
     shared = problem.fit(patient_workers(client))
     old = generation(client, problem, shared)
 

@@ -11,7 +11,7 @@ import pytest
 
 import mgknn
 from mgknn.arrays import on_gpu
-from mgknn.cluster.client import dispatch
+from mgknn.cluster.client import shares
 from mgknn.cluster.protocol.transports import nccl_rule
 from mgknn.cluster.protocol.transports.nccl_rule import Fabric, Offer
 from mgknn.search import driver
@@ -48,7 +48,7 @@ def setting(request):
 
 def test_the_same_bits(setting, monkeypatch):
     _, place = setting
-    monkeypatch.setattr(dispatch, "BATCH", 40)
+    monkeypatch.setattr(shares, "BATCH", 40)
     y = np.random.default_rng(0).normal(size=(len(X), 3)).astype(np.float32)
     # With 2 rows some ranks have none; with 2 queries some get none; 900 is above a rank's rows.
     for metric, n_rows, n_queries, k in [

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mgknn
-from mgknn.cluster.client import dispatch
+from mgknn.cluster.client import shares
 from mgknn.cluster.protocol import messages
 from mgknn.cluster.protocol.faults import CRASH_BUDGET
 from tests import transports
@@ -62,7 +62,7 @@ def grouped(client, problem):
 )
 def test_a_group_loses_a_worker(client, problem, grouped, trap, monkeypatch, size, phase, fault):
     model = grouped(size)
-    monkeypatch.setattr(dispatch, "BATCH", 8)
+    monkeypatch.setattr(shares, "BATCH", 8)
     monkeypatch.setattr(messages, "SMALL", 0)
     sprung = trap(client, phase, fault)
     problem.check(model)
@@ -129,7 +129,7 @@ def test_a_query_that_crashes_every_group_takes_three_workers(client, problem, g
 
 @pytest.mark.comms
 def test_a_worker_joins_during_a_search_and_shares_it(problem, monkeypatch):
-    monkeypatch.setattr(dispatch, "BATCH", len(problem.Q))
+    monkeypatch.setattr(shares, "BATCH", len(problem.Q))
     with plain_cluster(1) as client, ThreadPoolExecutor(1) as pool:
         model, copies = problem.fit(client), 40
         with searches_held(client) as gate:

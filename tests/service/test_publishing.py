@@ -16,7 +16,7 @@ from distributed import Client
 from sklearn.base import clone
 
 import mgknn
-from mgknn.cluster.client import dispatch, handle, link, router
+from mgknn.cluster.client import handle, link, router, shares
 from mgknn.cluster.scheduler import lifetimes
 from mgknn.index import display, radius
 from mgknn.index.models import estimator_class
@@ -214,7 +214,7 @@ def test_serving_something_else_under_a_name_gets_a_warning(client, data, cli):
 
 def test_no_answer_mixes_two_editions(client, data, monkeypatch):
     (X, Q), done = data, threading.Event()
-    monkeypatch.setattr(dispatch, "BATCH", 4)
+    monkeypatch.setattr(shares, "BATCH", 4)
     labels = [np.arange(300) % 3, np.array([*"abcde"] * 60)]
     answers = [mgknn.KNeighborsClassifier().fit(X, y).predict(Q).tolist() for y in labels]
     publish(client, "knn", X, labels[0])

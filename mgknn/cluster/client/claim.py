@@ -27,7 +27,7 @@ class Claim:
         self.hold: str | None = None
         self._take_hold, self._tasks = take_hold, set[asyncio.Future[None]]()
         self._holding: asyncio.Future[None] | None = None
-        self._timed = self._ended = False
+        self._timed = self._ended = self._held = False
 
     async def secure(self) -> None:
         """For a call that has met with trouble, and may have to wait."""
@@ -40,15 +40,17 @@ class Claim:
             asyncio.get_running_loop().call_later(_HOLD_AFTER, self._start)
 
     def _start(self) -> asyncio.Future[None]:
-        self._holding = self._holding or calls.in_background(self._secure(), self._tasks)
-        return self._holding
+        # After one that failed, a worker may have vouched for the name.
+        if (last := self._holding) is None or (last.done() and not self._held):
+            last = self._holding = calls.in_background(self._secure(), self._tasks)
+        return last
 
     async def _secure(self) -> None:
         # In this order, `end` sees the hold or this sees the end.
-        self.hold = uuid.uuid4().hex
+        self.hold, self._held = self.hold or uuid.uuid4().hex, False
         if not self._ended:
             await self._take_hold(self.hold, self.epoch is None)
-            self.epoch = None
+            self.epoch, self._held = None, True
 
     def end(self) -> str | None:
         """Returns the hold to release."""

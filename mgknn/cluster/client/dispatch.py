@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
+import threading
 import time
 import zlib
 from collections import Counter
@@ -13,29 +14,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from mgknn import settings
 from mgknn.arrays import Array, all_finite
 from mgknn.cluster.client.claim import Claim
-from mgknn.cluster.client.link import Pending
 from mgknn.cluster.client.nccl_choice import NcclChoice
+from mgknn.cluster.client.pending import Pending
 from mgknn.cluster.client.retry import History
 from mgknn.cluster.client.router import Router, Routing
-from mgknn.cluster.client.shares import Shares, Sizes
-from mgknn.cluster.client.work_sharing import Turn, WorkSharing
-from mgknn.cluster.protocol import costs, messages
+from mgknn.cluster.client.shares import Shares, Sizes, batch_sizes
+from mgknn.cluster.client.work_sharing import BlockTurn, IdleGroups
+from mgknn.cluster.protocol import costs
 from mgknn.cluster.protocol.batching import Batcher
 from mgknn.cluster.protocol.faults import Fault
 from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, Group, Route
 from mgknn.deadline import Deadline
 
-#: Most queries in one batch, unless the rows have to be brought to a GPU for each.
-BATCH = 16384
-#: Bytes of queries and results: that are always worth a batch, and that may be under way before
-#: anything is known of the link.
-_LEAST_BYTES, _FIRST_WINDOW_BYTES = 2**21, 2**24
-#: A batch of more bytes than this holds up small queries as it travels. But a GPU needs so many
-#: queries for its full speed.
-_USUAL_BYTES, _FULL_SPEED = 12 * 2**20, 4096
 #: Values that are shown finite at a time, between two looks at the batches under way.
 _CHECKED_AT_ONCE = 2**19
 
@@ -45,6 +37,8 @@ class Call:
     """One search, before it is cut into batches. It owns nothing."""
 
     whole: Batch
+    #: Shared with the other blocks, if it is one of a lazy result.
+    turn: threading.Lock
     claim: Claim | None = None
     #: Called if the queries, which nobody has checked, prove not to be finite. It raises.
     refuse: Callable[[], None] | None = None
@@ -57,16 +51,12 @@ class Dispatcher:
         self.router, self._link, self._spec = router, router.link, router.spec
         #: Decides which group gets this process's small queries, so that processes spread out.
         self._home = secrets.randbits(48)
-        self._turns = itertools.count(self._home)
+        self._rotation = itertools.count(self._home)
         self._load: Counter[tuple[str, ...]] = Counter()
         #: Joins the small queries of a client's threads, which spares each a round trip of its own.
         self._batcher = Batcher(self._send)
         self._nccl = NcclChoice()
-        self._sharing = WorkSharing(self._link)
-
-    def caller(self) -> str:
-        """Who takes a turn on the workers: each call, but the blocks of a lazy result as one."""
-        return f"{self._home}" if self._link.worker else secrets.token_hex(8)
+        self._idle = IdleGroups(self._link)
 
     def search(self, call: Call, deadline: Deadline) -> Any:
         whole = call.whole
@@ -89,12 +79,12 @@ class Dispatcher:
         """Each batch's first query and its result, as they come."""
         queries, checks, checked = call.whole.queries, _checks(call), 0
         pending: Pending[tuple[Group, range], Any] = Pending(self._link, deadline)
-        with pending, Turn(self._sharing, deadline) as turn:
+        with pending, BlockTurn(call.turn, self._idle, deadline) as turn:
             route, shares = self._route(deadline), Shares(len(queries), time.monotonic())
             while shares.answered < shares.total:
                 if shares.sent < shares.total:
                     groups, sizes = self._offer(route := self.router.route or route, call, turn)
-                elif len(pending) == 1:
+                elif sum(self._link.worker in group for group, _ in pending.labels) < 2:
                     turn.give_up()
                 while given := shares.next_batch(groups, sizes, time.monotonic()):
                     group, some = given
@@ -110,13 +100,13 @@ class Dispatcher:
                 deadline.progress(shares.answered, shares.total)
                 yield some.start, found
 
-    def _offer(self, route: Route, call: Call, turn: Turn) -> tuple[Sequence[Group], Sizes]:
+    def _offer(self, route: Route, call: Call, turn: BlockTurn) -> tuple[Sequence[Group], Sizes]:
         """Who may take the next batches, and how large."""
         own, *others = groups = self._groups(route, call)
-        if others and self._link.worker in own:
-            large = len(call.whole.queries) >= 2 * self._sizes(route, call.whole, [own]).least
+        if (here := self._link.worker) in own and others:
+            large = len(call.whole.queries) >= 2 * batch_sizes(route, call.whole, [own], here).least
             groups = turn.groups(own, others) if large else [own]
-        sizes = self._sizes(route, call.whole, groups)
+        sizes = batch_sizes(route, call.whole, groups, here)
         # The turn passes on while a short last batch keeps the device busy.
         return groups, replace(sizes, last=sizes.least) if turn.held else sizes
 
@@ -134,26 +124,9 @@ class Dispatcher:
         return self._by_load(groups, own)
 
     def _by_load(self, groups: Sequence[Group], first: Group | None) -> list[Group]:
-        turn = self._home % max(1, len(groups))
-        rotated = [*groups[turn:], *groups[:turn]]
+        start = self._home % max(1, len(groups))
+        rotated = [*groups[start:], *groups[:start]]
         return sorted(rotated, key=lambda group: (group != first, self._load[tuple(group)]))
-
-    def _sizes(self, route: Route, whole: Batch, groups: Sequence[Group]) -> Sizes:
-        if route.streams:
-            # As many as a GPU takes in one pass over the rows.
-            each = whole.query_bytes + 4 * whole.reply_bytes
-            most = max(1, settings.size("scratch") // 4 // each)
-            return Sizes(max(1, min(most, -(-len(whole.queries) // len(groups)))), most)
-        each, width = whole.query_bytes + whole.reply_bytes, max(1, len(groups[0]))
-        fitting = messages.MESSAGE_BYTES // max(whole.query_bytes, whole.reply_bytes)
-        most = max(1, min(BATCH, fitting, max(_USUAL_BYTES // each, _FULL_SPEED)))
-        least = min(
-            most, costs.least_batch(self._spec, route.device, width), 1 + _LEAST_BYTES // each
-        )
-        if len(groups) == 1 and [*groups[0]] == [self._link.worker]:
-            return Sizes(least, most, travels=False)
-        travels, window = not isinstance(whole.queries, range), _FIRST_WINDOW_BYTES / each
-        return Sizes(least, most, travels, window, whole.limits.stall / 4)
 
     async def _retrying(self, call: Call, batch: Batch, group: Group) -> Any:
         def groups(route: Route) -> Iterator[Group]:
@@ -209,7 +182,7 @@ class Dispatcher:
             return workers[zlib.crc32(self._spec.id.encode()) % len(workers)]
         if (here := self._link.worker) in group and batch.first:
             return str(here)
-        return workers[next(self._turns) % len(workers)]
+        return workers[next(self._rotation) % len(workers)]
 
 
 def _checks(call: Call) -> Iterator[int]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import time
 import uuid
 import weakref
 from collections.abc import Sequence
@@ -13,16 +11,14 @@ from typing import Any
 
 from distributed import Client, KilledWorker, get_worker
 
-from mgknn.cluster.client import connect
+from mgknn.cluster.client import connect, tasks
 from mgknn.cluster.client.link import Link
 from mgknn.cluster.client.rows import RemoteRows
-from mgknn.cluster.protocol import calls, dask_internals
+from mgknn.cluster.protocol import dask_internals
 from mgknn.cluster.protocol.catalog_keys import RELEASE
-from mgknn.cluster.protocol.readiness import PAUSED, Outage, no_workers
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
-from mgknn.search.monitor import Monitor
 from mgknn.storage.contents import Excerpt
 
 #: Seconds that a dropped index is kept, for a graph on its way from another client.
@@ -67,40 +63,9 @@ class RemoteShards:
         futures = self.client.compute(collections, optimize_graph=False)
         dask_internals.leave_room_for_tasks()
         try:
-            return self.link.run(self._gather(futures, deadline), deadline)
+            return self.link.run(tasks.gather(self.link, futures, deadline), deadline)
         except KilledWorker as error:
             raise WorkerCrashError(str(error)) from error
-
-    async def _gather(self, futures: list[Any], monitor: Monitor) -> list[Any]:
-        limits = self.link.limits
-        task = asyncio.ensure_future(self.client.gather(futures, asynchronous=True))
-        staffed = moving = time.monotonic()
-        held_up: set[Any] = set()
-        try:
-            while not (await asyncio.wait([task], timeout=2 * limits.tick))[0]:
-                monitor.progress(sum(future.done() for future in futures), len(futures))
-                outage: Outage = await self.link.call_catalog("outage", self.client.id)
-                now, sick = time.monotonic(), outage.trouble
-                # A silent worker may be loading the user's data, so it is given the long timeout.
-                staffed = now if outage.able or sick else staffed
-                stuck = held_up <= outage.held_up and (outage.held_up or not outage.able)
-                moving, held_up = moving if sick and stuck else now, outage.held_up
-                if now - staffed > limits.recovery:
-                    cause = f"Worker {outage.paused[0]}: {PAUSED}" if outage.paused else None
-                    raise ClusterError(cause or no_workers(limits))
-                if sick and now - moving > limits.busy + limits.recovery:
-                    raise ClusterError(
-                        f"Dask tasks are held up, because {sick.headline} and has not been "
-                        "replaced. Restart it, or let mgknn do so with the setting mgknn.kill."
-                    )
-            return list(task.result())
-        finally:
-            if not task.done():
-                # That ends the gather quietly. Cancelled, it would log a traceback for each task.
-                for future in futures:
-                    future.release()
-                await asyncio.wait([task], timeout=limits.tick)
-            calls.abandon(task)
 
     def status(self) -> dict[str, Any]:
         return dict(self.call_catalog("status", self.id, deadline=Deadline(None)))

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 import weakref
 from collections.abc import Coroutine, Iterable
-from concurrent.futures import CancelledError, Future
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from queue import Empty, SimpleQueue
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from distributed import Client, Reschedule, Worker, get_worker
 
 from mgknn import timeline
 from mgknn.cluster.client import connect
+from mgknn.cluster.client.pending import Pending
 from mgknn.cluster.protocol import dask_internals
 from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.entry_points import PLUGIN, NewCatalog
@@ -26,7 +24,6 @@ from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError
 from mgknn.settings import Limits
 
-K = TypeVar("K")
 T = TypeVar("T")
 
 #: Seconds for which calls go through the scheduler once a worker could be reached only that way.
@@ -187,59 +184,3 @@ class Link:
             if fault.worker == self.scheduler:
                 raise self._scheduler_error(fault) from None
             raise
-
-
-class Pending(Generic[K, T]):
-    """Owns the work that one thread has started on a link's event loop. Leaving drops it."""
-
-    def __init__(self, link: Link, deadline: Deadline) -> None:
-        self._link, self._deadline = link, deadline
-        self._labels: dict[Future[T], K] = {}
-        self._done: SimpleQueue[Future[T]] = SimpleQueue()
-
-    def __len__(self) -> int:
-        return len(self._labels)
-
-    def start(self, label: K, work: Coroutine[Any, Any, T]) -> None:
-        node = self._link.node
-        try:
-            self._link.check_running()
-            if dask_internals.on_loop_of(node):
-                raise ClusterError(
-                    "This call would wait for Dask's event loop while it blocks that loop. Make it "
-                    "from another thread, or from a task."
-                )
-            self._deadline.step()
-            future = asyncio.run_coroutine_threadsafe(work, dask_internals.event_loop(node))
-        except Exception:
-            work.close()
-            raise
-        self._labels[future] = label
-        future.add_done_callback(self._done.put)
-
-    @property
-    def any_finished(self) -> bool:
-        return not self._done.empty()
-
-    def finished(self) -> tuple[K, T]:
-        """Wait for the next to end, and give its label and its result."""
-        with self._link.waiting():
-            while True:
-                try:
-                    future = self._done.get(timeout=0.02)
-                    return self._labels.pop(future), future.result()
-                except Empty:
-                    pass
-                except CancelledError as error:
-                    cause = str(error) or "Dask is shutting down."
-                    raise ClusterError(f"The call was cancelled: {cause}") from None
-                self._deadline.step()
-                self._link.check_running()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        with suppress(RuntimeError):  # The loop has been closed.
-            for future in self._labels:
-                future.cancel()

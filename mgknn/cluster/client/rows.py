@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import secrets
+import threading
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -44,9 +46,12 @@ class RemoteRows:
     spec: Spec
     scheduler: str
     limits: Limits
+    #: Within tasks: what tells their graph from others, so that its blocks count as one caller.
+    graph: str = ""
     link: Link | None = None
     claim: Claim | None = None
     _dispatchers: dict[Any, Dispatcher] = field(default_factory=dict)
+    _turn: threading.Lock = field(default_factory=threading.Lock)
 
     def __reduce__(self) -> tuple[Any, ...]:
         limits = current_limits() if self.link else self.limits
@@ -96,11 +101,11 @@ class RemoteRows:
     ) -> Any:
         dispatcher = self._dispatcher(deadline)
         limits = dispatcher.router.link.refresh()
-        caller, small = dispatcher.caller(), len(queries) <= messages.SMALL
+        caller, small = self.graph or secrets.token_hex(8), len(queries) <= messages.SMALL
         whole = Batch(
             self.spec, queries, query_type, limits, caller, small, leave_out=leave_out, first=True
         )
-        found = dispatcher.search(Call(whole, self.claim, refuse), deadline)
+        found = dispatcher.search(Call(whole, self._turn, self.claim, refuse), deadline)
         # Arrays that come straight out of a message can be unaligned or read-only.
         return found.map(lambda a: a if a.flags.behaved else np.array(a))
 
@@ -163,10 +168,12 @@ class RemoteRows:
 
 
 def _in_task(spec: Spec, scheduler: str, limits: Limits) -> RemoteRows:
-    return RemoteRows(spec, scheduler, limits, _dispatchers=_of_recent_graphs(spec.id, limits))
+    """A worker unpickles the rows once for each graph."""
+    graph, shared = secrets.token_hex(8), _shared_by_graphs(spec.id, limits)
+    return RemoteRows(spec, scheduler, limits, graph, _dispatchers=shared)
 
 
 @lru_cache(maxsize=16)
-def _of_recent_graphs(index: str, limits: Limits) -> dict[Any, Dispatcher]:
-    """Successive graphs share their dispatchers, and so their routes."""
+def _shared_by_graphs(index: str, limits: Limits) -> dict[Any, Dispatcher]:
+    """So that a graph finds the route that the one before it fetched."""
     return {}

@@ -1,4 +1,4 @@
-"""How the queries of one call are shared among groups. Pure: no clock, no I/O.
+"""How the queries of one call are shared among groups. No clock, no I/O.
 
 A group takes its next batch when it has room for one, so a slow group takes fewer. Its batches
 begin small, since it is idle until the first has arrived, and its speed is not known. They end
@@ -12,12 +12,22 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mgknn.cluster.protocol.messages import Group
+from mgknn import settings
+from mgknn.cluster.protocol import costs, messages
+from mgknn.cluster.protocol.messages import Batch, Group, Route
 
+#: Most queries in one batch, unless the rows have to be brought to a GPU for each.
+BATCH = 16384
+#: Bytes of queries and results: that are always worth a batch, and that may be under way before
+#: anything is known of the link.
+_LEAST_BYTES, _FIRST_WINDOW_BYTES = 2**21, 2**24
+#: A batch of more bytes than this holds up small queries as it travels. But a GPU needs so many
+#: queries for its full speed.
+_USUAL_BYTES, _FULL_SPEED = 12 * 2**20, 4096
 #: Most batches of one call that are under way, in all.
 _MOST_IN_FLIGHT = 128
 #: The part of what a group has yet to do that it takes at once.
-_BITE = 0.6
+_SHARE_AT_ONCE = 0.6
 
 
 @dataclass(frozen=True)
@@ -36,8 +46,25 @@ class Sizes:
     last: int = 0
 
 
+def batch_sizes(route: Route, whole: Batch, groups: Sequence[Group], here: str | None) -> Sizes:
+    """For sharing the `whole` among these groups, from the worker `here` or from a client."""
+    if route.streams:
+        # As many as a GPU takes in one pass over the rows.
+        each = whole.query_bytes + 4 * whole.reply_bytes
+        most = max(1, settings.size("scratch") // 4 // each)
+        return Sizes(max(1, min(most, -(-len(whole.queries) // len(groups)))), most)
+    each, width = whole.query_bytes + whole.reply_bytes, max(1, len(groups[0]))
+    fitting = messages.MESSAGE_BYTES // max(whole.query_bytes, whole.reply_bytes)
+    most = max(1, min(BATCH, fitting, max(_USUAL_BYTES // each, _FULL_SPEED)))
+    least = min(most, costs.least_batch(whole.spec, route.device, width), 1 + _LEAST_BYTES // each)
+    if len(groups) == 1 and [*groups[0]] == [here]:
+        return Sizes(least, most, travels=False)
+    travels, window = not isinstance(whole.queries, range), _FIRST_WINDOW_BYTES / each
+    return Sizes(least, most, travels, window, whole.limits.stall / 4)
+
+
 @dataclass
-class _Taker:
+class _Tally:
     """Owns the counts of what one group has been given, and has answered."""
 
     batches: int = 0
@@ -59,7 +86,7 @@ class Shares:
     def __init__(self, total: int, now: float) -> None:
         self._began = now
         self.total, self.sent, self.answered, self._in_flight = total, 0, 0, 0
-        self._takers: defaultdict[tuple[str, ...], _Taker] = defaultdict(_Taker)
+        self._tallies: defaultdict[tuple[str, ...], _Tally] = defaultdict(_Tally)
 
     def next_batch(
         self, groups: Sequence[Group], sizes: Sizes, now: float
@@ -73,42 +100,44 @@ class Shares:
         window = max(sizes.window, recent)
         if self._in_flight and self.sent - self.answered + sizes.least > window:
             return None
-        takers = [self._takers[tuple(group)] for group in groups]
-        offers = zip(groups, takers, self._dues(takers, now), strict=True)
-        for group, taker, due in sorted(offers, key=lambda offer: offer[1].batches):
+        tallies = [self._tallies[tuple(group)] for group in groups]
+        offers = zip(groups, tallies, self._dues(tallies, now), strict=True)
+        for group, tally, due in sorted(offers, key=lambda offer: offer[1].batches):
             # One travels while another is searched; among several workers, a third is merged.
-            if not taker.batches or (due > 0 and taker.batches < 2 + (len(group) > 1)):
-                size = _BITE * due if len(groups) > 1 else self.total - self.sent - sizes.last
+            if not tally.batches or (due > 0 and tally.batches < 2 + (len(group) > 1)):
+                size = (
+                    _SHARE_AT_ONCE * due if len(groups) > 1 else self.total - self.sent - sizes.last
+                )
                 if sizes.travels or len(groups) > 1:
                     # One link feeds them all, so with more groups their batches grow more slowly.
-                    size = min(size, sizes.least + taker.taken * max(0.5, 4 / len(groups)))
+                    size = min(size, sizes.least + tally.taken * max(0.5, 4 / len(groups)))
                 size = min(size, window / (2 * len(groups)), window - self.sent + self.answered)
-                return group, self._take(taker, max(int(size), sizes.least), sizes, now)
+                return group, self._take(tally, max(int(size), sizes.least), sizes, now)
         return None
 
-    def _dues(self, takers: Sequence[_Taker], now: float) -> list[float]:
+    def _dues(self, tallies: Sequence[_Tally], now: float) -> list[float]:
         """How many more queries each would have to take, for all to finish together."""
-        known = [taker.speed for taker in takers if taker.done] or [1.0]
+        known = [tally.speed for tally in tallies if tally.done] or [1.0]
         # One that has yet to answer is taken to be as slow as the slowest that has.
-        speeds = [taker.speed or min(known) for taker in takers]
+        speeds = [tally.speed or min(known) for tally in tallies]
         left = [
-            max(0.0, taker.taken - taker.done - taker.speed * (now - taker.since))
-            for taker in takers
+            max(0.0, tally.taken - tally.done - tally.speed * (now - tally.since))
+            for tally in tallies
         ]
         seconds = (self.total - self.sent + sum(left)) / sum(speeds)
         return [speed * seconds - has for speed, has in zip(speeds, left, strict=True)]
 
-    def _take(self, taker: _Taker, size: int, sizes: Sizes, now: float) -> range:
+    def _take(self, tally: _Tally, size: int, sizes: Sizes, now: float) -> range:
         unsent = self.total - self.sent
         size = min(sizes.most, unsent if unsent < size + sizes.least // 2 else size)
-        taker.since = taker.since if taker.batches else now
-        taker.batches, taker.taken = taker.batches + 1, taker.taken + size
+        tally.since = tally.since if tally.batches else now
+        tally.batches, tally.taken = tally.batches + 1, tally.taken + size
         self.sent, self._in_flight = self.sent + size, self._in_flight + 1
         return range(self.sent - size, self.sent)
 
     def finish(self, group: Group, queries: range, now: float) -> None:
         """The batch that was given to `group` has been answered, by whichever workers."""
-        taker = self._takers[tuple(group)]
-        taker.batches, taker.done = taker.batches - 1, taker.done + len(queries)
-        taker.busy, taker.since = taker.busy + now - taker.since, now
+        tally = self._tallies[tuple(group)]
+        tally.batches, tally.done = tally.batches - 1, tally.done + len(queries)
+        tally.busy, tally.since = tally.busy + now - tally.since, now
         self.answered, self._in_flight = self.answered + len(queries), self._in_flight - 1

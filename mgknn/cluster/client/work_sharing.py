@@ -26,16 +26,17 @@ _FIRST, _THEN = 2, 16
 _INTERVAL, _BELIEVED = 0.02, 0.1
 
 
-class WorkSharing:
-    """Owns the turn on one worker's own group, and what the other groups last answered."""
+class IdleGroups:
+    """Owns one worker's questions to the other groups, and what they last answered."""
 
     def __init__(self, link: Link) -> None:
-        self.link, self.turn, self._random = link, threading.Lock(), random.Random()
+        self.link, self._random = link, random.Random()
         self._questions: set[asyncio.Future[Any]] = set()
+        self._unanswered: set[str] = set()
         self._asked = self._answered = -math.inf
         self._idle: list[Group] = []
 
-    def idle(self, groups: Sequence[Group], deadline: Deadline) -> list[Group]:
+    def among(self, groups: Sequence[Group], deadline: Deadline) -> list[Group]:
         """Some of those whose workers have no task. It waits only if it knows nothing recent."""
         if (now := time.monotonic()) - self._asked >= _INTERVAL:
             self._asked = now
@@ -56,9 +57,7 @@ class WorkSharing:
 
     async def _ask(self, groups: Sequence[Group]) -> list[Group]:
         """A late answer counts as no. It is not cut short, which would close its connection."""
-        attempt = Attempt({}, alone=False, connect=retry.FIRST_CONNECT)
-        asking = (self.link.call_worker(min(group), attempt, "idle") for group in groups)
-        answers = [calls.in_background(each, self._questions) for each in asking]
+        answers = [calls.in_background(self._is_idle(min(g)), self._questions) for g in groups]
         done, _ = await asyncio.wait(answers, timeout=_INTERVAL)
         return [
             group
@@ -66,20 +65,32 @@ class WorkSharing:
             if answer in done and not answer.exception() and answer.result()
         ]
 
+    async def _is_idle(self, worker: str) -> bool:
+        """A frozen worker is not asked again and again, which would use up the connections."""
+        if worker in self._unanswered:
+            return False
+        self._unanswered.add(worker)
+        try:
+            attempt = Attempt({}, alone=False, connect=retry.FIRST_CONNECT)
+            return bool(await self.link.call_worker(worker, attempt, "idle"))
+        finally:
+            self._unanswered.remove(worker)
 
-class Turn:
-    """Owns one call's turn on its worker's own group, once it has it. Leaving gives it up."""
 
-    def __init__(self, sharing: WorkSharing, deadline: Deadline) -> None:
-        self._sharing, self._deadline, self.held = sharing, deadline, False
+class BlockTurn:
+    """Owns one block's turn on its worker's own group, once it has it. Leaving gives it up."""
+
+    def __init__(self, lock: threading.Lock, idle: IdleGroups, deadline: Deadline) -> None:
+        """The blocks of one lazy result share the `lock`."""
+        self._lock, self._idle, self._deadline, self.held = lock, idle, deadline, False
 
     def groups(self, own: Group, others: Sequence[Group]) -> list[Group]:
         """Waits until there is one. Whoever has the turn is in a search, which ends."""
-        sharing, patience = self._sharing, 0.0
+        patience = 0.0
         while True:
-            with sharing.link.waiting():
-                self.held = self.held or sharing.turn.acquire(timeout=patience)
-            if found := [own] * self.held + sharing.idle(others, self._deadline):
+            with self._idle.link.waiting():
+                self.held = self.held or self._lock.acquire(timeout=patience)
+            if found := [own] * self.held + self._idle.among(others, self._deadline):
                 return found
             patience = _INTERVAL
             self._deadline.step()
@@ -87,7 +98,7 @@ class Turn:
     def give_up(self) -> None:
         if self.held:
             self.held = False
-            self._sharing.turn.release()
+            self._lock.release()
 
     def __enter__(self) -> Self:
         return self

@@ -15,8 +15,8 @@ _CALL, _WIRE, _LOADING = 0.001, 1e9, 3e9
 _SETTING_UP = 0.25
 #: Seconds that one more block of rows adds to a search: for the batch, and for each query.
 _BLOCK_ON_CPU, _BLOCK_ON_GPU = (3e-4, 3e-5), (2e-4, 5e-8)
-#: Bytes a second at which loaded shards are joined into one block.
-_JOINING_ON_CPU, _JOINING_ON_GPU = 3e8, 1e11
+#: Bytes a second at which loaded shards are combined into one block.
+_COMBINING_ON_CPU, _COMBINING_ON_GPU = 3e8, 1e11
 #: A CPU core's rates and a GPU's: bytes of rows that it reads, and products that it sums, a second.
 _RATES_ON_CPU, _RATES_ON_GPU = (5e9, 2.5e10), (6e12, 3.5e14)
 #: How many times longer a metric takes that is no matrix product.
@@ -41,9 +41,9 @@ def copying(spec: Spec, fetched: int, loaded: int) -> float:
     return _SETTING_UP + spec.shard_rows * spec.row_bytes * (fetched / _WIRE + loaded / _LOADING)
 
 
-def joining(spec: Spec, on_cpu: bool) -> float:
+def combining(spec: Spec, on_cpu: bool) -> float:
     """Seconds for a worker that has loaded every shard to make one block of them."""
-    rate = _JOINING_ON_CPU if on_cpu else _JOINING_ON_GPU
+    rate = _COMBINING_ON_CPU if on_cpu else _COMBINING_ON_GPU
     return _SETTING_UP / 10 + spec.n_rows * spec.row_bytes / rate
 
 

@@ -189,7 +189,7 @@ class Orders:
     routes: Mapping[str, int] = field(default_factory=dict)
     epoch: int = 0
     #: Whether it may take memory that nobody has planned, to make one block of an index's shards.
-    may_join: bool = False
+    may_combine: bool = False
 
     @staticmethod
     def combined(parts: Collection[Orders], specs: Mapping[str, Spec]) -> Orders:

@@ -327,4 +327,4 @@ class ClusterState:
         if member.stamp:
             member.building |= orders.building
         uncapped = self.cache_limit == math.inf
-        return replace(orders, routes=self._versions, epoch=epoch, may_join=uncapped)
+        return replace(orders, routes=self._versions, epoch=epoch, may_combine=uncapped)

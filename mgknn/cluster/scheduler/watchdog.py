@@ -24,6 +24,8 @@ logger = logging.getLogger("mgknn")
 
 #: Seconds between reports from a worker that has orders to carry out.
 POLL = 0.02
+#: Reports a second from all the others, which leaves the scheduler most of its time.
+_MOST_REPORTS = 500
 
 
 async def until(condition: Callable[[], object], seconds: float) -> None:
@@ -111,8 +113,14 @@ class Watchdog:
                 logger.exception("mgknn: could not check on worker %s", address)
             await asyncio.sleep(POLL)
             with suppress(TimeoutError):
-                async with asyncio.timeout(0 if busy else 2 * state.limits.tick):
+                async with asyncio.timeout(0 if busy else self._interval):
                     await wake.wait()
+
+    @property
+    def _interval(self) -> float:
+        """Between reports from a worker with nothing to do. Its orders last one stall timeout."""
+        limits, spread = self._state.limits, len(self._watches) / _MOST_REPORTS
+        return max(2 * limits.tick, min(spread, limits.stall / 5))
 
     async def _check_on(self, member: Member, address: str) -> None:
         state, limits, asked, poisoned = self._state, self._state.limits, time.monotonic(), False

@@ -23,7 +23,7 @@ from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, Orders, Repo
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.protocol.transports import device_buffers, ucx
 from mgknn.cluster.protocol.transports.device_buffers import Parcel
-from mgknn.cluster.worker import hardware
+from mgknn.cluster.worker import hardware, host_memory
 from mgknn.cluster.worker.coordinator import Coordinator
 from mgknn.cluster.worker.executor import Executors
 from mgknn.cluster.worker.fence import Fence
@@ -73,7 +73,7 @@ class Agent(WorkerPlugin):
         self.service: Service | None = None
 
     def setup(self, worker: Any) -> None:
-        hardware.keep_freed_memory()
+        host_memory.keep_freed_memory()
         self._worker = worker
         self._executors = Executors(worker.state.nthreads, self.ledger)
         self._background = self._executors.background
@@ -156,7 +156,7 @@ class Agent(WorkerPlugin):
         def ask(monitor: Monitor) -> int | None:
             with monitor.slow_step():
                 on_cpu = hardware.current.uses_cpu(choice)
-            return hardware.memory_left(self._worker) if on_cpu else None
+            return host_memory.memory_left(self._worker) if on_cpu else None
 
         return await self._executors.merges.run("check", ask)
 

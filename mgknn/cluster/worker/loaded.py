@@ -52,9 +52,9 @@ class LoadedIndex:
         return total
 
     @property
-    def worth_joining(self) -> bool:
+    def worth_combining(self) -> bool:
         complete = self.whole is None and 1 < len(self.shards) == self.spec.n_shards
-        return complete and self.wasted >= costs.joining(self.spec, self.on_cpu)
+        return complete and self.wasted >= costs.combining(self.spec, self.on_cpu)
 
     def note_use(self, shards: Sequence[int]) -> None:
         if len(shards) < self.spec.n_shards:

@@ -37,7 +37,7 @@ class Leader:
 
     def __init__(self, worker: Any, rank: Rank, span_exporter: SpanExporter) -> None:
         self._worker, self._rank, self._span_exporter = worker, rank, span_exporter
-        self._turn = asyncio.Lock()
+        self._one_batch = asyncio.Lock()
         self._generation = 0
         #: The group's last step and its ranks; None if there is no group.
         self._formed: tuple[Step, tuple[str, ...]] | None = None
@@ -49,7 +49,7 @@ class Leader:
     async def run(self, batch: Batch, attempt: Attempt) -> Neighbors | None:
         """None if the batch should go over Dask's comms."""
         asked, faults = time.time(), self._faults
-        async with self._turn:
+        async with self._one_batch:
             if recorder := self._span_exporter.recorder(batch.limits.trace):
                 recorder.since("queue", asked)
             if self._faults != faults:
@@ -61,7 +61,7 @@ class Leader:
                 offers = await self._ask_offers(batch, attempt)
                 if (fabric := nccl_rule.fabric_for(batch.limits.exchange, offers)) is None:
                     return None
-                if not await self._stands(batch, attempt):
+                if not await self._is_formed(batch, attempt):
                     asking = self._everyone("engaged", batch, attempt, lambda _: (batch.ranks,))
                     if any(await asking):
                         return None
@@ -75,7 +75,7 @@ class Leader:
             self._rest, self._ended = 0, time.monotonic()
             return found
 
-    async def _stands(self, batch: Batch, attempt: Attempt) -> bool:
+    async def _is_formed(self, batch: Batch, attempt: Attempt) -> bool:
         """Whether the batch's group is formed. While it is idle, another may take its ranks."""
         if self._formed is None or self._formed[1] != batch.ranks:
             return False

@@ -9,7 +9,6 @@ import os
 import shutil
 import socket
 import threading
-import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -30,8 +29,6 @@ logger = logging.getLogger("mgknn")
 
 #: The phase of a fault that is the scratch folder's, whatever was being written there.
 WRITING = "spool"
-#: Seconds after it was summed for which a copy is taken to be intact.
-_FRESH = 2.0
 
 
 def _checksum(path: Path, size: int, monitor: Monitor) -> bytes:
@@ -68,9 +65,8 @@ class Spool:
             if index.is_dir()
         }
         self._changed = set(self._held)
-        #: The checksum so far of each transfer; and until when each new copy needs no check.
+        #: The checksum so far of each transfer.
         self._arriving: dict[Path, xxhash.xxh3_64] = {}
-        self._fresh: dict[ShardKey, float] = {}
 
     def held(self, index: str) -> frozenset[int] | None:
         """The whole copies of an index, or None if it has no folder."""
@@ -129,10 +125,6 @@ class Spool:
     def _keep(self, key: ShardKey, path: Path) -> None:
         self._arriving.pop(path, None)
         path.replace(self._path(key))
-        with self._lock:
-            now = time.monotonic()
-            self._fresh = {k: until for k, until in self._fresh.items() if until > now}
-            self._fresh[key] = now + _FRESH
         self._note(key[0], gained=[key[1]])
 
     def write(self, spec: Spec, shard: int, transfer: str, piece: Array, monitor: Monitor) -> None:
@@ -185,8 +177,7 @@ class Spool:
         """Checked against its checksum if there is a `monitor`. A damaged copy is deleted."""
         path, detail = self._path(key := (spec.id, shard)), ""
         with suppress(FileNotFoundError):
-            fresh = time.monotonic() < self._fresh.get(key, 0)
-            if monitor is None or fresh or _intact(path, file_size(spec, shard), monitor):
+            if monitor is None or _intact(path, file_size(spec, shard), monitor):
                 yield path
                 return
             detail = "Its copy was damaged, and is deleted."

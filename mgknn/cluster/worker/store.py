@@ -42,7 +42,7 @@ class Store:
         self._loaded: dict[str, LoadedIndex] = {}
         self._tasks: dict[tuple[str, ShardKey], asyncio.Task[Any]] = {}
         self._failures: dict[str, Fault] = {}
-        self._may_join = False
+        self._may_combine = False
         #: The indexes whose holdings may differ from those last reported.
         self._changed: set[str] = set()
         #: By screen, over every shard that has ever been loaded; and each index's part in that.
@@ -79,8 +79,8 @@ class Store:
     def searched(self, index: LoadedIndex) -> None:
         self._changed.add(index.spec.id)
         # Other work on shards may be about to take the room.
-        if index.worth_joining and self._may_join and not self._tasks:
-            self._start("combine", (index.spec.id, _ALL), partial(self._join, index))
+        if index.worth_combining and self._may_combine and not self._tasks:
+            self._start("combine", (index.spec.id, _ALL), partial(self._combine, index))
 
     async def _load(self, spec: Spec, shard: int) -> None:
         def load(monitor: Monitor) -> tuple[Device, Searcher]:
@@ -98,23 +98,23 @@ class Store:
         device, searcher = await self._executor.run("load", load)
         self._loaded.setdefault(spec.id, LoadedIndex(spec, device)).shards[shard] = searcher
 
-    async def _join(self, index: LoadedIndex) -> None:
+    async def _combine(self, index: LoadedIndex) -> None:
         """If there is no room for both forms for a moment, the shards go on serving."""
         spec, parts = index.spec, [index.shards.get(s) for s in range(index.spec.n_shards)]
 
-        def join(monitor: Monitor) -> Searcher | None:
+        def combine(monitor: Monitor) -> Searcher | None:
             room = hardware.current.room(self._worker)[index.device.kind]
             # Workers that share a host's memory may be doing the same, and a lack of it kills.
             needed = spec.n_shards * spec.loaded_bytes(index.on_cpu) * (4 if index.on_cpu else 1)
             with suppress(MemoryError):
                 if all(parts) and needed + room.total // 10 <= room.free:
-                    return hardware.current.join(
+                    return hardware.current.combine(
                         [*filter(None, parts)], spec, index.device, monitor
                     )
             return None
 
         index.wasted = 0.0
-        index.whole = await self._executor.run("combine", join)
+        index.whole = await self._executor.run("combine", combine)
 
     async def _delete(self, index: str, shard: int) -> None:
         def delete(monitor: Monitor) -> None:
@@ -145,7 +145,7 @@ class Store:
 
     def obey(self, orders: Orders, limits: Limits) -> None:
         ordered: dict[str, Any] = {"fetch": orders.fetch, RESTORE: orders.restore}
-        going, self._may_join = orders.drop | orders.unload, orders.may_join
+        going, self._may_combine = orders.drop | orders.unload, orders.may_combine
         going |= {(index, _ALL) for index, _ in going}
         for (what, key), task in self._tasks.items():
             unwanted = what in ordered and key not in ordered[what]

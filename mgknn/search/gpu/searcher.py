@@ -148,7 +148,7 @@ class GpuSearcher:
         return found
 
 
-def join(searchers: Sequence[Searcher], metric: Metric, monitor: Monitor) -> GpuSearcher:
+def combine(searchers: Sequence[Searcher], metric: Metric, monitor: Monitor) -> GpuSearcher:
     """One searcher of successive blocks that are on the host, made from their copies on the GPU."""
     parts = [each._resident if isinstance(each, GpuSearcher) else None for each in searchers]
     blocks = [part.block for part in parts if part is not None]

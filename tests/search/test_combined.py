@@ -25,10 +25,10 @@ def test_a_chain_reads_as_the_whole(rows):
 def test_they_answer_as_one_wherever_the_rows_are(device):
     place = Metric("euclidean"), devices.select(device), Monitor()
     blocks = (Block(X[part], {"y": part}) for part in PARTS)
-    whole = engine.join_searchers(
+    whole = engine.combine_searchers(
         [engine.open_searcher(b, *place, copy=False) for b in blocks], *place
     )
-    # On a GPU: as joined, then streaming from the host's pieces, and then back from there.
+    # On a GPU: as combined, then streaming from the host's pieces, and then back from there.
     for evicted_at in [None, np.inf, -np.inf][: 3 if device == "gpu" else 1]:
         if evicted_at:
             whole._resident, whole._evicted_at = None, evicted_at
