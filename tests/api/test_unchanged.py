@@ -2,6 +2,7 @@
 
 import datetime as dt
 import enum
+import importlib
 import uuid
 from decimal import Decimal
 from pathlib import Path
@@ -12,7 +13,6 @@ import dask.dataframe as dd
 import ml_dtypes
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
@@ -48,9 +48,16 @@ CONTAINERS = [
     tuple,
     lambda labels: np.array(labels, object),
     lambda labels: pd.Series(labels, dtype=object),
-    lambda labels: pl.Series(labels, dtype=pl.Object),
-    lambda labels: pl.DataFrame({name: pl.Series(labels, dtype=pl.Object) for name in "ab"}),
+    lambda labels: polars().Series(labels, dtype=polars().Object),
+    lambda labels: polars().DataFrame(
+        {name: polars().Series(labels, dtype=polars().Object) for name in "ab"}
+    ),
 ]
+
+
+def polars():
+    """Imported late, so that the GPU tests in this file can run without it."""
+    return importlib.import_module("polars")
 
 
 def rows(count):
@@ -99,7 +106,12 @@ def test_integers_come_back_from_parts_of_different_types(labels):
 def test_large_labels_on_a_cluster_and_after_saving(shared_cluster, device, tmp_path):
     model = mgknn.KNeighborsClassifier(1, client=shared_cluster(2), device=device)
     parts = [np.array([7]), np.array(LARGE[1:], np.uint64)]
-    for y in LARGE, pl.Series(LARGE, dtype=pl.Object), partitioned(parts):
+    objects = (
+        polars().Series(LARGE, dtype=polars().Object)
+        if device == "cpu"
+        else np.array(LARGE, object)
+    )
+    for y in LARGE, objects, partitioned(parts):
         with model.fit(beside(y, 3), y):
             assert model.classes_.tolist() == model.predict(rows(3)).tolist() == LARGE
             model.save(tmp_path)
@@ -110,7 +122,7 @@ def test_labels_in_types_that_numpy_or_arrow_lacks():
     ids, times = [uuid.UUID(int=n) for n in (2, 1)], pd.to_datetime([2, 1])
     zoned = [dt.datetime(2020, 1, day, tzinfo=dt.UTC) for day in (2, 1)]
     for y, expected in [
-        (pl.Series([2**100 + 1, 2**100], dtype=pl.Int128), [2**100 + 1, 2**100]),
+        (polars().Series([2**100 + 1, 2**100], dtype=polars().Int128), [2**100 + 1, 2**100]),
         (pa.array([each.bytes for each in ids], pa.uuid()), ids),
         (pa.array(zoned), zoned),
         (np.array([3, 256], ml_dtypes.bfloat16), [3, 256]),
@@ -152,7 +164,12 @@ def test_a_number_and_its_text_are_not_one_class():
 
 def test_a_masked_value_is_missing_in_any_container():
     masked = [np.ma.array([1, 2]), np.ma.array([3, 4], mask=[False, True])]
-    for X in masked, tuple(masked), pd.Series(masked), pl.Series(masked, dtype=pl.Object):
+    for X in (
+        masked,
+        tuple(masked),
+        pd.Series(masked),
+        polars().Series(masked, dtype=polars().Object),
+    ):
         with pytest.raises(ValueError, match="missing value, first at row 1"):
             mgknn.Index.build(X, device="cpu")
     for y in masked, [*masked[1]]:
@@ -175,14 +192,16 @@ def test_narrow_types_are_widened(shared_cluster, device, dtype):
 
 def test_polars_objects_and_wide_integers_are_rows():
     X = np.array([[1.0, 2.0**100], [3.0, 4.0]])
-    wide = pl.DataFrame({"a": [1, 3], "b": pl.Series([2**100, 4], dtype=pl.Int128)})
-    for form in wide, pl.DataFrame({"v": pl.Series(list(X), dtype=pl.Object)}):
+    wide = polars().DataFrame(
+        {"a": [1, 3], "b": polars().Series([2**100, 4], dtype=polars().Int128)}
+    )
+    for form in wide, polars().DataFrame({"v": polars().Series(list(X), dtype=polars().Object)}):
         model = mgknn.NearestNeighbors(n_neighbors=1, device="cpu").fit(form)
         assert not model.index_.search(X, 1)[0].any()
 
 
 def test_what_is_not_rows_is_told_what_to_pass():
-    frame = pl.DataFrame({"x": [0.0]})
+    frame = polars().DataFrame({"x": [0.0]})
     index, model = mgknn.Index.build(frame, device="cpu"), mgknn.NearestNeighbors(device="cpu")
     fitted = mgknn.NearestNeighbors(n_neighbors=1, device="cpu").fit(rows(1))
     for X, advice in [
