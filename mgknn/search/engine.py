@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from mgknn.arrays import Array, to_host
+from mgknn.arrays import Array, on_gpu, to_host
 from mgknn.search.block import Block
 from mgknn.search.devices import Device
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
+from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest, QueryType
 from mgknn.search.searcher import F, Searcher
 
@@ -44,13 +45,23 @@ def search_all(
         found, done = search_resident(searchers, queries, query_type.k, monitor)
         best = [found] if done else []
     for start, searcher in searchers.items():
-        if start not in done:
-            best = [
-                query_type.merge(
-                    [*best, query_type.search(searcher, queries, monitor).shifted(start)]
-                )
-            ]
+        if start in done:
+            continue
+        if (
+            isinstance(query_type, Nearest)
+            and (bounds := _kth_keys(best, query_type.k)) is not None
+        ):
+            more: Any = searcher.search(queries, query_type.k, monitor, bounds)
+        else:
+            more = query_type.search(searcher, queries, monitor)
+        best = [query_type.merge([*best, more.shifted(start)])]
     return cast(F, best[0])
+
+
+def _kth_keys(best: Sequence[Neighbors], k: int) -> Array | None:
+    """Of the result so far, if it is full and on the host. No row beyond them can count."""
+    full = best and best[0].keys.shape[1] == k and not on_gpu(best[0].keys)
+    return best[0].keys[:, -1] if full else None
 
 
 def combine_searchers(

@@ -25,8 +25,14 @@ class Searcher(Protocol):
     @property
     def rows_on_gpu(self) -> Array | None: ...
 
-    def search(self, queries: Array, k: int, monitor: Monitor) -> Neighbors:
-        """The best ``min(k, len(block))`` rows for each query, where the queries are."""
+    def search(
+        self, queries: Array, k: int, monitor: Monitor, bounds: Array | None = None
+    ) -> Neighbors:
+        """The best ``min(k, len(block))`` rows for each query, where the queries are.
+
+        A row whose key exceeds its query's entry in `bounds`, on the host, may be left out. The
+        last places then have an infinite key.
+        """
 
     def within(self, queries: Array, bounds: Array, most: int, monitor: Monitor) -> Hits:
         """The rows whose keys are within each query's bound; `bounds` is on the host.

@@ -8,8 +8,9 @@ from mgknn.search import devices, engine
 from mgknn.search.block import Block, Chain
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
-from tests.datasets import gaussian, rows_and_queries
-from tests.oracle import assert_exact
+from mgknn.search.query_types import Nearest
+from tests.datasets import HARD, gaussian, rows_and_queries
+from tests.oracle import assert_exact, assert_identical
 
 X, Q = rows_and_queries(gaussian, 0, 1000, 24)
 PARTS = np.split(np.arange(len(X)), [1, 400, 401])
@@ -36,3 +37,20 @@ def test_they_answer_as_one_wherever_the_rows_are(device):
         assert_exact(X, Q, 5, (found.keys, found.positions))
         np.testing.assert_array_equal(found.payload["y"], found.positions)
         assert (whole.rows_on_gpu is None) == (device == "cpu" or evicted_at == np.inf)
+
+
+@pytest.mark.parametrize("name", ["euclidean", "cosine", "inner_product", "manhattan", "hamming"])
+@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.usefixtures("tiles")
+def test_each_block_starts_from_the_best_of_those_before(device, name, kind):
+    rows, queries = rows_and_queries(kind, 1, 300, 12, 9)
+    place = Metric(name), devices.select(device), Monitor()
+
+    def search(starts, k):
+        blocks = map(Block, np.split(rows, starts[1:]))
+        searchers = [engine.open_searcher(block, *place, copy=False) for block in blocks]
+        by_start = dict(zip(starts, searchers, strict=True))
+        return engine.search_all(Nearest(k), by_start, queries, Monitor()).map(to_host).arrays
+
+    for k in 1, 7:
+        assert_identical(search([0, 3, 100, 101, 200], k), search([0], k))

@@ -177,6 +177,7 @@ class Coordinator:
         asked, count = time.time(), len(batch.queries)
         index = await self._store.loaded(batch.spec, shards)
         searchers = index.searchers(shards, count)
+        self._store.consider_combining(index)
         executor = self._executors.for_search(index.on_cpu, batch.small and not index.streams)
 
         async def search(part: Batch) -> Any:
@@ -185,7 +186,11 @@ class Coordinator:
             def job(monitor: Monitor) -> Any:
                 if recorder:
                     recorder.since("queue", asked)
-                return _search_shards(part, searchers, index.device, host, monitor)
+                # The shards may have been made into one block while it waited.
+                whole = index.whole if len(shards) == batch.spec.n_shards else None
+                return _search_shards(
+                    part, {0: whole} if whole else searchers, index.device, host, monitor
+                )
 
             return await executor.run("search", job, recorder, batch.caller)
 

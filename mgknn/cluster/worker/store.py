@@ -78,6 +78,8 @@ class Store:
 
     def searched(self, index: LoadedIndex) -> None:
         self._changed.add(index.spec.id)
+
+    def consider_combining(self, index: LoadedIndex) -> None:
         # Other work on shards may be about to take the room.
         if index.worth_combining and self._may_combine and not self._tasks:
             self._start("combine", (index.spec.id, _ALL), partial(self._combine, index))

@@ -14,7 +14,7 @@ class Candidates:
 
     def __init__(self, n_queries: int, k: int) -> None:
         self._k = k
-        #: At least k rows score this much, so a row that cannot is excluded.
+        #: At least k rows, here or elsewhere, score this much, so a row that cannot is excluded.
         self.thresholds = np.full(n_queries, -np.inf)
         self._parts: list[tuple[Array, ...]] = []
         #: Entries added since the last `tighten`.

@@ -55,9 +55,11 @@ class CpuSearcher:
             self._screens = [KeyScreen(rows, self._order, metric)]
         self._tree = tree.Tree(rows, metric, monitor) if tree.suits(rows, metric) else None
 
-    def search(self, queries: Array, k: int, monitor: Monitor) -> Neighbors:
-        k = min(k, len(self.block))
-        keys, positions = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
+    def search(
+        self, queries: Array, k: int, monitor: Monitor, bounds: Array | None = None
+    ) -> Neighbors:
+        shape = len(queries), (k := min(k, len(self.block)))
+        keys, positions = np.full(shape, np.inf), np.zeros(shape, np.int64)
         host, left = to_host(queries), np.arange(len(queries))
         batch = max(1, min(BATCH, 2**17 // k, 2**21 // queries.shape[1]))
         if self._tree:
@@ -72,11 +74,12 @@ class CpuSearcher:
                 wide = np.ascontiguousarray(host[which], np.float64)
                 verify = partial(self._verify, wide, monitor)
                 with monitor.span("screen"):
-                    lists = self._screen(screen, wide, k, verify, monitor)
+                    known = None if bounds is None else bounds[which]
+                    lists = self._screen(screen, wide, k, known, verify, monitor)
                 with monitor.span("verify"):
                     answered, (best_keys, best_rows) = ~lists.given_up, lists.settle(verify)
-                keys[which[answered]] = best_keys.reshape(-1, k)
-                positions[which[answered]] = best_rows.reshape(-1, k)
+                query, place = np.nonzero(np.arange(k) < lists.counts()[:, None])
+                keys[which[query], place], positions[which[query], place] = best_keys, best_rows
                 done[start : start + batch] = answered
                 monitor.progress(start + len(which), len(left))
             left = left[~done]
@@ -116,16 +119,26 @@ class CpuSearcher:
         return (slice(start, start + size) for start in range(0, len(self.block), size))
 
     def _screen(
-        self, screen: Screen, queries: Array, k: int, verify: Callable[..., Any], monitor: Monitor
+        self,
+        screen: Screen,
+        queries: Array,
+        k: int,
+        known: Array | None,
+        verify: Callable[..., Any],
+        monitor: Monitor,
     ) -> Candidates:
         """The rows that this screen cannot exclude, for the queries that it does not give up."""
         probe, lists = screen.probe(queries), Candidates(len(queries), k)
+        if known is not None and np.isfinite(known).all():
+            with np.errstate(all="ignore"):
+                lists.thresholds = np.where((least := probe.least(known)) < np.inf, least, -np.inf)
         for slots in self._blocks(screen, queries):
             upper = probe.upper(slots)
-            if slots.start == 0 and upper.shape[1] > k:
-                lists.thresholds = _first_thresholds(probe, upper, k)
-            # Rounding to the nearest cannot pass over a value of the same type.
-            hits = np.flatnonzero(upper >= lists.thresholds.astype(upper.dtype)[:, None])
+            first = slots.start == 0 and upper.shape[1] > k
+            hits = None if first and known is None else _passing(upper, lists.thresholds)
+            if hits is None or (first and len(hits) > 2 * k * len(queries)):
+                lists.thresholds = np.maximum(lists.thresholds, _first_thresholds(probe, upper, k))
+                hits = _passing(upper, lists.thresholds)
             query, slot = np.divmod(hits, upper.shape[1])
             slot += slots.start
             bounds = upper.ravel()[hits].astype(np.float64)
@@ -168,6 +181,12 @@ def _frame(rows: Array, metric: Metric, monitor: Monitor) -> Frame | None:
         largest = np.maximum(largest, norms(piece).max())
         monitor.step()
     return Frame.around(centre, float(largest), metric)
+
+
+def _passing(upper: Array, thresholds: Array) -> Array:
+    """Rounding to the nearest cannot pass over a value of the same type."""
+    with np.errstate(over="ignore"):
+        return np.flatnonzero(upper >= thresholds.astype(upper.dtype)[:, None])
 
 
 def _first_thresholds(probe: Probe, upper: Array, k: int) -> Array:

@@ -80,7 +80,10 @@ class GpuSearcher:
         self._evicted_at = time.monotonic()
         return None
 
-    def search(self, queries: Array, k: int, monitor: Monitor) -> Neighbors:
+    def search(
+        self, queries: Array, k: int, monitor: Monitor, bounds: Array | None = None
+    ) -> Neighbors:
+        """It makes no use of `bounds`: `search_resident` passes them on within the GPU."""
         k = min(k, len(self.block))
 
         def attempt(rows: Resident) -> Neighbors | None:
