@@ -16,12 +16,15 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import dask
 import numpy as np
 from distributed import Client, LocalCluster, Security
 
 import mgknn
+from mgknn.cluster.client import dispatch
+from mgknn.cluster.client.shares import Sizes
 from mgknn.search.driver import gpu_count
 
 TRANSPORTS = ["tcp", "tls", "ucx", "nccl"]
@@ -61,8 +64,11 @@ def traced(call, transport):
 def measure(transport, n_workers):
     rng = np.random.default_rng(0)
     X, Q = (rng.standard_normal((n, WIDTH), np.float32) for n in (ROWS, QUERIES))
+    exchange = "nccl" if transport == "nccl" else "dask"
+    # One batch on all the workers, so that each step is timed by itself.
     with (
-        dask.config.set({"mgknn.exchange": "nccl" if transport == "nccl" else "dask"}),
+        dask.config.set({"mgknn.exchange": exchange, "mgknn.cache-size": 0}),
+        mock.patch.object(dispatch, "batch_sizes", return_value=Sizes(QUERIES, QUERIES)),
         start(transport, n_workers) as cluster,
         Client(cluster) as client,
         mgknn.Index.build(X, client=client, device="gpu", replicas=1) as index,

@@ -65,8 +65,8 @@ def test_a_group_loses_a_worker(client, problem, grouped, trap, monkeypatch, siz
     monkeypatch.setattr(shares, "BATCH", 8)
     monkeypatch.setattr(messages, "SMALL", 0)
     sprung = trap(client, phase, fault)
-    problem.check(model)
-    assert sprung.sprung
+    # For a second after their last batch, the ranks of the NCCL group before are not taken from it.
+    wait_until(lambda: problem.check(model) or sprung.sprung)
     problem.check_lazy(client, problem.lazy_result(model, 5))
     if fault is not faults.exception:
         wait_until(lambda: not alive(sprung.pid))

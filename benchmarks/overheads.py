@@ -1,13 +1,10 @@
-"""Time case D through Dask beside the same search in this process, and what tracing adds.
+"""Time what ``predict`` and tracing add to a search of case D, in this process and on a worker.
 
-python benchmarks/cluster.py [WORKERS ...]     by default 1 and 4
+python benchmarks/overheads.py
 """
 
 import statistics
-import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -33,23 +30,10 @@ def cost_of_tracing(search, pairs=24):
     print(f"  {QUERIES:,} queries, traced: {mean:+.1%} with a standard error of {error:.1%}")
 
 
-def rate(model, Q, callers):
-    """Single queries a second."""
-    with ThreadPoolExecutor(callers) as pool:
-        began = time.perf_counter()
-        list(pool.map(model.kneighbors, Q[: 100 + 25 * callers, None]))
-        return (100 + 25 * callers) / (time.perf_counter() - began)
-
-
 def measure(model, Q):
-    seconds = timed(partial(model.kneighbors, Q), 5)[0]
-    predicting = timed(partial(model.predict, Q), 5)[0]
-    print(f"  {len(Q):,} queries: {seconds * 1e3:.0f} ms; predict {predicting / seconds - 1:+.0%}")
+    seconds = timed(partial(model.kneighbors, Q), 3)[0]
+    print(f"  predict: {timed(partial(model.predict, Q), 3)[0] / seconds - 1:+.0%}")
     cost_of_tracing(partial(model.kneighbors, Q[:QUERIES]))
-    latency = timed(partial(model.kneighbors, Q[:1]), 101)[0]
-    one, many = rate(model, Q, 1), rate(model, Q, 32)
-    print(f"  one query: {latency * 1e3:.1f} ms; 32 callers {many:.0f}/s, {many / one:.1f} x one")
-    return seconds
 
 
 def main():
@@ -59,12 +43,10 @@ def main():
     print("In this process")
     print(f"  fit, with no labels: {timed(lambda: mgknn.Index.build(X).close(), 3)[0]:.2f} s")
     with classifier().fit(X, y) as model:
-        here = measure(model, Q)
-    for n_workers in map(int, sys.argv[1:] or (1, 4)):
-        print(f"Workers: {n_workers}, queries from NumPy", flush=True)
-        with mgknn.local_cluster(n_workers, "gpu") as client:
-            seconds = measure(classifier(client=client, replicas=1).fit(X, y), Q.get())
-        print(f"  {here / seconds:.0%} of the throughput in this process", flush=True)
+        measure(model, Q)
+    print("On one worker, with queries from NumPy", flush=True)
+    with mgknn.local_cluster(1, "gpu") as client:
+        measure(classifier(client=client).fit(X, y), Q.get())
 
 
 if __name__ == "__main__":
