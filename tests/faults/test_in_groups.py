@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -15,7 +16,7 @@ from mgknn.cluster.protocol.faults import CRASH_BUDGET
 from tests import transports
 from tests.faults import injection as faults
 from tests.faults.injection import alive, pids
-from tests.faults.problem import actions, wait_until_whole
+from tests.faults.problem import wait_until_whole
 from tests.gate import searches_held
 from tests.oracle import assert_identical
 from tests.support import comms, plain_cluster, search_until_grouped, wait_until
@@ -98,19 +99,23 @@ def test_a_fault_while_a_copy_is_being_cached(client, problem, trap, phase, faul
 
 
 @pytest.mark.comms
+@pytest.mark.usefixtures("patient")
 def test_an_idle_caller_does_not_wait_for_a_worker_that_froze_long_ago(client, problem, grouped):
     with dask.config.set({"mgknn.kill": False}):
         model = grouped(1)
         with searches_held(client, least=10**6) as gate:
             problem.check(model)
-            (pid,) = (pids(client)[worker] for worker, sizes in gate.sizes().items() if sizes)
-        os.kill(pid, signal.SIGSTOP)
+            frozen = max((sizes := gate.sizes()), key=lambda worker: len(sizes[worker]))
+        began = time.time()
+        os.kill(pid := pids(client)[frozen], signal.SIGSTOP)
         try:
-            wait_until(lambda: "evict" in actions(model))
+            wait_until(lambda: model.index_.status()["workers"][frozen]["state"] != "up")
             problem.check(model)
         finally:
             os.kill(pid, signal.SIGCONT)
-    assert "retry" not in actions(model)
+    events = [event for event in model.index_.status()["events"] if event["time"] > began]
+    assert {event["action"] for event in events if frozen in event["message"]} >= {"evict"}
+    assert not [e for e in events if e["action"] == "retry" and frozen in e["message"]]
     wait_until_whole(model, 4)
 
 
