@@ -28,7 +28,7 @@ from tests import transports
 from tests.faults import exits, footprint, injection
 from tests.faults.injection import Trap, alive, pids
 from tests.faults.problem import Problem
-from tests.support import another_client, plain_cluster, wait_until
+from tests.support import another_client, plain_cluster, search_until_grouped, wait_until
 
 PHASES = ["store", "copy", "repair", "load", "search", "idle"]
 SIGNALS = {injection.segfault: signal.SIGSEGV, injection.kill: signal.SIGKILL}
@@ -204,6 +204,9 @@ def soaking(options, n_workers, settings, spans=True):
         halves = Problem.room_for_half(users[0].model)
         cache_size = {"one": None, "two": halves, "all": 0}[options.group]
         stack.enter_context(dask.config.set({"mgknn.cache-size": cache_size}))
+        if (n_groups := {"one": n_workers, "two": n_workers // 2, "all": 1}[options.group]) > 1:
+            for user in users[:-1]:
+                search_until_grouped(user.model.index_, user.problem.Q, n_groups)
         for user in users:
             user.start()
         try:
