@@ -205,7 +205,8 @@ def soaking(options, n_workers, settings, spans=True):
         cache_size = {"one": None, "two": halves, "all": 0}[options.group]
         stack.enter_context(dask.config.set({"mgknn.cache-size": cache_size}))
         if (n_groups := {"one": n_workers, "two": n_workers // 2, "all": 1}[options.group]) > 1:
-            for user in users[:-1]:
+            # A cap leaves room for the copies of one index.
+            for user in users[: 1 if cache_size else -1]:
                 search_until_grouped(user.model.index_, user.problem.Q, n_groups)
         for user in users:
             user.start()
