@@ -1,45 +1,45 @@
-"""Model a batch of queries on 8 and 64 GPUs from the recorded costs. It needs no GPU.
+"""Model long searches of case D on many GPUs from the recorded costs. It needs no GPU.
 
 python benchmarks/model.py
-
-docs/performance.md states the assumptions.
 """
 
 from recorded import number, table
 
-#: Of the recorded searches and exchange: queries, and rows in units of 2²⁰.
-SEARCHED, ROWS_A, ROWS_D = 10_240, 1, 10
-BATCH, PEERS = 16_384, 3
-#: GPUs, and rows in units of 2²⁰.
-CLUSTERS = [(8, 10), (8, 400), (64, 400), (64, 3200)]
+#: That the scheduler takes from the workers each second, at most.
+MOST_REPORTS = 500
+COSTS = [number(cell) for ((_, cell),) in table("scaling.md", "Costs").values()]
+CALLER, BLOCK_MS, QUERY_BYTES, GPU, CALL_MS = COSTS
 
 
-def search_ms(rows):
-    """On one worker: the line through cases A and D, slowed as D is through Dask."""
-    cases = table("performance.md", "Beside other libraries")
-    a, d = (number(dict(cases[case])["mgknn, ms"]) for case in "AD")
-    through = dict(table("performance.md", "Through Dask")["102,400 queries, ms"])
-    slowing = number(through["1 worker"]) / number(through["In process"])
-    return (a + (d - a) * (rows - ROWS_A) / (ROWS_D - ROWS_A)) * BATCH / SEARCHED * slowing
+def from_numpy(gbit):
+    return lambda gpus: {"the link": gbit * 1e9 / 8 / QUERY_BYTES, "the caller": CALLER}
 
 
-def overheads_ms(transport):
-    """For k = 10: the broadcast with the exchange, and what the search leaves of the rest."""
-    whole, *moving = (number(c) for _, c in table("transports.md", "Measured")[transport][:3])
-    return sum(moving), whole - sum(moving) - search_ms(ROWS_A)
+def from_dask(block):
+    def limits(gpus):
+        free = 1 - min(2 * gpus, MOST_REPORTS) * CALL_MS / 1e3
+        return {"the scheduler": free * block / (BLOCK_MS / 1e3)}
+
+    return limits
+
+
+SOURCES = {
+    "NumPy, over 10 Gbit/s": from_numpy(10),
+    "NumPy, over 100 Gbit/s": from_numpy(100),
+    "Dask, blocks of 12,800": from_dask(12_800),
+    "Dask, blocks of 2,000,000": from_dask(2_000_000),
+}
 
 
 def main():
-    print("| GPUs | Rows | Search, ms | With TCP, ms | Queries a second ", end="")
-    print("| With NCCL, ms | Queries a second |\n|--:|--:|--:|--:|--:|--:|--:|")
-    for gpus, rows in CLUSTERS:
-        search = search_ms(rows / gpus)
-        cells = [gpus, f"{rows:,} · 2²⁰", f"{search:.0f}"]
-        for transport, growth in ("TCP", (gpus - 1) / PEERS), ("NCCL", 1):
-            moving, rest = overheads_ms(transport)
-            whole = search + moving * growth + rest
-            cells += f"{whole:,.0f}", f"{round(BATCH / whole) * 1000:,}"
-        print("|", " | ".join(map(str, cells)), "|")
+    print("| Queries from | 8 GPUs | 64 GPUs | 1,024 GPUs |\n|---|--:|--:|--:|")
+    for source, limits_of in SOURCES.items():
+        cells = []
+        for gpus in 8, 64, 1024:
+            limits = {"the GPUs": gpus * GPU, **limits_of(gpus)}
+            first = min(limits, key=limits.get)
+            cells.append(f"{limits[first] / 1e6:.1f} million, {first}")
+        print(f"| {source} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
