@@ -15,15 +15,15 @@ import mgknn
 def main():
     rng = np.random.default_rng(0)
     X, Q = (rng.standard_normal((count, 200)) for count in (30_000, 40_000))
-    with mgknn.Index.build(X, device="cpu") as index:
-        here = clusters.seconds(partial(index.search, Q[:10_000]), 3)
+    here = partial(mgknn.Index.build(X, device="cpu").search, Q[:10_000])
+    here()
     where = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, **where) as cluster, Client(cluster) as client:
         index = mgknn.Index.build(X, client=client, device="cpu")
-        print(f"10,000 queries in this process: {here:.2f} s")
-        for name in "first", "second", "third":
-            took = clusters.seconds(partial(index.search, Q[:10_000]))
-            print(f"  on two workers, the {name} time: {took / here:.2f} times that")
+        # In pairs, since a shared machine's pace drifts.
+        there = partial(index.search, Q[:10_000])
+        ratios = [clusters.seconds(there) / clusters.seconds(here) for _ in range(8)]
+        print("10,000 queries, over the time in process:", *(f"{each:.2f}" for each in ratios))
         print(f"One query: {clusters.median_latency(index, Q):.1f} ms")
         clusters.beside(index, partial(index.search, Q), Q, 0.2)
 

@@ -77,7 +77,7 @@ def test_no_worker_is_in_two_groups_or_beyond_its_room(workers, n_shards):
 
 def test_copies_are_made_once_the_searches_repay_them():
     world, entry = cluster()
-    cost = costs.copying(INDEX, 12, 14)
+    cost = costs.copying(INDEX, False, 12, 14)
     for _ in range(3):
         world.search(cost / 4)
     assert not entry.groups

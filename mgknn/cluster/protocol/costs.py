@@ -1,6 +1,6 @@
 """What searching an index in pieces costs, and what making whole copies of it costs. Pure.
 
-The figures are round ones, from the measurements in docs/performance.md. They decide only when a
+The figures are round ones, from the benchmarks. They decide only when a
 copy is made and which group is asked, never an answer.
 """
 
@@ -9,12 +9,14 @@ from __future__ import annotations
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.search.devices import Device
 
-#: Seconds for one more call between workers, and bytes a second that travel or are loaded.
-_CALL, _WIRE, _LOADING = 0.001, 1e9, 3e9
+#: Seconds for one more call between workers, and bytes a second that travel.
+_CALL, _WIRE = 0.001, 1e9
+#: Bytes a second that are loaded. On the CPU, that takes cores from the searches.
+_LOADING_ON_CPU, _LOADING_ON_GPU = 1e8, 3e9
 #: Seconds that making any copy takes, so that a few searches of a small index make none.
-_SETTING_UP = 0.25
+LEAST_COPYING = 0.25
 #: Seconds that one more block of rows adds to a search: for the batch, and for each query.
-_BLOCK_ON_CPU, _BLOCK_ON_GPU = (3e-4, 3e-5), (2e-4, 5e-8)
+_BLOCK_ON_CPU, _BLOCK_ON_GPU = (3e-4, 1e-5), (2e-4, 5e-8)
 #: Bytes a second at which loaded shards are combined into one block.
 _COMBINING_ON_CPU, _COMBINING_ON_GPU = 3e8, 1e11
 #: A CPU core's rates and a GPU's: bytes of rows that it reads, and products that it sums, a second.
@@ -36,15 +38,16 @@ def blocks(on_cpu: bool, n_blocks: int, n_queries: int) -> float:
     return (n_blocks - 1) * (batch + query * n_queries)
 
 
-def copying(spec: Spec, fetched: int, loaded: int) -> float:
+def copying(spec: Spec, on_cpu: bool, fetched: int, loaded: int) -> float:
     """Seconds for one worker to fetch so many shards, and to load so many."""
-    return _SETTING_UP + spec.shard_rows * spec.row_bytes * (fetched / _WIRE + loaded / _LOADING)
+    loading = _LOADING_ON_CPU if on_cpu else _LOADING_ON_GPU
+    return LEAST_COPYING + spec.shard_rows * spec.row_bytes * (fetched / _WIRE + loaded / loading)
 
 
 def combining(spec: Spec, on_cpu: bool) -> float:
     """Seconds for a worker that has loaded every shard to make one block of them."""
     rate = _COMBINING_ON_CPU if on_cpu else _COMBINING_ON_GPU
-    return _SETTING_UP / 10 + spec.n_rows * spec.row_bytes / rate
+    return LEAST_COPYING / 10 + spec.n_rows * spec.row_bytes / rate
 
 
 def _searching(spec: Spec, device: Device) -> tuple[float, float]:

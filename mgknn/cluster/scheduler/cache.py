@@ -78,10 +78,11 @@ class Cache:
     def _cost(self, entry: Entry, new: list[Assignment]) -> float:
         """The workers copy side by side."""
         return max(
-            costs.copying(entry.spec, len(shards - holding.held), len(shards - holding.serving))
+            costs.copying(entry.spec, on_cpu, len(shards - has.held), len(shards - has.serving))
             for group in new
             for key, shards in group.items()
-            for holding in [self.members[key].holding(entry.id)]
+            for has in [self.members[key].holding(entry.id)]
+            for on_cpu in [kind_of(entry, self.members[key]) == "cpu"]
         )
 
     def _capacities(self, entry: Entry, keys: list[str]) -> dict[str, int]:

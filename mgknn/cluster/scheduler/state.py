@@ -259,7 +259,7 @@ class ClusterState:
         entry.searched, entry.wasted = now, entry.wasted + demand.wasted
         if not entry.ready or len(entry.groups) == len(entry.hosts) or now < entry.review_at:
             return
-        if not entry.groups and entry.wasted + demand.ahead < costs.copying(entry.spec, 0, 0):
+        if not entry.groups and entry.wasted + demand.ahead < costs.LEAST_COPYING:
             return
         entry.review_at = now + _REVIEW
         if better := self._cache.improved(entry, demand.ahead, now):
