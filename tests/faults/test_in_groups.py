@@ -1,4 +1,7 @@
-"""The same promises, with the workers arranged as groups of one or of two."""
+"""The same promises, with the workers arranged as groups of one or of two.
+
+What a transport makes of each of these faults is in test_worker_faults.py and test_membership.py.
+"""
 
 import os
 import signal
@@ -19,7 +22,7 @@ from tests.faults.injection import alive, pids
 from tests.faults.problem import wait_until_whole
 from tests.gate import searches_held
 from tests.oracle import assert_identical
-from tests.support import comms, plain_cluster, search_until_grouped, wait_until
+from tests.support import plain_cluster, search_until_grouped, wait_until
 
 REDUCING = "exchange" if transports.is_nccl() else "merge"
 
@@ -54,11 +57,11 @@ def grouped(client, problem):
 @pytest.mark.parametrize(
     ("size", "phase", "fault"),
     [
-        comms(1, "search", faults.segfault),
+        (1, "search", faults.segfault),
         (1, "search", faults.stuck),
         (1, "search", faults.exception),
-        comms(2, "search", faults.freeze),
-        comms(2, REDUCING, faults.kill),
+        (2, "search", faults.freeze),
+        (2, REDUCING, faults.kill),
     ],
 )
 def test_a_group_loses_a_worker(client, problem, grouped, trap, monkeypatch, size, phase, fault):
@@ -79,7 +82,7 @@ def test_a_group_loses_a_worker(client, problem, grouped, trap, monkeypatch, siz
 @pytest.mark.parametrize(
     ("phase", "fault"),
     [
-        comms("copy", faults.kill),
+        ("copy", faults.kill),
         ("repair", faults.exception),
         ("load", faults.segfault),
         ("combine", faults.segfault),
@@ -98,7 +101,6 @@ def test_a_fault_while_a_copy_is_being_cached(client, problem, trap, phase, faul
     problem.check(model)
 
 
-@pytest.mark.comms
 @pytest.mark.usefixtures("patient")
 def test_an_idle_caller_does_not_wait_for_a_worker_that_froze_long_ago(client, problem, grouped):
     with dask.config.set({"mgknn.kill": False}):
@@ -132,7 +134,6 @@ def test_a_query_that_crashes_every_group_takes_three_workers(client, problem, g
         client.unregister_worker_plugin("poisoned")
 
 
-@pytest.mark.comms
 def test_a_worker_joins_during_a_search_and_shares_it(problem, monkeypatch):
     monkeypatch.setattr(shares, "BATCH", len(problem.Q))
     with plain_cluster(1) as client, ThreadPoolExecutor(1) as pool:
