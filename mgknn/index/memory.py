@@ -55,18 +55,13 @@ def is_tiny(n_queries: int, k: int) -> bool:
     return n_queries <= 64 and k <= 1024
 
 
-def check_result(
-    outputs: Sequence[Output], n_queries: int, k: int, model: Array, host_copies: int = 0
-) -> None:
-    """Refuse a result that cannot fit where it is to go, which is beside `model` if it is numbers.
-
-    If it is gathered from parts, the host must also hold `host_copies` of it for a moment.
-    """
+def check_result(outputs: Sequence[Output], n_queries: int, k: int, model: Array) -> None:
+    """Refuse a result that cannot fit where it is to go: beside `model`, if it is numbers."""
     sizes = [n_queries * output.query_bytes(k) for output in outputs]
     if sum(sizes) <= SMALL:
         return
     gpu = sum(s for s, out in zip(sizes, outputs, strict=True) if out.numeric and on_gpu(model))
-    host = max(sum(sizes) - gpu, sum(sizes) * host_copies)
+    host = sum(sizes) - gpu
     if host > SMALL and host > (room := free()) and host > room + _swap():
         whose = "this worker" if _worker_limit() else "this process"
         raise _refusal(n_queries, host, f"{whose} has only {format_bytes(room)} free")

@@ -62,11 +62,11 @@ class Request:
                 f"memory; X {'is lazy' if np.isnan(n_queries) else f'has {n_queries} rows'}."
             )
 
-    def check_size(self, n_queries: int, model: Array, host_copies: int = 0) -> None:
+    def check_size(self, n_queries: int, model: Array) -> None:
         """Of the result. The hits within a radius are counted as they come."""
         k = 0 if isinstance(self.reach, Radius) else self.reach
         if not memory.is_tiny(n_queries, k):
-            memory.check_result(self.outputs, n_queries, k, model, host_copies)
+            memory.check_result(self.outputs, n_queries, k, model)
 
     @property
     def keeps_hits(self) -> bool:

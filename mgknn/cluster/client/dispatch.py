@@ -130,7 +130,7 @@ class Dispatcher:
 
     async def _retrying(self, call: Call, batch: Batch, group: Group) -> Any:
         def groups(route: Route) -> Iterator[Group]:
-            if group is route.widest or group in route.groups or group == route.widest:
+            if group == route.widest or group in route.groups:
                 yield group
             yield from self._by_load(route.groups, None)
 

@@ -155,11 +155,10 @@ class Link:
         `channel` has further arguments for the `Channel`.
         """
         channel["connect"] = attempt.connect
-        if alone := attempt.alone and op == "coordinate":
-            return await self._relayed(worker, channel, alone, op, arguments)
-        if worker == self.worker:
+        alone = attempt.alone and op == "coordinate"
+        if worker == self.worker and not alone:
             return await self._agent.service.call(worker, self.limits.tick, op, *arguments)
-        if self.relaying:
+        if alone or self.relaying:
             return await self._relayed(worker, channel, alone, op, arguments)
         try:
             reply = await Channel(self.node, worker, self.limits, **channel).call(op, *arguments)
