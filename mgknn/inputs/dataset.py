@@ -24,6 +24,13 @@ class Description:
     targets: Targets | None
     #: The one column of a data file that the vectors came from.
     column: str | None = None
+    #: An Arrow schema of the ids and the attributes, if there are any.
+    schema: Any = None
+    #: The column of a data file that the ids came from.
+    id_name: str | None = None
+    #: How many positions have been given out, if some of them have no row. Each block's table
+    #: then holds its rows' positions.
+    n_positions: int | None = None
 
     @property
     def n_rows(self) -> int:

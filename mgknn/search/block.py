@@ -1,13 +1,15 @@
-"""Rows with their payload columns."""
+"""Rows with their payload columns, and their ids and attributes."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from mgknn import arrow
 from mgknn.arrays import Array, namespace
 
 
@@ -17,19 +19,27 @@ class Block:
 
     rows: Array
     payload: dict[str, Array] = field(default_factory=dict)
+    #: An Arrow table of the rows' ids, attributes and positions, as far as they have any. It stays
+    #: on the host, and no searcher looks at it.
+    table: Any = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, rows: slice) -> Block:
-        return self.map(lambda array: array[rows])
+        part = self.map(lambda array: array[rows])
+        return part if self.table is None else replace(part, table=self.table[rows])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Block, (self.rows, self.payload, arrow.Packed(self.table))
 
     @property
     def arrays(self) -> list[Array]:
         return [self.rows, *self.payload.values()]
 
     def map(self, function: Callable[[Array], Array]) -> Block:
-        return Block(function(self.rows), {n: function(c) for n, c in self.payload.items()})
+        payload = {name: function(column) for name, column in self.payload.items()}
+        return Block(function(self.rows), payload, self.table)
 
     @staticmethod
     def concatenate(blocks: Sequence[Block]) -> Block:
@@ -37,7 +47,8 @@ class Block:
             return blocks[0]
         join = namespace(blocks[0].rows).concatenate
         payload = {name: join([b.payload[name] for b in blocks]) for name in blocks[0].payload}
-        return Block(join([block.rows for block in blocks]), payload)
+        table = arrow.concatenate([(block.table, len(block)) for block in blocks])
+        return Block(join([block.rows for block in blocks]), payload, table)
 
 
 class Chain:
