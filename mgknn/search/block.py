@@ -61,6 +61,12 @@ class Chain:
     def __len__(self) -> int:
         return self._starts[-1]
 
+    def take(self, rows: Array, axis: int = 0) -> Array:
+        """Ascending rows."""
+        shares = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))
+        pieces = zip(self._parts, shares, self._starts, strict=False)
+        return np.concatenate([part.take(some - first, axis) for part, some, first in pieces])
+
     def __getitem__(self, rows: int | slice) -> Array:
         if not isinstance(rows, slice):
             return self[rows : rows + 1][0]

@@ -13,13 +13,27 @@ from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest, QueryType
 from mgknn.search.searcher import F, Searcher
+from mgknn.search.view import View
+
+#: A block of more values than this is never opened lazily, so that no search waits for long.
+MOST_LAZY = 2**24
 
 
 def open_searcher(
-    block: Block, metric: Metric, device: Device, monitor: Monitor, *, copy: bool
+    block: Block,
+    metric: Metric,
+    device: Device,
+    monitor: Monitor,
+    *,
+    copy: bool,
+    lazily: bool = False,
 ) -> Searcher:
-    """Prepare a block that is not empty. Without `copy`, the caller never changes it."""
-    metric.check_width(block.rows.shape[1])
+    """Prepare a block that is not empty. Without `copy`, the caller never changes it.
+
+    `lazily`, a small block gets its screens only once searches have lost as much without them.
+    """
+    metric.check_width(width := block.rows.shape[1])
+    lazily = lazily and len(block) * width <= MOST_LAZY
     if device.kind == "gpu":
         from mgknn.search.gpu.searcher import GpuSearcher
 
@@ -28,25 +42,23 @@ def open_searcher(
         from mgknn.search.cpu.searcher import CpuSearcher
 
         block = block.map(lambda a: host.copy() if (host := to_host(a)) is a and copy else host)
-    return CpuSearcher(block, metric, monitor)
+    return CpuSearcher(block, metric, monitor, lazily=lazily)
 
 
 def search_all(
-    query_type: QueryType[F], searchers: Mapping[int, Searcher], queries: Array, monitor: Monitor
+    query_type: QueryType[F],
+    searchers: Mapping[int, Searcher | View],
+    queries: Array,
+    monitor: Monitor,
 ) -> F:
-    """Over several blocks on one device, given by the positions of their first rows."""
+    """Over blocks on one device, or else views of them, given by their first positions."""
     best: list[Any] = []
-    done: list[int] = []
-    if isinstance(query_type, Nearest) and any(
-        s.rows_on_gpu is not None for s in searchers.values()
-    ):
+    left = _prepared(searchers, len(queries), monitor)
+    if isinstance(query_type, Nearest) and any(s.rows_on_gpu is not None for _, s in left):
         from mgknn.search.gpu.searcher import search_resident
 
-        found, done = search_resident(searchers, queries, query_type.k, monitor)
-        best = [found] if done else []
-    for start, searcher in searchers.items():
-        if start in done:
-            continue
+        best, left = search_resident(left, queries, query_type.k, monitor)
+    for start, searcher in left:
         if (
             isinstance(query_type, Nearest)
             and (bounds := _kth_keys(best, query_type.k)) is not None
@@ -55,12 +67,27 @@ def search_all(
         else:
             more = query_type.search(searcher, queries, monitor)
         best = [query_type.merge([*best, more.shifted(start)])]
-    return cast(F, best[0])
+    return cast(F, best[0]) if best else query_type.nothing(queries)
+
+
+def _prepared(
+    searchers: Mapping[int, Searcher | View], n_queries: int, monitor: Monitor
+) -> list[tuple[int, Searcher | View]]:
+    """What to search, each with the number to add to the positions that it finds."""
+    views = [(start, view) for start, view in searchers.items() if isinstance(view, View)]
+    if not views:
+        return list(searchers.items())
+    # The largest goes first, since its k-th keys leave the others the least to do.
+    return [
+        (start if view.positions is None else 0, view.narrowed(n_queries, monitor))
+        for start, view in sorted(views, key=lambda each: -len(each[1]))
+        if len(view)
+    ]
 
 
 def _kth_keys(best: Sequence[Neighbors], k: int) -> Array | None:
     """Of the result so far, if it is full and on the host. No row beyond them can count."""
-    full = best and best[0].keys.shape[1] == k and not on_gpu(best[0].keys)
+    full = best and best[0].width == k and not on_gpu(best[0].keys)
     return best[0].keys[:, -1] if full else None
 
 

@@ -15,6 +15,7 @@ def merge(parts: Sequence[Neighbors], k: int) -> Neighbors:
 
     They are merged on the GPU if one of them is there and there is room.
     """
+    parts = [part for part in parts if part.width] or parts[:1]
     if len(parts) == 1:
         return parts[0]
     resident = [part for part in parts if on_gpu(part.keys)]

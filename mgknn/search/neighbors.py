@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -31,6 +32,10 @@ class Neighbors:
         return len(self.keys)
 
     @property
+    def width(self) -> int:
+        return self.keys.shape[1]
+
+    @property
     def arrays(self) -> list[Array]:
         return [self.keys, self.positions, *self.payload.values()]
 
@@ -44,6 +49,16 @@ class Neighbors:
     def shifted(self, start: int) -> Neighbors:
         with beside(self.positions):
             return replace(self, positions=self.positions + start) if start else self
+
+    def padded(self, width: int) -> Neighbors:
+        """At least so wide. A new place has an infinite key, the position -1 and no payload."""
+        if width <= self.width:
+            return self
+        xp, shape = namespace(self.keys), (len(self), width)
+        with beside(self.keys):
+            keys, positions = xp.full(shape, math.inf), xp.full(shape, -1, "int64")
+            keys[:, : self.width], positions[:, : self.width] = self.keys, self.positions
+        return Neighbors(keys, positions, {})
 
     def take(self, columns: Array) -> Neighbors:
         """Each query's neighbours at its row of `columns`."""

@@ -14,7 +14,7 @@ from mgknn.search.hits import Hits, TooMany
 from mgknn.search.merge import merge
 from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors, concatenate
-from mgknn.search.searcher import F, Searcher
+from mgknn.search.searcher import F, Searchable
 
 
 class QueryType(Protocol[F]):
@@ -22,7 +22,10 @@ class QueryType(Protocol[F]):
     def per_query(self) -> int:
         """How many rows to expect for a query. Batches are sized by it."""
 
-    def search(self, searcher: Searcher, queries: Array, monitor: Monitor) -> F: ...
+    def search(self, searcher: Searchable, queries: Array, monitor: Monitor) -> F: ...
+
+    def nothing(self, queries: Array) -> F:
+        """The result over no rows."""
 
     def merge(self, parts: Sequence[F]) -> F:
         """Results for the same queries over disjoint rows, in any order and on any device."""
@@ -42,14 +45,19 @@ class Nearest:
     def per_query(self) -> int:
         return self.k
 
-    def search(self, searcher: Searcher, queries: Array, monitor: Monitor) -> Neighbors:
+    def search(self, searcher: Searchable, queries: Array, monitor: Monitor) -> Neighbors:
         return searcher.search(queries, self.k, monitor)
+
+    def nothing(self, queries: Array) -> Neighbors:
+        shape = len(queries), 0
+        return Neighbors(np.empty(shape), np.empty(shape, np.int64), {}).like(queries)
 
     def merge(self, parts: Sequence[Neighbors]) -> Neighbors:
         return merge(parts, self.k)
 
     def join(self, parts: Sequence[Neighbors]) -> Neighbors:
-        return concatenate(parts)
+        width = max(part.width for part in parts)
+        return concatenate([part.padded(width) for part in parts])
 
     def gather(self, parts: Iterable[tuple[int, Neighbors]], total: int) -> Neighbors:
         """Each is put in its place as it comes, so that the whole is there only once."""
@@ -59,7 +67,8 @@ class Nearest:
                 return part
             if whole is None:
                 whole = part.map(lambda array: np.empty((total, *array.shape[1:]), array.dtype))
-            for into, array in zip(whole.arrays, part.arrays, strict=True):
+            whole = whole.padded(part.width)
+            for into, array in zip(whole.arrays, part.padded(whole.width).arrays, strict=True):
                 into[start : start + len(part)] = array
             screened &= part.screened
         assert whole is not None
@@ -76,7 +85,7 @@ class Within:
     #: The caller sizes the batches, from the hits that it has seen.
     per_query = 1
 
-    def search(self, searcher: Searcher, queries: Array, monitor: Monitor) -> Hits:
+    def search(self, searcher: Searchable, queries: Array, monitor: Monitor) -> Hits:
         if self.bound is None:
             queries, bounds = queries[:, :-1], to_host(queries[:, -1])
         else:
@@ -85,6 +94,10 @@ class Within:
             return searcher.within(queries, bounds, self.most, monitor)
         except TooMany:
             return Hits.too_many()
+
+    def nothing(self, queries: Array) -> Hits:
+        counts = np.zeros(len(queries), np.int64)
+        return Hits(counts, np.empty(0), np.empty(0, np.int64), {}, ordered=True)
 
     def merge(self, parts: Sequence[Hits]) -> Hits:
         return self._combine(hits.unite, parts)

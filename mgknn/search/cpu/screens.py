@@ -16,13 +16,16 @@ from mgknn.search.frame import MAX_QUERY_NORM, MAX_SLACK, Frame, norms, verify_e
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
 
+#: So many queries are few, and a mask that passes one row in so many is dense.
+_FEW, _DENSE = 8, 2.5
+
 
 @dataclass(frozen=True)
 class Probe:
     """A screen applied to one batch of queries. Rows are named by their slot in visiting order."""
 
-    #: ``upper(slots)``: upper bounds for every query and a slice of slots.
-    upper: Callable[[slice], Array]
+    #: ``upper(slots)``: upper bounds for every query and a slice of slots, or ascending ones.
+    upper: Callable[[slice | Array], Array]
     #: ``lower(queries, slots, uppers)``: the lower bounds that go with some of those.
     lower: Callable[[Array, Array, Array], Array]
     #: ``least(bounds)``: the least upper bound of a row whose key is within its query's bound.
@@ -87,6 +90,15 @@ class ProductScreen:
         extended[wild], norm[wild], slack[wild] = 0, 0, np.inf
         extended = extended.astype(self._dtype)
 
+        def upper(slots: slice | Array) -> Array:
+            if isinstance(slots, slice) or self._stored is None:
+                return extended @ self._extended(slots).T
+            first, stop = slots[0], slots[-1] + 1
+            # For a few queries, scoring the rows in between costs less than picking these out.
+            if len(queries) <= _FEW and stop - first <= _DENSE * len(slots):
+                return (extended @ self._stored[first:stop].T).take(slots - first, axis=1)
+            return extended @ self._stored.take(slots, axis=0).T
+
         def lower(query: Array, slots: Array, upper: Array) -> Array:
             row_norm, bias = self._extended(slots, slice(-2, None)).astype(np.float64).T
             size = norm[query] * row_norm + np.abs(bias)
@@ -96,7 +108,7 @@ class ProductScreen:
             scores = self._frame.least_scores(queries, norm, bounds)
             return np.where(wild, -np.inf, scores) - slack
 
-        return Probe(lambda slots: extended @ self._extended(slots).T, lower, least)
+        return Probe(upper, lower, least)
 
 
 class DifferenceScreen:
@@ -113,7 +125,7 @@ class DifferenceScreen:
         self._reach = 2.0 ** (900 / (self._p if 1 < self._p < math.inf else 1))
 
     def probe(self, queries: Array) -> Probe:
-        def upper(slots: slice) -> Array:
+        def upper(slots: slice | Array) -> Array:
             found = cdist(queries, self._rows[self._order[slots]], "minkowski", p=self._p)
             np.minimum(found, self._reach, out=found)
             found[found <= 1 / self._reach] = 0
@@ -137,7 +149,7 @@ class KeyScreen:
         self._rows, self._order, self._metric = rows, order, metric
 
     def probe(self, queries: Array) -> Probe:
-        def upper(slots: slice) -> Array:
+        def upper(slots: slice | Array) -> Array:
             rows = self._rows[self._order[slots]].astype(np.float64, copy=False)
             keys, step = np.empty((len(queries), len(rows))), max(1, 2**15 // rows.size)
             for start in range(0, len(queries), step):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import itemgetter
+from typing import Any
 
 import cupy as cp
 import numpy as np
@@ -166,18 +167,17 @@ def combine(searchers: Sequence[Searcher], metric: Metric, monitor: Monitor) -> 
 
 
 def search_resident(
-    searchers: Mapping[int, Searcher], queries: Array, k: int, monitor: Monitor
-) -> tuple[Neighbors | None, list[int]]:
-    """One search of the blocks that are on the current GPU, given by their first positions; and
-    which of them it covers. If memory is short it covers none, and each can see to its own."""
+    searchers: Sequence[tuple[int, Any]], queries: Array, k: int, monitor: Monitor
+) -> tuple[list[Neighbors], list[tuple[int, Any]]]:
     parts = [
         Part(rows, start, searcher.answered)
-        for start, searcher in searchers.items()
+        for start, searcher in searchers
         if isinstance(searcher, GpuSearcher) and (rows := searcher._resident) is not None
     ]
     k = min(k, sum(len(part.rows.block) for part in parts))
-    found = _in_batches(parts, queries, k, monitor) if parts else None
-    return found, [] if found is None else [part.start for part in parts]
+    if not parts or (found := _in_batches(parts, queries, k, monitor)) is None:
+        return [], list(searchers)
+    return [found], [each for each in searchers if each[0] not in {part.start for part in parts}]
 
 
 def _in_batches(
