@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mgknn.inputs.matrices import as_matrix, check_has_rows
+from mgknn import arrow
+from mgknn.inputs.attributes import check_unique, fitted, table_of
+from mgknn.inputs.matrices import as_matrix, as_type, check_has_rows
 from mgknn.inputs.targets import TargetKind, Targets, as_targets
 from mgknn.search.block import Block
 
@@ -45,13 +47,29 @@ def check_same_length(n_rows: int, n_targets: int) -> None:
         )
 
 
-def in_memory(X: Any, y: Any, kind: TargetKind | None) -> tuple[Description, Block]:
+def in_memory(
+    X: Any,
+    y: Any,
+    kind: TargetKind | None,
+    *,
+    ids: Any = None,
+    attributes: Any = None,
+    dtype: Any = None,
+    schema: Any = None,
+) -> tuple[Description, Block]:
+    """`dtype` and `schema` are those of the index, if the rows are written to one."""
     rows = as_matrix(X)
     check_has_rows(rows.shape, "X")
+    rows = rows if dtype is None else as_type(rows, dtype)
     targets, payload = None, {}
     if kind is not None:
         y = as_targets(y)
         check_same_length(len(rows), len(y))
         targets = kind.survey(y, "y")
         payload[TARGET] = targets.encode(y)
-    return Description((len(rows),), rows.shape[1], rows.dtype, targets), Block(rows, payload)
+    table, _ = fitted(table_of(ids, attributes, len(rows)), schema)
+    if table is not None and ids is not None:
+        check_unique(table[arrow.ID])
+    schema = None if table is None else table.schema
+    described = Description((len(rows),), rows.shape[1], rows.dtype, targets, schema=schema)
+    return described, Block(rows, payload, table)

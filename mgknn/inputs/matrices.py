@@ -161,3 +161,19 @@ def as_matrix(data: Any, name: str = "X", *, finite: bool = True) -> Array:
         with beside(array):
             check_finite(array, name, data)
     return array
+
+
+def as_type(rows: Array, dtype: Any, name: str = "X") -> Array:
+    """Finite rows in the type of the index that they are written to. Only a float type rounds."""
+    if rows.dtype == (dtype := np.dtype(dtype)):
+        return rows
+    with beside(rows), np.errstate(over="ignore", invalid="ignore"):
+        cast = rows.astype(dtype)
+        wrong = namespace(rows).isinf(cast) if dtype.kind == "f" else cast != rows
+        if not wrong.any():
+            return cast
+        row, column = divmod(int(wrong.argmax()), rows.shape[1])
+        raise ValueError(
+            f"The index keeps its rows as {dtype}, which cannot hold {rows[row, column].item()!r}, "
+            f"at row {row}, column {column} of {name}."
+        )

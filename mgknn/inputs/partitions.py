@@ -2,24 +2,53 @@
 
 from __future__ import annotations
 
-import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import dask
 import numpy as np
 
+from mgknn import arrow
 from mgknn.arrays import Array, to_host
-from mgknn.inputs import tables
+from mgknn.inputs import attributes, tables
 from mgknn.inputs.dataset import TARGET, Description, check_same_length
-from mgknn.inputs.lazy import checked_columns, delayed_partitions, header
+from mgknn.inputs.lazy import checked_columns, delayed_partitions, header, warn_of_separate_shuffles
 from mgknn.inputs.lazy import is_lazy as is_lazy
-from mgknn.inputs.matrices import as_matrix, check_has_rows, stored_type
+from mgknn.inputs.matrices import as_matrix, as_type, check_has_rows, stored_type
 from mgknn.inputs.targets import TargetKind, Targets, as_targets
 from mgknn.search.block import Block
+
+
+class Sides(NamedTuple):
+    """Something for each of the inputs whose rows are matched by position."""
+
+    X: Any
+    y: Any
+    ids: Any
+    attributes: Any
+
+    def map(self, function: Callable[[Any], Any]) -> Sides:
+        """Each side is a list."""
+        return Sides(*([*map(function, side)] for side in self))
+
+    def together(self, function: Callable[[list[Any]], Sequence[Any]]) -> Sides:
+        """With the Dask objects of all the lists replaced by what one call makes of them."""
+        lazy = [*filter(is_lazy, chain(*self))]
+        results = iter(function(lazy) if lazy else ())
+        return self.map(lambda item: next(results) if is_lazy(item) else item)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The kind of y, and the types of the index if the rows are written to one."""
+
+    kind: TargetKind | None
+    dtype: Any = None
+    schema: Any = None
 
 
 @dataclass(frozen=True)
@@ -27,7 +56,8 @@ class Survey:
     """What one partition held."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    #: Of ids or attributes, an Arrow schema.
+    dtype: Any
     checksum: int
     targets: Targets | None = None
 
@@ -37,7 +67,7 @@ class Survey:
 
 
 class Partition:
-    def __init__(self, values: Array, survey: Survey) -> None:
+    def __init__(self, values: Array | arrow.Table, survey: Survey) -> None:
         self.values, self.survey = values, survey
 
     def __sizeof__(self) -> int:
@@ -45,45 +75,60 @@ class Partition:
         return int(self.values.nbytes)
 
 
-def _checksum(values: Array) -> int:
+def _checksum(values: Array | arrow.Table) -> int:
+    if not isinstance(values, np.ndarray):
+        return zlib.crc32(arrow.to_bytes(values))
     if values.dtype.kind in "OT":
         return zlib.crc32(repr(values.tolist()).encode())
     return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
-def _check_partition(values: Any, number: int, kind: TargetKind | None, names: Any) -> Partition:
-    """A task: check one partition of X, or of y if its `kind` is given."""
-    targets = None
-    if kind is None:
-        values = to_host(as_matrix(values, f"X (partition {number})"))
-    else:
-        name = f"y (partition {number})"
-        values = as_targets(checked_columns(values, number, names, "y") if names else values, name)
-        targets = kind.survey(values, name)
-    return Partition(values, Survey(values.shape, values.dtype, _checksum(values), targets))
+def _checked(values: Any, side: str, name: str, wanted: Wanted) -> Partition:
+    """With no checksum."""
+    if side in ("ids", "attributes"):
+        if side == "ids":
+            table = attributes.id_table(values, name)
+        else:
+            table = attributes.as_attributes(values, name)
+        values, _ = attributes.fitted(table, wanted.schema)
+        return Partition(values, Survey((len(values),), values.schema, 0))
+    if side == "y" and wanted.kind:
+        targets = wanted.kind.survey(values := as_targets(values, name), name)
+        return Partition(values, Survey(values.shape, values.dtype, 0, targets))
+    values = as_matrix(values, name)
+    values = values if wanted.dtype is None else as_type(values, wanted.dtype, name)
+    return Partition(values, Survey(values.shape, values.dtype, 0))
 
 
-def checked(X: Any, y: Any, kind: TargetKind | None) -> tuple[list[Any], list[Any]]:
-    """Delayed `Partition` objects of X and of y, to be computed together without optimising.
+def _check_partition(values: Any, number: int, side: str, names: Any, wanted: Wanted) -> Partition:
+    """A task."""
+    values = checked_columns(values, number, names, side) if names and side != "X" else values
+    partition = _checked(values, side, f"{side} (partition {number})", wanted)
+    values = to_host(partition.values)
+    return Partition(values, replace(partition.survey, checksum=_checksum(values)))
 
-    That way a source that both come from is read once, even if it differs from run to run.
+
+def checked(given: Sides, wanted: Wanted) -> Sides:
+    """The `Partition` objects of each side: none if it is absent, and one if it is in memory.
+
+    The others are delayed, to be computed together without optimising. That way a source that
+    several come from is read once, even if it differs from run to run.
     """
 
-    def each(collection: Any, kind: TargetKind | None) -> list[Any]:
-        check = dask.delayed(_check_partition, name="mgknn-check", pure=False)
-        blocks = delayed_partitions(collection, "y" if kind else "X")
-        names = tables.column_names(header(collection))
-        return [check(block, number, kind, names) for number, block in enumerate(blocks)]
+    def each(side: str, data: Any) -> list[Any]:
+        if not {"X": True, "y": wanted.kind}.get(side, data is not None):
+            return []
+        if side in ("ids", "attributes"):
+            warn_of_separate_shuffles(given.X, data, side)
+        if not is_lazy(data):
+            return [_checked(data, side, side, wanted)]
+        # Dask would look into the fields of an argument.
+        task = partial(_check_partition, side=side, wanted=wanted)
+        check = dask.delayed(task, name="mgknn-check", pure=False)
+        blocks, names = delayed_partitions(data, side), tables.column_names(header(data))
+        return [check(block, number, names=names) for number, block in enumerate(blocks)]
 
-    if kind is None:
-        return each(X, None), []
-    if is_lazy(y):
-        return each(X, None), each(y, kind)
-    y = as_targets(y)
-    partition = Partition(y, Survey(y.shape, y.dtype, 0, kind.survey(y, "y")))
-    return each(X, None), [
-        dask.delayed(partition, name=f"mgknn-y-{uuid.uuid4().hex}", traverse=False)
-    ]
+    return Sides(*map(each, Sides._fields, given))
 
 
 def _filled(surveys: Sequence[Survey], name: str) -> list[Survey]:
@@ -98,33 +143,63 @@ def _filled(surveys: Sequence[Survey], name: str) -> list[Survey]:
     return filled
 
 
-def describe(rows: Sequence[Survey], ys: Sequence[Survey], kind: TargetKind | None) -> Description:
-    sizes = tuple(survey.shape[0] for survey in rows)
-    check_has_rows((sum(sizes), rows[0].shape[1]), "X")
-    filled = _filled(rows, "X")
+def describe(surveys: Sides, kind: TargetKind | None) -> Description:
+    sizes = tuple(survey.shape[0] for survey in surveys.X)
+    check_has_rows((sum(sizes), surveys.X[0].shape[1]), "X")
+    filled = _filled(surveys.X, "X")
     dtype = stored_type(np.result_type(*{survey.dtype for survey in filled}), "X")
-    targets = None
+    targets, schemas = None, []
     if kind is not None:
-        check_same_length(sum(sizes), sum(survey.shape[0] for survey in ys))
-        targets = kind.combine([survey.targets for survey in _filled(ys, "y")])
-    return Description(sizes, filled[0].shape[1], dtype, targets)
+        check_same_length(sum(sizes), sum(survey.shape[0] for survey in surveys.y))
+        targets = kind.combine([survey.targets for survey in _filled(surveys.y, "y")])
+    for name, side in ("ids", surveys.ids), ("attributes", surveys.attributes):
+        if any(survey.dtype.names for survey in side):
+            attributes.check_length(sum(sizes), sum(survey.shape[0] for survey in side), name)
+            schemas += [survey.dtype for survey in _filled(side, name)]
+    schema = attributes.common_schema(schemas) if schemas else None
+    return Description(sizes, filled[0].shape[1], dtype, targets, schema=schema)
 
 
-def assemble(described: Description, rows: Sequence[Array], ys: Sequence[Array]) -> Block:
-    """One block from successive pieces of X and of y."""
-    payload = {}
+def assemble(described: Description, pieces: Sides) -> Block:
+    """One block from successive pieces of each side."""
+    rows = np.concatenate([x for x in pieces.X if len(x)], dtype=described.dtype)
+    return _block_of(rows, described, pieces)
+
+
+def _block_of(rows: Array, described: Description, pieces: Sides) -> Block:
+    payload, table = {}, None
     if described.targets is not None:
-        payload[TARGET] = np.concatenate([described.targets.encode(y) for y in ys if len(y)])
-    return Block(np.concatenate([x for x in rows if len(x)], dtype=described.dtype), payload)
+        payload[TARGET] = np.concatenate([described.targets.encode(y) for y in pieces.y if len(y)])
+    if described.schema is not None:
+        table = attributes.united([*pieces.ids, *pieces.attributes], described.schema)
+    return Block(rows, payload, table)
+
+
+def check_unique(ids: Sequence[arrow.Table], schema: Any) -> None:
+    """It may be a task."""
+    attributes.check_unique(attributes.united(ids, schema)[arrow.ID])
 
 
 def gather(
-    X: Any, y: Any, kind: TargetKind | None, compute: Callable[[list[Any]], list[Any]]
+    X: Any,
+    y: Any,
+    kind: TargetKind | None,
+    compute: Callable[[list[Any]], list[Any]],
+    *,
+    ids: Any = None,
+    attributes: Any = None,
+    dtype: Any = None,
+    schema: Any = None,
 ) -> tuple[Description, Block]:
-    """The whole of a lazy input, in this process."""
-    xs, ys = compute(list(checked(X, y, kind)))
-    described = describe([x.survey for x in xs], [y.survey for y in ys], kind)
-    return described, assemble(described, [x.values for x in xs], [y.values for y in ys])
+    """The whole of an input that is lazy, or partly so, in this process."""
+    parts = checked(Sides(X, y, ids, attributes), Wanted(kind, dtype, schema)).together(compute)
+    described = describe(parts.map(lambda part: part.survey), kind)
+    pieces = parts.map(lambda part: part.values)
+    if pieces.ids:
+        check_unique(pieces.ids, described.schema)
+    if is_lazy(X):
+        return described, assemble(described, pieces)
+    return described, _block_of(pieces.X[0], described, pieces)
 
 
 def overlaps(sizes: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, slice]]:

@@ -28,7 +28,7 @@ def _is_arrow(data: object) -> bool:
     return _is(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray")
 
 
-def _is_polars(data: object) -> bool:
+def is_polars(data: object) -> bool:
     return _is(data, "polars", "DataFrame", "Series")
 
 
@@ -39,7 +39,7 @@ def is_pandas_array(data: object) -> bool:
 
 def is_table(data: object) -> bool:
     """A frame, or one column of one."""
-    others = is_cudf(data) or _is_arrow(data) or _is_polars(data)
+    others = is_cudf(data) or _is_arrow(data) or is_polars(data)
     return others or _is(data, "pandas", "DataFrame", "Series")
 
 
@@ -74,7 +74,7 @@ def may_hold_embedding(data: Any) -> bool:
     names = column_names(data)
     if not is_table(data) or (names is not None and len(names) != 1):
         return False
-    ((column, _),) = _columns(data.head(1) if _is_polars(data) else data, "")
+    ((column, _),) = labelled_columns(data.head(1) if is_polars(data) else data, "")
     if not (_is_arrow(column) or is_cudf(column)) and column.dtype == object and len(column):
         return columns.holds_lists(column)
     kind = str(column.type if _is_arrow(column) else column.dtype)
@@ -108,21 +108,21 @@ def check_names(expected: Sequence[Any], given: Sequence[Any] | None, width: int
             )
 
 
-def _from_polars(series: Any) -> Any:
+def from_polars(series: Any) -> Any:
     """Arrow has no 128-bit integers, and would hold an object as its address."""
     if re.search(r"^Object|Int128", str(series.dtype)):
         return np.fromiter(series.to_list(), object, len(series))
     return series.to_arrow()
 
 
-def _columns(data: Any, name: str) -> list[tuple[Any, str]]:
+def labelled_columns(data: Any, name: str) -> list[tuple[Any, str]]:
     """Each column, and what an error calls it."""
     label = getattr(data, "name", None)
     if (names := column_names(data := without_row_labels(data))) is None:
-        data = _from_polars(data) if _is_polars(data) else data
+        data = from_polars(data) if is_polars(data) else data
         return [(data, name if label is None else f"{name}, column {label!r},")]
-    if _is_polars(data):
-        each = [*map(_from_polars, data.get_columns())]
+    if is_polars(data):
+        each = [*map(from_polars, data.get_columns())]
     else:
         each = data.columns if _is_arrow(data) else [data.iloc[:, j] for j in range(len(names))]
     return [(c, f"{name}, column {label!r},") for c, label in zip(each, names, strict=True)]
@@ -134,7 +134,7 @@ def _side_by_side(
     convert: Callable[[Any, str], Array],
     unite: Callable[[list[Array]], list[Array]] = list,
 ) -> Array:
-    each = _columns(data, name)
+    each = labelled_columns(data, name)
     arrays = [convert(*column) for column in each]
     if column_names(data) is None or (len(arrays) == 1 and arrays[0].ndim > 1):
         return arrays[0]
@@ -148,7 +148,7 @@ def _side_by_side(
 
 def numbers(data: Any, name: str) -> Array:
     """A table's values: on the GPU if it is there."""
-    if _is_arrow(data) or _is_polars(data):
+    if _is_arrow(data) or is_polars(data):
         return _side_by_side(data, name, columns.from_arrow)
     if is_cudf(data):
         return _from_cudf(data, name)

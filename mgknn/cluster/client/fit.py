@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import operator
+import uuid
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import dask
+import numpy as np
 from distributed import Client
 
-from mgknn.arrays import Array
+from mgknn.arrays import to_host
 from mgknn.cluster.client.handle import RemoteShards
 from mgknn.cluster.client.rows import RemoteRows
 from mgknn.cluster.protocol import sharding
@@ -21,6 +24,7 @@ from mgknn.errors import ClusterError, WorkerCrashError
 from mgknn.inputs import dataset, partitions
 from mgknn.inputs.dataset import Description
 from mgknn.inputs.matrices import stored_type
+from mgknn.inputs.partitions import Partition, Sides, Wanted, is_lazy
 from mgknn.inputs.targets import TargetKind
 from mgknn.search.metrics import Metric
 
@@ -40,11 +44,23 @@ class Fit:
         self._client, self._deadline = client, deadline
         self._metric, self._device, self._replicas = metric, device, replicas
 
-    def run(self, X: Any, y: Any, kind: TargetKind | None) -> tuple[Description, RemoteShards]:
+    def run(
+        self,
+        X: Any,
+        y: Any,
+        kind: TargetKind | None,
+        *,
+        ids: Any = None,
+        attributes: Any = None,
+        dtype: Any = None,
+        schema: Any = None,
+    ) -> tuple[Description, RemoteShards]:
+        """`dtype` and `schema` are those of the index, if the rows are written to one."""
+        given, wanted = Sides(X, y, ids, attributes), Wanted(kind, dtype, schema)
         for _ in range(_ROUNDS):
             shards = RemoteShards(self._client, self._deadline)
             try:
-                return self._load(shards, X, y, kind), shards
+                return self._load(shards, given, wanted), shards
             except partitions.InputChanged:
                 shards.abandon()
             except BaseException:
@@ -55,25 +71,23 @@ class Fit:
             "computed. Write it to files first, and fit from those."
         )
 
-    def _load(self, shards: RemoteShards, X: Any, y: Any, kind: TargetKind | None) -> Description:
+    def _load(self, shards: RemoteShards, given: Sides, wanted: Wanted) -> Description:
         deadline = self._deadline
+        given = given if wanted.kind else given._replace(y=None)
         # Data in memory is checked before any wait for workers.
-        lazy_X, lazy_y = partitions.is_lazy(X), kind is not None and partitions.is_lazy(y)
-        source = None if lazy_X or lazy_y else self._from_memory(shards, X, y, kind)
+        source = None if any(map(is_lazy, given)) else self._from_memory(shards, given, wanted)
         n_workers = reserve(shards, deadline)
 
         def plan(described: Description) -> Spec:
             place = self._device, self._replicas, n_workers
             return sharding.plan(shards.id, self._metric, described, *place)
 
-        if lazy_X:
+        if is_lazy(given.X) or is_lazy(given.attributes):
             # Computing the input may already be more than the workers can bear.
-            if declared := _declared(X):
+            if declared := _declared(given.X, wanted.dtype):
                 shards.call_catalog("admit", plan(declared), deadline=deadline)
-            source = self._from_workers(shards, X, y, kind)
-        described, send = source or self._from_memory(
-            shards, X, shards.compute([y], deadline)[0], kind
-        )
+            source = self._from_workers(shards, given, wanted)
+        described, send = source or self._from_memory(shards, given, wanted)
         shards.define(spec := plan(described), deadline)
         missing: Sequence[int] = range(spec.n_shards)
         for _ in range(_ROUNDS):
@@ -86,9 +100,18 @@ class Fit:
         )
 
     def _from_memory(
-        self, shards: RemoteShards, X: Any, y: Any, kind: TargetKind | None
+        self, shards: RemoteShards, given: Sides, wanted: Wanted
     ) -> tuple[Description, Sender]:
-        described, block = dataset.in_memory(X, y, kind)
+        """A lazy y or lazy ids are small beside the rows, so they come to this process."""
+        X, y, ids, attributes = given
+        compute = partial(shards.compute, deadline=self._deadline)
+        rest = {"ids": ids, "attributes": attributes}
+        rest |= {"dtype": wanted.dtype, "schema": wanted.schema}
+        if is_lazy(ids):
+            described, block = partitions.gather(X, y, wanted.kind, compute, **rest)
+        else:
+            y = compute([y])[0] if is_lazy(y) else y
+            described, block = dataset.in_memory(X, y, wanted.kind, **rest)
 
         def send(spec: Spec, numbers: Sequence[int]) -> None:
             shards.rows.store({n: block[slice(*spec.span(n))] for n in numbers}, self._deadline)
@@ -96,39 +119,48 @@ class Fit:
         return described, send
 
     def _from_workers(
-        self, shards: RemoteShards, X: Any, y: Any, kind: TargetKind | None
+        self, shards: RemoteShards, given: Sides, wanted: Wanted
     ) -> tuple[Description, Sender]:
         """Only the partitions' surveys come to this process."""
-        xs, ys = partitions.checked(X, y, kind)
-        held = list(self._client.persist([*xs, *ys], optimize_graph=False))
+        compute = partial(shards.compute, deadline=self._deadline)
+        parts = partitions.checked(given, wanted).map(_in_graph)
+        held = parts.together(partial(self._client.persist, optimize_graph=False))
         survey = dask.delayed(operator.attrgetter("survey"), name="mgknn-survey", pure=False)
-        surveys = shards.compute([survey(partition) for partition in held], self._deadline)
-        sides = [slice(len(xs)), slice(len(xs), None)]
-        described = partitions.describe(surveys[sides[0]], surveys[sides[1]], kind)
+        surveys = held.map(survey).together(compute)
+        described = partitions.describe(surveys, wanted.kind)
         cut = dask.delayed(partitions.cut, name="mgknn-cut", pure=False)
         store = dask.delayed(_store, name="mgknn-store", pure=False)
 
-        def pieces(side: slice, span: tuple[int, int]) -> list[Any]:
+        def pieces(side: int, span: tuple[int, int]) -> list[Any]:
             parts, known = held[side], surveys[side]
             overlaps = partitions.overlaps([each.shape[0] for each in known], *span)
             return [cut(parts[i], rows, known[i].fingerprint) for i, rows in overlaps]
 
         def send(spec: Spec, numbers: Sequence[int]) -> None:
-            job = _Job(shards.rows, described)
-            tasks = [
-                store(job, n, *(pieces(side, spec.span(n)) for side in sides)) for n in numbers
-            ]
-            shards.compute(tasks, self._deadline)
+            job, sides = _Job(shards.rows, described), range(len(held))
+            compute([store(job, n, *(pieces(s, spec.span(n)) for s in sides)) for n in numbers])
 
+        if held.ids:
+            check = dask.delayed(partitions.check_unique, name="mgknn-unique", pure=False)
+            ids = pieces(Sides._fields.index("ids"), (0, described.n_rows))
+            compute([check(ids, described.schema)])
         return described, send
 
 
-def _declared(X: Any) -> Description | None:
+def _in_graph(part: Any) -> Any:
+    if is_lazy(part):
+        return part
+    part = Partition(to_host(part.values), part.survey)
+    return dask.delayed(part, name=f"mgknn-given-{uuid.uuid4().hex}", traverse=False)
+
+
+def _declared(X: Any, dtype: Any) -> Description | None:
     """What a Dask array says of itself, if that is enough to tell the room that it needs."""
-    shape: Any = X.shape if hasattr(type(X), "chunks") else ()
+    shape: Any = X.shape if hasattr(type(X), "numblocks") else ()
     if len(shape) != 2 or not all(length > 0 for length in shape) or X.dtype.kind not in "biuf":
         return None
-    return Description((shape[0],), shape[1], stored_type(X.dtype, "X"), None)
+    dtype = stored_type(X.dtype if dtype is None else np.dtype(dtype), "X")
+    return Description((shape[0],), shape[1], dtype, None)
 
 
 class _Job:
@@ -138,8 +170,8 @@ class _Job:
         self.rows, self.described = rows, described
 
 
-def _store(job: _Job, shard: int, xs: list[Array], ys: list[Array]) -> None:
-    job.rows.store({shard: partitions.assemble(job.described, xs, ys)}, Deadline(None))
+def _store(job: _Job, shard: int, *pieces: list[Any]) -> None:
+    job.rows.store({shard: partitions.assemble(job.described, Sides(*pieces))}, Deadline(None))
 
 
 def reserve(shards: RemoteShards, deadline: Deadline) -> int:
