@@ -12,8 +12,10 @@ from mgknn.search.gpu import compiler, launch, schedule, streaming, tensor
 from mgknn.search.merge import merge
 from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
+from mgknn.search.view import Positions, View
 from tests.datasets import duplicates, gaussian, pixels, rows_and_queries, small_integers, trend
 from tests.oracle import assert_exact, assert_within
+from tests.search.test_masks import check, check_masked, mask_of, opened, scattered
 
 CASES = [  # metric, data, rows, width, k
     ("euclidean", gaussian, 2001, 100, 10),
@@ -41,6 +43,19 @@ def predict_each_rows_number(X):
     assert (model.predict(X) == np.arange(len(X))).all()
 
 
+def search_under_masks():
+    """Sparse rows are gathered, and the small blocks go without screens."""
+    for metric, maker, n_rows, width, k in CASES[:9]:
+        X, Q = rows_and_queries(maker, 0, n_rows, width, 5)
+        flags, places = scattered(n_rows, 0.7), 3 * np.arange(n_rows)
+        flags[: n_rows // 2] &= np.arange(n_rows // 2) % 5 == 0
+        views = {}
+        for rows in slice(0, n_rows // 2), slice(n_rows // 2, -30), slice(-30, None):
+            searcher = opened(X[rows], "gpu", metric, lazily=rows.stop is None)
+            views[places[rows][0]] = View(searcher, mask_of(flags[rows]), Positions(places[rows]))
+        check(views, X[flags], places[flags], Q, k, metric)
+
+
 def main():
     # With no pool, every array has bounds of its own for the sanitizer to guard.
     cp.cuda.set_allocator(None)
@@ -52,10 +67,12 @@ def main():
         assert_exact(X, Q, k, found := index.search(Q, k), metric)
         radii = found[0][:, -1]
         assert_within(X, Q, radii, index.radius_search(Q, radii), metric)
+    search_under_masks()
     with patch.object(tensor, "architecture", lambda: "sm_80"):
         for maker, width in (gaussian, 100), (gaussian, 200), (pixels, 200):
             X, Q = rows_and_queries(maker, 0, 1500, width, 5)
             assert_exact(X, Q, 3, mgknn.Index.build(X, device="gpu").search(Q, 3))
+            check_masked(opened(X, "gpu"), X, scattered(len(X), 0.5), Q, 3)
     sums = Binding.checksums(
         SimpleNamespace(xp=cp), cp.arange(15_003).astype(np.uint8), 3, Monitor()
     )

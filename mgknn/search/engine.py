@@ -37,7 +37,7 @@ def open_searcher(
     if device.kind == "gpu":
         from mgknn.search.gpu.searcher import GpuSearcher
 
-        return GpuSearcher(block, metric, monitor, copy=copy)
+        return GpuSearcher(block, metric, monitor, copy=copy, lazily=lazily)
     with monitor.slow_step():
         from mgknn.search.cpu.searcher import CpuSearcher
 

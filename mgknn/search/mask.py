@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -31,7 +31,7 @@ class _Source:
             made = make()
             with self._lock:
                 kept = self._derived.setdefault(user, made)
-        return kept
+        return cast(T, kept)
 
     @property
     def nbytes(self) -> int:
@@ -45,7 +45,7 @@ class Mask(_Source):
     def __init__(self, bits: Array, n_rows: int) -> None:
         super().__init__()
         self._words = np.zeros(-(-n_rows // 64), np.uint64)
-        self.bits, self.n_rows = self._words.view(np.uint8)[: -(-n_rows // 8)], n_rows
+        self.bits, self.n_rows = self._words.view(np.uint8)[: -(-n_rows // 8)], int(n_rows)
         self.bits[:] = bits[: len(self.bits)]
         self.bits[-1:] &= 0xFF >> (-n_rows % 8)
         self.count = int(np.bitwise_count(self._words).sum())
@@ -91,7 +91,7 @@ class Positions(_Source):
 
     @property
     def nbytes(self) -> int:
-        return self.array.nbytes + super().nbytes
+        return int(self.array.nbytes) + super().nbytes
 
 
 def _flags(bits: Array) -> Array:

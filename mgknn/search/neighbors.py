@@ -33,7 +33,7 @@ class Neighbors:
 
     @property
     def width(self) -> int:
-        return self.keys.shape[1]
+        return int(self.keys.shape[1])
 
     @property
     def arrays(self) -> list[Array]:

@@ -79,7 +79,8 @@ def _gathered(searcher: Searcher, mask: Mask, n_queries: int, monitor: Monitor) 
     def gather() -> _Gathered:
         return _Gathered(searcher.gather(rows := mask.rows(), monitor), Positions(rows))
 
-    if (gathered := mask.find(searcher)) or mask.count > MOST_GATHERED * mask.n_rows:
+    gathered: _Gathered | None = mask.find(searcher)
+    if gathered or mask.count > MOST_GATHERED * mask.n_rows:
         return gathered
     if mask.pay(searcher.gain(mask.count, n_queries)):
         try:

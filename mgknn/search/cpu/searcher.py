@@ -81,7 +81,7 @@ class CpuSearcher:
     def nbytes(self) -> int:
         rows = self.block.rows
         each = screening_bytes(self._metric, rows.shape[1], on_cpu=True)
-        return rows.nbytes + len(rows) * each + (self._tree.nbytes if self._tree else 0)
+        return int(rows.nbytes) + len(rows) * each + (self._tree.nbytes if self._tree else 0)
 
     def gather(self, rows: Array, monitor: Monitor) -> CpuSearcher:
         with monitor.slow_step():

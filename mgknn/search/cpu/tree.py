@@ -56,7 +56,7 @@ class Tree:
         with monitor.slow_step():
             self._tree = KDTree(rows, leafsize=16)
         #: A float64 copy, the order, and the nodes.
-        self.nbytes = 8 * (rows.size + 3 * len(rows))
+        self.nbytes: int = 8 * (rows.size + 3 * len(rows))
 
     def serves(self, mask: Mask | None) -> bool:
         return mask is None or mask.count >= _LEAST_SHARE * mask.n_rows

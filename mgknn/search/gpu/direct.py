@@ -6,11 +6,13 @@ import cupy as cp
 import numpy as np
 
 from mgknn.arrays import Array
+from mgknn.search.gpu import masks
 from mgknn.search.gpu.compiler import row_defines
 from mgknn.search.gpu.launch import kernel
 from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM, Measures
 from mgknn.search.gpu.screens import Scan, widened
+from mgknn.search.mask import Mask
 from mgknn.search.monitor import Monitor
 
 
@@ -39,7 +41,9 @@ class DirectScreen:
         self._work = "float" if single_is_exact else "double"
         self._metric = {"METRIC": frame.metric.name.upper()}
 
-    def open(self, queries: Array, lists: Lists, monitor: Monitor) -> Scan:
+    def open(
+        self, queries: Array, lists: Lists, monitor: Monitor, mask: Mask | None = None
+    ) -> Scan:
         padded, (n_rows, width), scale = lists.padded, self._rows.shape, self.frame.scale
         queries = widened(queries, monitor)
         rounded, slacks = cp.empty((padded, width), np.float32), cp.empty(padded, np.float32)
@@ -50,13 +54,16 @@ class DirectScreen:
         relative = np.float32((width + 8) * 2.0**-23)
         pruning = self._pruning(queries, lists, monitor)
         defines = {"WORK": self._work, "PRUNED": int(pruning[0] is not None)}
+        bits = None
+        if mask is not None:
+            bits, defines = masks.by_row(mask, self), defines | {"MASKED": 1}
         scan = kernel(
             "scan_direct", row_defines(self.frame.metric, self._rows.dtype) | defines, monitor
         )
         return lambda grid, tiles: scan(
             grid, 256, rounded, slacks, self._rows, n_rows, width, self.centre, scale,
             self._row_facts, relative, *pruning, tiles, len(tiles), lists.thresholds,
-            *lists.arguments,
+            *lists.arguments, bits,
         )  # fmt: skip
 
     def _pruning(self, queries: Array, lists: Lists, monitor: Monitor) -> tuple[Array | None, ...]:

@@ -7,7 +7,7 @@ end. So several blocks cost little more than one of their total size.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import cupy as cp
@@ -15,22 +15,31 @@ import numpy as np
 
 from mgknn.arrays import Array, to_gpu
 from mgknn.search import overflows
-from mgknn.search.gpu import schedule
+from mgknn.search.gpu import masks, schedule
 from mgknn.search.gpu.compiler import C_TYPES
 from mgknn.search.gpu.launch import Queue, kernel
 from mgknn.search.gpu.lists import ENTRY_BYTES, Lists, sorting_threads
 from mgknn.search.gpu.resident import Resident
 from mgknn.search.gpu.screens import Screen, set_thresholds, widened
+from mgknn.search.mask import Mask, Positions
 from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
+
+#: Up to so many rows are swept in one launch, where there are k-th keys to hold them against.
+_AT_ONCE = 2**14
 
 
 class Part(NamedTuple):
     rows: Resident
-    #: The position of its first row.
+    screens: Sequence[Screen]
+    #: A row's position is this plus its number, or plus its entry in `positions`.
     start: int
     #: Counts the queries that each of its paths answers.
     answered: Counter[str]
+    #: The columns to return, if it has no `positions`.
+    payload: Mapping[str, Array]
+    mask: Mask | None = None
+    positions: Positions | None = None
 
 
 class _Best(NamedTuple):
@@ -57,7 +66,7 @@ class NearestSearch:
             queries = widened(queries, self._monitor)
         best = None if earlier is None else _Best(to_gpu(earlier.keys), to_gpu(earlier.positions))
         keys, positions = self._improve(best, self._parts, queries, 0)
-        payload = {n: self._gather(n, positions) for n in self._parts[0].rows.block.payload}
+        payload = {n: self._gather(n, positions) for n in self._parts[0].payload}
         return Neighbors(keys, positions, payload, screened=not self._swept)
 
     def _improve(
@@ -71,7 +80,7 @@ class NearestSearch:
         failures = cp.ndarray((len(parts), len(queries)), np.bool_, given_up).get()
         self._queue.drained()
         for part, failed in zip(parts, failures, strict=True):
-            screens, (hard,) = part.rows.screens[level:], failed.nonzero()
+            screens, (hard,) = part.screens[level:], failed.nonzero()
             if done := len(queries) - len(hard):
                 part.answered[screens[0].name if screens else "float64"] += done
             if screens:
@@ -88,28 +97,33 @@ class NearestSearch:
     ) -> _Best:
         """The best with this part's rows among them. It flags the queries that are `given_up`."""
         rows, k = part.rows, min(self._k, len(part.rows.block))
-        if level < len(rows.screens):
-            lists = self._screen(rows, rows.screens[level], queries, k, best)
+        positions, length = masks.positions_on_gpu(part.positions, rows), k
+        if level < len(part.screens):
+            lists = self._screen(part, part.screens[level], queries, k, best)
         else:
             with self._monitor.span("verify", gpu=True):
-                lists = self._sweep(rows, widened(queries, self._monitor), k)
+                lists = self._sweep(part, widened(queries, self._monitor), k, best)
+            length = lists.capacity if len(queries) <= schedule.FEW else k
         shape = len(queries), self._k
         better = _Best(cp.empty(shape, np.float64), cp.empty(shape, np.int64))
         kernel("admit", monitor=self._monitor)(
-            len(queries), sorting_threads(k), self._k, np.int64(part.start),
+            len(queries), sorting_threads(length), self._k, np.int64(part.start), positions,
             *(best or (None, None)), *better, given_up, *lists.arguments,
         )  # fmt: skip
         return better
 
     def _screen(
-        self, rows: Resident, screen: Screen, queries: Array, k: int, best: _Best | None
+        self, part: Part, screen: Screen, queries: Array, k: int, best: _Best | None
     ) -> Lists:
-        (n_rows, width), monitor, count = rows.block.rows.shape, self._monitor, len(queries)
-        slots, boost = screen.slots_for(k), schedule.boost(count, k, self.batch_size)
+        rows, monitor, count = part.rows, self._monitor, len(queries)
+        n_rows, width = rows.block.rows.shape
+        # The surplus copies of a row count once its earlier copies may be masked.
+        slots = screen.slots_for(k) if part.mask is None else n_rows
+        boost = schedule.boost(count, k, self.batch_size)
         padded = -(-count // screen.query_block) * screen.query_block
         lists = Lists(count, padded, schedule.capacity(n_rows, k, boost), k, monitor)
         with monitor.span("screen", gpu=True):
-            scan = screen.open(queries, lists, monitor)
+            scan = screen.open(queries, lists, monitor, part.mask)
             if best is not None:
                 set_thresholds(screen, queries, best.keys, lists, monitor)
             for first, last in schedule.stages(slots, k, boost):
@@ -123,30 +137,39 @@ class NearestSearch:
             )  # fmt: skip
         return lists
 
-    def _sweep(self, rows: Resident, queries: Array, k: int) -> Lists:
-        """A streaming float64 top-k over every row."""
-        n_rows, self._swept = len(rows.block), True
-        lists = Lists(len(queries), len(queries), schedule.capacity(n_rows, k), k, self._monitor)
-        lists.counts.fill(0)
+    def _sweep(self, part: Part, queries: Array, k: int, best: _Best | None) -> Lists:
+        """A streaming float64 top-k over every row that passes."""
+        rows, mask, count, queue = part.rows, part.mask, len(queries), self._queue
+        n_rows, boost = rows.count(mask), schedule.boost(count, k, self.batch_size)
+        at_once = best is not None and n_rows <= min(_AT_ONCE, schedule.capacity(n_rows, k, boost))
+        capacity = schedule.capacity(max(1, n_rows), k, boost if at_once else 1)
+        lists, self._swept = Lists(count, count, capacity, k, self._monitor), True
+        lists.count_memory.memset_async(0, 4 * count, cp.cuda.get_current_stream())
+        if best is not None and at_once:
+            cut = best.keys, self._k
+            rows.sweep("sweep_within", queries, mask, range(n_rows), cut, lists, queue)
+            return lists
         start = 0
         while start < n_rows:
             # Before a ranking, a list gains no more rows than it has room for. Growing spans keep
             # the rankings short.
             room = lists.capacity - min(start, k)
             stop = min(n_rows, start + min(room, max(start, k, schedule.TILE)))
-            rows.sweep("sweep", queries, start, stop, k if start else 0, lists, self._queue)
+            rows.sweep(
+                "sweep", queries, mask, range(start, stop), (k if start else 0,), lists, queue
+            )
             lists.sort()
-            self._queue.add(1 / 256)
+            queue.add(1 / 256)
             start = stop
         return lists
 
     def _gather(self, name: str, positions: Array) -> Array:
         """The neighbours' entries in a payload column."""
-        model = self._parts[0].rows.block.payload[name]
+        model = self._parts[0].payload[name]
         out = cp.empty(positions.shape + model.shape[1:], model.dtype)
         count, size = np.int64(positions.size), np.int64(model.nbytes // len(model))
-        for rows, start, _ in self._parts if size else ():
-            column = rows.block.payload[name]
+        for part in self._parts if size else ():
+            column, start = part.payload[name], part.start
             kernel("gather", monitor=self._monitor)(
                 -(-out.nbytes // 256), 256, positions, count, np.int64(start), len(column), column,
                 size, out,

@@ -21,6 +21,7 @@ from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM, Measures
 from mgknn.search.gpu.ordering import Ordering
 from mgknn.search.gpu.screens import Scan
+from mgknn.search.mask import Mask
 from mgknn.search.monitor import Monitor
 
 #: As in ``kernels/pivots.cuh``.
@@ -47,8 +48,10 @@ class PrunedScreen(DirectScreen):
         #: Most indexes never need it.
         self._tiling: _Tiling | None = None
 
-    def open(self, queries: Array, lists: Lists, monitor: Monitor) -> Scan:
-        scan = super().open(queries, lists, monitor)
+    def open(
+        self, queries: Array, lists: Lists, monitor: Monitor, mask: Mask | None = None
+    ) -> Scan:
+        scan = super().open(queries, lists, monitor, mask)
         return lambda grid, tiles: scan((grid[0], min(_FINER * grid[1], len(tiles))), tiles)
 
     def slots_for(self, k: int) -> int:

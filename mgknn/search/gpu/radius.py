@@ -17,6 +17,7 @@ from mgknn.search.gpu.lists import ENTRY_BYTES, Lists
 from mgknn.search.gpu.resident import Resident
 from mgknn.search.gpu.screens import Screen, set_thresholds, widened
 from mgknn.search.hits import Hits, TooMany, unite
+from mgknn.search.mask import Mask
 from mgknn.search.monitor import Monitor
 
 #: How many times longer a list may be at its second try, and in the float64 sweep.
@@ -30,6 +31,7 @@ class RadiusSearch:
     def __init__(
         self,
         rows: Resident,
+        mask: Mask | None,
         queries: Array,
         bounds: Array,
         most: int,
@@ -37,13 +39,14 @@ class RadiusSearch:
         monitor: Monitor,
     ) -> None:
         self._rows, self._queries, self._bounds = rows, queries, bounds
-        self._room, self._scratch = most, scratch
+        self._mask, self._room, self._scratch = mask, most, scratch
         self._monitor, self._queue = monitor, Queue(monitor)
         self._n_rows, self._width = rows.block.rows.shape
         self._parts: list[Hits] = []
 
     def run(self, answered: Counter[str]) -> Hits:
-        screens, left = self._rows.screens, np.arange(len(self._queries))
+        left = np.arange(len(self._queries))
+        screens = self._rows.screens_for(len(left), self._mask, self._monitor)
         capacity = schedule.capacity(self._n_rows, 1)
         longest = min(_LONGER * capacity, schedule.tile_count(self._n_rows) * schedule.TILE)
         for screen in screens[:1] + [screen for screen in screens if not screen.coarse][:1]:
@@ -78,7 +81,7 @@ class RadiusSearch:
         queries, bounds = self._load(which)
         lists = Lists(n, -(-n // screen.query_block) * screen.query_block, capacity, 0, monitor)
         with monitor.span("screen", gpu=True):
-            scan = screen.open(queries, lists, monitor)
+            scan = screen.open(queries, lists, monitor, self._mask)
             set_thresholds(screen, queries, bounds[:, None], lists, monitor)
             rows.scan(screen, scan, lists, rows.tiles(self._n_rows), self._queue)
         with monitor.span("verify", gpu=True):
@@ -94,11 +97,13 @@ class RadiusSearch:
     def _sweep(self, which: Array, capacity: int) -> None:
         queries, bounds = self._load(which)
         lists = Lists(len(which), len(which), capacity, 0, self._monitor)
+        rows, mask, count = self._rows, self._mask, self._rows.count(self._mask)
         with self._monitor.span("verify", gpu=True):
-            for start in range(0, self._n_rows, capacity):
+            # A streamed piece may have no row that passes, and still needs a result.
+            for start in range(0, max(1, count), capacity):
                 lists.counts.fill(0)
-                stop = min(self._n_rows, start + capacity)
-                self._rows.sweep("sweep_within", queries, start, stop, bounds, lists, self._queue)
+                span = range(start, min(count, start + capacity))
+                rows.sweep("sweep_within", queries, mask, span, (bounds, 1), lists, self._queue)
                 self._collect(which, lists, lists.counts.get())
 
     def _collect(self, which: Array, lists: Lists, hits: Array) -> None:

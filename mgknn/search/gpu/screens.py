@@ -14,6 +14,7 @@ from mgknn.search.gpu.compiler import C_TYPES
 from mgknn.search.gpu.launch import kernel
 from mgknn.search.gpu.lists import Lists
 from mgknn.search.gpu.measures import TEAM
+from mgknn.search.mask import Mask
 from mgknn.search.monitor import Monitor
 
 #: ``scan(grid, tiles)`` appends to the lists what those tiles hold of interest.
@@ -37,11 +38,13 @@ class Screen(Protocol):
     order: Array | None
     biases: Array | None
 
-    def open(self, queries: Array, lists: Lists, monitor: Monitor) -> Scan:
-        """Prepare C-ordered queries and open their lists."""
+    def open(
+        self, queries: Array, lists: Lists, monitor: Monitor, mask: Mask | None = None
+    ) -> Scan:
+        """Prepare C-ordered queries and open their lists, which no masked row will enter."""
 
     def slots_for(self, k: int) -> int:
-        """How many of the first slots are sure to hold every query's best k."""
+        """How many of the first slots are sure to hold every query's best k, if none is masked."""
 
 
 def set_thresholds(

@@ -7,7 +7,7 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.search.frame import sample_of
-from mgknn.search.gpu import schedule
+from mgknn.search.gpu import masks, schedule
 from mgknn.search.gpu.compiler import C_TYPES, row_defines
 from mgknn.search.gpu.launch import architecture, kernel
 from mgknn.search.gpu.lists import Lists
@@ -15,6 +15,7 @@ from mgknn.search.gpu.measures import TEAM, Measures
 from mgknn.search.gpu.ordering import Ordering
 from mgknn.search.gpu.screens import Scan
 from mgknn.search.gpu.shapes import QUERY_BLOCK, Shape, shape_for
+from mgknn.search.mask import Mask
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
 
@@ -67,7 +68,9 @@ class TensorScreen:
             self._packed, self.biases, self._facts,
         )  # fmt: skip
 
-    def open(self, queries: Array, lists: Lists, monitor: Monitor) -> Scan:
+    def open(
+        self, queries: Array, lists: Lists, monitor: Monitor, mask: Mask | None = None
+    ) -> Scan:
         padded, shape = lists.padded, self._shape
         packed = cp.cuda.alloc(padded * shape.chunks * 128)
         facts = cp.cuda.alloc(padded * 16)
@@ -76,10 +79,13 @@ class TensorScreen:
             queries, len(queries), self._width, shape.chunks, self.centre, self.frame.scale,
             self._slack, self._accumulation, packed, facts, lists.count_memory, lists.thresholds,
         )  # fmt: skip
-        scan = kernel(shape.kernel, shape.defines, monitor, shape.shared_bytes)
+        words, defines = None, shape.defines
+        if mask is not None:
+            words, defines = masks.by_slot(mask, self, self.order, monitor), defines | {"MASKED": 1}
+        scan = kernel(shape.kernel, defines, monitor, shape.shared_bytes)
         return lambda grid, tiles: scan(
             grid, shape.threads, packed, facts, self._packed, self._facts,
-            tiles, len(tiles), lists.thresholds, *lists.arguments,
+            tiles, len(tiles), lists.thresholds, *lists.arguments, words,
         )  # fmt: skip
 
     def slots_for(self, k: int) -> int:

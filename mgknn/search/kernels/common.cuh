@@ -23,6 +23,13 @@ typedef unsigned long long u64;
 #define KERNEL extern "C" __global__
 #define INF __int_as_float(0x7F800000)
 
+// A scan reads its last argument, a mask, only if it is compiled with MASKED.
+#ifndef MASKED
+#define MASKED 0
+#endif
+
+DEVICE bool passes(const unsigned char* mask, int row) { return mask[row / 8] >> (row % 8) & 1; }
+
 constexpr int TILE = 128;  // rows in a tile
 
 // A list whose count exceeds its capacity belongs to a query that the screen has given up on.

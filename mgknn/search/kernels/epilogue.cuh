@@ -1,6 +1,6 @@
 // What both tensor-core screens do with a warp's products of 16 queries and one tile: append the
 // rows that the bound cannot exclude. wgmma and mma.sync lay the products out alike.
-// Defines: INTEGERS.
+// Defines: INTEGERS, and perhaps MASKED.
 #pragma once
 #include "common.cuh"
 
@@ -30,9 +30,14 @@ DEVICE float error_bound(float4 query, float4 tile) {
 
 DEVICE float inverse_power_of_two(float value) { return __int_as_float(0x7F000000 - __float_as_int(value)); }
 
+// Bit 8 * group + i says whether the thread's row (group, i) passes; order_mask.cu lays them out.
+// It is fetched while the tile is multiplied: if the nearest rows are masked, most tiles need it.
+DEVICE u32 passing_in(int tile, const u32* mask) { return MASKED ? __ldg(mask + 4 * tile + threadIdx.x % 4) : ~0u; }
+
 // The thread's queries are `query` and `query + 8`.
 DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)[2], const float4 (&facts)[2],
-                     int tile, float4 tile_fact, int* counts, int* found, float2* intervals, int capacity) {
+                     int tile, float4 tile_fact, u32 passing,
+                     int* counts, int* found, float2* intervals, int capacity) {
   // The least product that could reach the threshold, given the tile's least bias.
   Product cut[2], best[2][4];
   bool any = false;
@@ -48,7 +53,8 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
     }
     any |= larger(larger(best[h][0], best[h][1]), larger(best[h][2], best[h][3])) >= cut[h];
   }
-  if (!any) return;
+  if (!any || !passing) return;
+  const auto masked = [=](int group, int i) { return !(passing & 1u << (8 * group + i)); };
 
   // Reserve room with one atomic a query, so that a warp waits for memory once, not once a row.
   int at[2];
@@ -59,12 +65,13 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
     for (int g = 0; g < 4; g++) {
       if (best[h][g] < cut[h]) continue;
 #pragma unroll
-      for (int i = 0; i < 8; i++) hits += a[accumulator(h, g, i)] >= cut[h];
+      for (int i = 0; i < 8; i++) hits += a[accumulator(h, g, i)] >= cut[h] && !masked(g, i);
     }
-    at[h] = hits ? atomicAdd(counts + query + 8 * h, hits) : 0;
+    at[h] = hits ? atomicAdd(counts + query + 8 * h, hits) : MASKED ? capacity : 0;
   }
 #pragma unroll
   for (int h = 0; h < 2; h++) {
+    if (MASKED && at[h] >= capacity) continue;
     const float error = error_bound(facts[h], tile_fact), unit = facts[h].w * tile_fact.w;
     const i64 list = (i64)(query + 8 * h) * capacity;
 #pragma unroll
@@ -73,7 +80,7 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
 #pragma unroll
       for (int i = 0; i < 8; i++) {
         const Product product = a[accumulator(h, g, i)];
-        if (product < cut[h] || at[h] >= capacity) continue;
+        if (product < cut[h] || masked(g, i) || at[h] >= capacity) continue;
         found[list + at[h]] = tile * TILE + row_in_tile(g, i);
         intervals[list + at[h]++] =
             make_float2(__fmaf_rd(down(product), unit, -error), __fmaf_ru(up(product), unit, error));

@@ -14,8 +14,8 @@ DEVICE void open_list(bool open, int* count, float* threshold) {
 }
 
 // How many of the first `high` entries of a sorted list come before (key, position).
-template <class Position>
-DEVICE int entries_before(double key, i64 position, const double* keys, const Position* positions, int high) {
+template <class Positions>
+DEVICE int entries_before(double key, i64 position, const double* keys, Positions positions, int high) {
   int low = 0;
   while (low < high) {
     const int middle = low + (high - low) / 2;

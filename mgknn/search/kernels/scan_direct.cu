@@ -2,7 +2,7 @@
 // INNER_PRODUCT. A block scores 128 queries against tiles of 128 rows, 8 x 8 pairs a thread, and
 // appends the rows that the bound cannot exclude. It runs on any GPU.
 // Defines: METRIC, ROW, WORK (the type in which rows are centred and scaled), PRUNED (rows and
-// queries are taken in sorted order, and tiles that no query can reach are skipped).
+// queries are taken in sorted order, and tiles that no query can reach are skipped), and perhaps MASKED.
 #include "pivots.cuh"
 
 constexpr int QUERIES = 128, COLUMNS = 16, THREADS = 256, EACH = 8;
@@ -40,7 +40,7 @@ KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
     const float* queries, const float* slacks, const ROW* rows, int n_rows, int width, const double* centre,
     double scale, const double* row_facts, float relative,
     const int* row_order, const Box* boxes, const i64* query_order, const Box* spots, const int* tiles, int n_tiles,
-    const float* thresholds, int* counts, int* found, float2* intervals, int capacity) {
+    const float* thresholds, int* counts, int* found, float2* intervals, int capacity, const unsigned char* mask) {
   __shared__ __align__(16) float q_shared[COLUMNS][QUERIES + 4], x_shared[COLUMNS][TILE + 4];
   __shared__ float cuts[QUERIES];
   __shared__ int query_at[QUERIES], row_at[TILE], near[THREADS], n_near;
@@ -104,7 +104,7 @@ KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
 #pragma unroll
       for (int m = 0; m < EACH; m++) {
         const float total = METRIC == COSINE || METRIC == INNER_PRODUCT ? cost[m][i] + shift : cost[m][i];
-        if (total > cuts[member(high, m)]) continue;
+        if (total > cuts[member(high, m)] || (MASKED && !passes(mask, row))) continue;
         const int query = query_in(member(high, m));
         const int at = atomicAdd(counts + query, 1);
         if (at >= capacity) continue;

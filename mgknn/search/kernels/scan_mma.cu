@@ -1,7 +1,7 @@
 // The tensor-core screen for sm_80 and later, on mma.sync. It reads the same layout as
 // scan_wgmma.cu and takes the same arguments. Each of 8 warps scores 32 queries against a tile.
 // Defines: QUERY_BLOCK, INTEGERS, STEPS (32-byte steps in a row), STAGES, RESIDENT (the queries stay in
-// registers; otherwise each stage brings its chunk of them).
+// registers; otherwise each stage brings its chunk of them), and perhaps MASKED.
 #include "epilogue.cuh"
 
 constexpr int CHUNKS = (STEPS + 3) / 4, THREADS = 256;
@@ -45,7 +45,7 @@ DEVICE void multiply(Product (&a)[64], int at, const u32 (&q)[4], u32 x0, u32 x1
 KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
     const char* queries, const float4* query_facts, const char* rows, const float4* tile_facts,
     const int* tiles, int n_tiles,
-    const float* thresholds, int* counts, int* found, float2* intervals, int capacity) {
+    const float* thresholds, int* counts, int* found, float2* intervals, int capacity, const u32* mask) {
   extern __shared__ __align__(128) char shared[];
   const u32 base = (u32)__cvta_generic_to_shared(shared);
   const int lane = threadIdx.x % 32, first = threadIdx.x - lane;  // the warp's first query in the block
@@ -90,6 +90,7 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
   for (int t = blockIdx.y; t < n_tiles; t += gridDim.y) {
     const int tile = tiles[t];
     const float4 tile_fact = tile_facts[tile];
+    const u32 passing = passing_in(tile, mask);
     Product a[2][64] = {};
 #pragma unroll UNROLL
     for (int c = 0; c < CHUNKS; c++, stage = (stage + 1) % STAGES) {
@@ -121,6 +122,7 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
     }
 #pragma unroll
     for (int m = 0; m < 2; m++)
-      epilogue(a[m], query + 16 * m, threshold[m], facts[m], tile, tile_fact, counts, found, intervals, capacity);
+      epilogue(a[m], query + 16 * m, threshold[m], facts[m], tile, tile_fact, passing,
+               counts, found, intervals, capacity);
   }
 }

@@ -2,7 +2,7 @@
 // appends the rows that the bound cannot exclude. No score matrix is written.
 // Four warpgroups multiply, 64 queries each; one more feeds them through a ring of stages.
 // Defines: QUERY_BLOCK, INTEGERS, STEPS (32-byte steps in a row), STAGES, RESIDENT (the queries stay in
-// shared memory; otherwise each stage brings its chunk of them).
+// shared memory; otherwise each stage brings its chunk of them), and perhaps MASKED.
 #include "epilogue.cuh"
 #include "hopper.cuh"
 
@@ -30,7 +30,7 @@ struct Ring {
 KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
     const char* queries, const float4* query_facts, const char* rows, const float4* tile_facts,
     const int* tiles, int n_tiles,
-    const float* thresholds, int* counts, int* found, float2* intervals, int capacity) {
+    const float* thresholds, int* counts, int* found, float2* intervals, int capacity, const u32* mask) {
   extern __shared__ char shared[];
   const u32 base = ((u32)__cvta_generic_to_shared(shared) + 1023) & ~1023u;
   Ring ring{base + RING_OFFSET};
@@ -86,6 +86,7 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
     const int tile = next_tile;
     if (t + gridDim.y < n_tiles) next_tile = tiles[t + gridDim.y];
     const float4 tile_fact = tile_facts[tile];
+    const u32 passing = passing_in(tile, mask);
 
     // Multiply chunk by chunk, handing each stage back once its products are done.
     u32 previous = 0;
@@ -108,6 +109,6 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
     __syncwarp();
     products_wait(a);
     if (lane == 0) barrier_arrive(ring.empty(previous));
-    epilogue(a, query, threshold, facts, tile, tile_fact, counts, found, intervals, capacity);
+    epilogue(a, query, threshold, facts, tile, tile_fact, passing, counts, found, intervals, capacity);
   }
 }
