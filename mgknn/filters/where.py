@@ -146,6 +146,6 @@ def _members(given: Any, scale: Scale) -> tuple[Any, bool]:
             return cells.drop_null(), cells.null_count > 0
         if pa.types.is_integer(cells.type) and pa.types.is_integer(scale.type):
             return integers_held(cells.drop_null(), scale.type), cells.null_count > 0
-        given = given if isinstance(given, list | tuple) else cells
+        given = given if isinstance(given, list | tuple | np.ndarray) else cells
     present = [value for value in map(plain, given) if value is not None]
     return scale.equal([] if scale.type == pa.null() else present), len(present) < len(given)

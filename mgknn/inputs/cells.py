@@ -87,7 +87,8 @@ def _from_numpy(values: Array, name: str) -> Any:
     import pyarrow as pa
 
     if values.ndim > 1:
-        return _lists([values.shape[1]] * len(values), _from_numpy(np.concatenate(values), name))
+        inner = values.reshape(len(values) * values.shape[1], *values.shape[2:])
+        return _lists([values.shape[1]] * len(values), _from_numpy(inner, name))
     if values.dtype.kind in "OUT":
         return _from_objects(values.tolist(), name)
     dtype = np.float32 if columns.is_narrow(values.dtype) else values.dtype.newbyteorder("=")

@@ -62,6 +62,7 @@ def test_attributes_from_any_library(make):
         ([np.datetime64("2024-01-01T12"), None], pa.timestamp("s"), [NOON, None]),
         ([pd.Timestamp(1), pd.NaT], pa.timestamp("ns"), [pd.Timestamp(1), None]),
         ([UUID], TEXT, [str(UUID)]),
+        (np.empty((0, 2)), pa.large_list(pa.float64()), []),
     ],
 )
 def test_the_types_are_few(cells, kind, values):

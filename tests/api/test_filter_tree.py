@@ -159,6 +159,7 @@ TAGS = [["a", "b"], ["b", None], [], None]
         (DAYS, (">=", NOON), [1]),
         (DAYS, ("in", [np.datetime64("2024"), NOON]), [0]),
         (INSTANTS, ("==", NOON), [0]),
+        ([NOON], ("in", INSTANTS[1:]), []),
         (INSTANTS, ("==", pd.Timestamp(INSTANTS[1])), [1]),
         (INSTANTS, (">=", INSTANTS[1]), [1]),
         (INSTANTS, ("<", "2024-01-01T12:00:00.000000001"), [0]),
