@@ -17,7 +17,7 @@ from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
 
 #: So many queries are few, and a mask that passes one row in so many is dense.
-_FEW, _DENSE = 8, 2.5
+_FEW, _DENSE = 8, 2
 
 
 @dataclass(frozen=True)

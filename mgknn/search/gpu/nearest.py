@@ -25,7 +25,7 @@ from mgknn.search.mask import Mask, Positions
 from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 
-#: Up to so many rows are swept in one launch, where there are k-th keys to hold them against.
+#: Up to so many rows are swept in one launch: for a few queries, or against known k-th keys.
 _AT_ONCE = 2**14
 
 
@@ -138,28 +138,26 @@ class NearestSearch:
         return lists
 
     def _sweep(self, part: Part, queries: Array, k: int, best: _Best | None) -> Lists:
-        """A streaming float64 top-k over every row that passes."""
+        """A streaming float64 top-k over every row that passes. `admit` does the last ranking."""
         rows, mask, count, queue = part.rows, part.mask, len(queries), self._queue
         n_rows, boost = rows.count(mask), schedule.boost(count, k, self.batch_size)
-        at_once = best is not None and n_rows <= min(_AT_ONCE, schedule.capacity(n_rows, k, boost))
-        capacity = schedule.capacity(max(1, n_rows), k, boost if at_once else 1)
+        capacity = schedule.capacity(max(1, n_rows), k, boost if n_rows <= _AT_ONCE else 1)
         lists, self._swept = Lists(count, count, capacity, k, self._monitor), True
         lists.count_memory.memset_async(0, 4 * count, cp.cuda.get_current_stream())
-        if best is not None and at_once:
+        short = n_rows <= min(_AT_ONCE, capacity)
+        if short and best is not None:
             cut = best.keys, self._k
             rows.sweep("sweep_within", queries, mask, range(n_rows), cut, lists, queue)
             return lists
-        start = 0
+        start, least = 0, n_rows if short and count <= schedule.FEW else schedule.TILE
         while start < n_rows:
+            if start:
+                lists.sort()
+                queue.add(1 / 256)
             # Before a ranking, a list gains no more rows than it has room for. Growing spans keep
             # the rankings short.
-            room = lists.capacity - min(start, k)
-            stop = min(n_rows, start + min(room, max(start, k, schedule.TILE)))
-            rows.sweep(
-                "sweep", queries, mask, range(start, stop), (k if start else 0,), lists, queue
-            )
-            lists.sort()
-            queue.add(1 / 256)
+            stop = min(n_rows, start + min(capacity - min(start, k), max(start, k, least)))
+            rows.sweep("sweep", queries, mask, range(start, stop), (min(start, k),), lists, queue)
             start = stop
         return lists
 
