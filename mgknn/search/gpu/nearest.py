@@ -25,7 +25,7 @@ from mgknn.search.mask import Mask, Positions
 from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 
-#: Up to so many rows are swept in one launch: for a few queries, or against known k-th keys.
+#: Up to so many rows are swept in one launch, where there are k-th keys to hold them against.
 _AT_ONCE = 2**14
 
 
@@ -144,12 +144,13 @@ class NearestSearch:
         capacity = schedule.capacity(max(1, n_rows), k, boost if n_rows <= _AT_ONCE else 1)
         lists, self._swept = Lists(count, count, capacity, k, self._monitor), True
         lists.count_memory.memset_async(0, 4 * count, cp.cuda.get_current_stream())
-        short = n_rows <= min(_AT_ONCE, capacity)
-        if short and best is not None:
+        if best is not None and n_rows <= min(_AT_ONCE, capacity):
             cut = best.keys, self._k
             rows.sweep("sweep_within", queries, mask, range(n_rows), cut, lists, queue)
             return lists
-        start, least = 0, n_rows if short and count <= schedule.FEW else schedule.TILE
+        # A short sweep for a few queries would spend its time on launches, so it takes one span.
+        short = count <= schedule.FEW and n_rows <= schedule.LEAST_CAPACITY
+        start, least = 0, n_rows if short else schedule.TILE
         while start < n_rows:
             if start:
                 lists.sort()
