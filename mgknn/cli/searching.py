@@ -11,12 +11,11 @@ from distributed import Client
 
 from mgknn import settings
 from mgknn.arrays import Array
+from mgknn.arrow import ID
 from mgknn.cli.results import Batch
-from mgknn.cli.sources import ids_of
 from mgknn.cluster.client import files
 from mgknn.deadline import Deadline
 from mgknn.index.searching import result_columns
-from mgknn.inputs.dataset import TARGET
 from mgknn.search import devices, driver
 from mgknn.search.engine import open_searcher
 from mgknn.search.monitor import Monitor
@@ -36,6 +35,7 @@ def batches(
         raise ValueError(f"-k is {k}, but {rows.url} has only {n_rows} rows.")
     # A neighbour takes its key, position and id, and as a Python string some more.
     neighbor_bytes = 64 + sum(column.nbytes for column in rows.header.empty(1).payload.values())
+    ids = _ids(rows)
     start, blocks = 0, queries.excerpt(0, n_queries).blocks(Monitor())
     with _on_cluster(rows, client, device) if client else _here(rows, device) as search:
         for block in regrouped(blocks, k * neighbor_bytes):
@@ -46,12 +46,21 @@ def batches(
                     "Scale the data down."
                 )
             products = rows.header.metric.name == "inner_product"
-            columns = result_columns(products, ids_of(rows.header), found)
+            columns = result_columns(products, None, found)
             batch = dict(zip(("distances", "positions", "ids"), columns, strict=False))
-            if ids := ids_of(queries.header):
-                batch["query_ids"] = ids.decode(block.payload[TARGET])
+            if ids is not None:
+                batch["ids"] = ids[batch["positions"]]
+            if block.table is not None:
+                batch["query_ids"] = block.table[ID].to_numpy()
             yield batch
             start += len(block)
+
+
+def _ids(rows: Contents) -> Array | None:
+    if (known := rows.header.described).schema is None or ID not in known.schema.names:
+        return None
+    blocks = rows.excerpt(0, known.n_rows).blocks(Monitor())
+    return np.concatenate([block.table[ID].to_numpy() for block in blocks])
 
 
 @contextmanager

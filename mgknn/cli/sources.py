@@ -9,7 +9,6 @@ from mgknn.search.metrics import Metric
 from mgknn.storage import manifest
 from mgknn.storage.contents import Contents, Header
 from mgknn.storage.folder import Folder, absolute, within
-from mgknn.storage.ids import Ids
 from mgknn.storage.readers import columns
 from mgknn.storage.readers.dataset import Dataset, Table
 from mgknn.storage.readers.delimited import Hints
@@ -46,13 +45,7 @@ def summary(table: Table) -> str:
     """Names the columns, so that a stray one among them is noticed."""
     layout = table.layout
     made = f" from {columns.listing(table.columns)}" * bool(table.columns)
-    if layout.ids and layout.ids.shape:
-        made += f", with {layout.ids.shape[0]} bytes for each id,"
     return f"{table.n_rows} rows of {layout.width} {layout.dtype}{made}"
-
-
-def ids_of(header: Header) -> Ids | None:
-    return ids if isinstance(ids := header.described.targets, Ids) else None
 
 
 def rows_and_queries(
@@ -72,12 +65,12 @@ def rows_and_queries(
         spent = source.first.schema.names != [""]
         table = source.table(names, id_column) if spent else source.table((), None)
         rows = table.contents(metric or EUCLIDEAN)
-    ids, width = ids_of(rows.header), rows.header.described.width
-    queries = _open(path, header, *names, id_column, ids.name if ids else None)
+    id_name, width = rows.header.described.id_name, rows.header.described.width
+    queries = _open(path, header, *names, id_column, id_name)
     if not _has(first := queries.first, names) and spent:
         names = ()
-    if ids and id_column in (None, ids.name):
-        id_column = ids.name if _has_ids(first, ids.name, width) else None
+    if id_name is not None and id_column in (None, id_name):
+        id_column = id_name if _has_ids(first, id_name, width) else None
     table = queries.table(_query_columns(rows.header, first, names), id_column, True)
     if table.layout.width != width:
         made = f" ({columns.listing(table.columns)})" * bool(table.columns)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
 
+from mgknn import arrow
 from mgknn.inputs.dataset import TARGET, Description
 from mgknn.search.block import Block
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
 from mgknn.storage.overlap import overlapped
 
-#: Most bytes of rows that are read or written in one step, and so in one saved shard.
+#: Most bytes of rows and table that are read or written in one step, and so in one saved shard.
 STEP_BYTES = 2**26
 
 
@@ -41,6 +42,14 @@ class Header:
     lazy: bool = False
     feature_names: tuple[str | int, ...] | None = None
     model: Model | None = None
+    #: ``Version.number``.
+    version: int = 0
+    #: When `version` last rose, in seconds since 1970.
+    written: float | None = None
+    #: Rows that are deleted but still stored. A save leaves them out.
+    n_deleted: int = 0
+    #: Whether it was created empty or has been written to. A search then pads, for any k.
+    changing: bool = False
 
     @property
     def row_bytes(self) -> int:
@@ -72,41 +81,50 @@ class Excerpt:
     stop: int
 
     def blocks(self, monitor: Monitor) -> Iterator[Block]:
-        """The next few parts are begun while one is in use."""
-        jobs = (partial(_begun, blocks) for blocks in self._readers())
-        for block, rest in overlapped(jobs, monitor):
+        return (block for _, block in self.placed(monitor))
+
+    def placed(self, monitor: Monitor, last_first: bool = False) -> Iterator[tuple[int, Block]]:
+        """Each block, after the number of rows before it. The next few parts are begun while one
+        is in use."""
+        readers = [*self._readers()][:: -1 if last_first else 1]
+        jobs = (partial(_begun, *reader) for reader in readers)
+        for at, block, rest in overlapped(jobs, monitor):
             while block is not None:
-                yield block
+                yield at, block
+                at += len(block)
                 monitor.step()
                 with monitor.slow_step():  # The file may be far away.
                     block = next(rest, None)
 
-    def _readers(self) -> Iterator[Iterator[Block]]:
+    def _readers(self) -> Iterator[tuple[int, Part, int, int]]:
         at = 0
         for part in self.parts:
             start, stop = max(0, self.start - at), min(part.n_rows, self.stop - at)
             if start < stop:
-                yield part.blocks(start, stop)
+                yield at + start - self.start, part, start, stop
             at += part.n_rows
 
 
-def _begun(blocks: Iterator[Block]) -> tuple[Block | None, Iterator[Block]]:
-    return next(blocks, None), blocks
+def _begun(at: int, part: Part, start: int, stop: int) -> tuple[int, Block | None, Iterator[Block]]:
+    return at, next(blocks := part.blocks(start, stop), None), blocks
 
 
 def regrouped(blocks: Iterable[Block], least_row_bytes: int = 0) -> Iterator[Block]:
     """The same rows, in blocks of `STEP_BYTES`. A row counts for `least_row_bytes` or more."""
     waiting: list[Block] = []
-    count = 0
+    room = STEP_BYTES
     for block in blocks:
-        row_bytes = max(1, least_row_bytes, sum(array[:1].nbytes for array in block.arrays))
-        size = max(1, STEP_BYTES // row_bytes)
+        row_bytes = sum(array[:1].nbytes for array in block.arrays)
+        if block.table is not None and len(block):
+            row_bytes += -(-block.table.nbytes // len(block))
+        row_bytes = max(1, least_row_bytes, row_bytes)
         while len(block):
-            waiting.append(block[: size - count])
-            block, count = block[size - count :], count + len(waiting[-1])
-            if count == size:
+            if count := min(len(block), max(room // row_bytes, not waiting)):
+                waiting.append(block[:count])
+                block, room = block[count:], room - count * row_bytes
+            if room < row_bytes:
                 yield Block.concatenate(waiting)
-                waiting, count = [], 0
+                waiting, room = [], STEP_BYTES
     if waiting:
         yield Block.concatenate(waiting)
 
@@ -127,9 +145,19 @@ class Contents:
         return Excerpt(self.parts[first:last], start - offset, stop - offset)
 
     def read(self, start: int, stop: int, monitor: Monitor) -> Block:
-        whole, at = self.header.empty(stop - start), 0
-        for block in self.excerpt(start, stop).blocks(monitor):
+        """Of an index that changes, the newest parts come first: a writer soon replaces those."""
+        whole, tables = self.header.empty(stop - start), {}
+        for at, block in self.excerpt(start, stop).placed(monitor, self.header.changing):
             for into, array in zip(whole.arrays, block.arrays, strict=True):
                 into[at : at + len(block)] = array
-            at += len(block)
-        return whole
+            tables[at] = block.table, len(block)
+        table = arrow.concatenate([tables[at] for at in sorted(tables)])
+        return replace(whole, table=table if tables else self._empty_table())
+
+    def _empty_table(self) -> arrow.Table | None:
+        if (known := self.header.described).schema is None and known.n_positions is None:
+            return None
+        import pyarrow as pa
+
+        positions = [] if known.n_positions is None else [pa.field(arrow.POSITION, pa.int64())]
+        return pa.schema([*(known.schema or ()), *positions]).empty_table()

@@ -48,6 +48,13 @@ def bound(files: Any, n_bytes: int = 0) -> dict[str, Any]:
     return {"timeout": Limits.current().recovery * (1 + n_bytes / _BYTES_PER_TIMEOUT)}
 
 
+def is_taken(error: OSError) -> bool:
+    """Whether an exclusive creation found its file there. Not every store names the condition."""
+    reply = getattr(error.__cause__, "response", None)
+    code = reply["Error"].get("Code") if isinstance(reply, dict) else None
+    return isinstance(error, FileExistsError) or code == "PreconditionFailed"
+
+
 def _revealed(error: BaseException) -> BaseException:
     """Over HTTP, fsspec says "not found" whatever went wrong."""
     cause = error.__cause__

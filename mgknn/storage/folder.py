@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -12,10 +13,20 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from mgknn.storage.filesystems import Missing, RangeReader, bound, is_object_store, locate, naming
+from mgknn.storage.filesystems import (
+    Missing,
+    RangeReader,
+    bound,
+    is_object_store,
+    is_taken,
+    locate,
+    naming,
+)
 
 #: Some web servers answer a request for any span with the whole file. Past this, that is too slow.
 _MOST_SENT_WHOLE = 2**24
+#: How a disk says that it has no hard links.
+_NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
 
 
 def absolute(path: object) -> str:
@@ -73,8 +84,11 @@ class Folder:
         except (Missing, NotADirectoryError):
             return None
 
-    def _list(self, name: str) -> set[str]:
+    def listing(self, name: str = "") -> set[str]:
+        """As `names`, of a folder that is known or likely to be there."""
         with suppress(Missing), self._request("list", name) as (files, path):
+            if self.is_local:  # fsspec would look at each file, and some may be gone by then.
+                return set(os.listdir(path))
             inside = {each.rstrip("/") for each in files.ls(path, detail=False, **bound(files))}
             return {each.rpartition("/")[2] for each in inside - {path}}
         return set()
@@ -88,14 +102,14 @@ class Folder:
             return self._type(name) == "directory"
         except PermissionError:
             # Rights to the keys under a prefix do not cover the prefix as a key.
-            if self._list(name):
+            if self.listing(name):
                 return True
             raise
 
     def names(self, name: str = "") -> set[str]:
         """Of the files and folders directly in it."""
         # To list what is absent, s3fs would list its parent, which can be vast.
-        return self._list(name) if self.has_folder(name) else set()
+        return self.listing(name) if self.has_folder(name) else set()
 
     def tree(self, name: str = "") -> list[str]:
         """The files in a folder at any depth, relative to that folder."""
@@ -119,6 +133,9 @@ class Folder:
     def read(self, name: str, span: range | None = None) -> bytes:
         """A small file, or a span of bytes that lies within a file."""
         with self._request("read", name) as (files, path):
+            if self.is_local and not span:
+                with open(path, "rb", buffering=0) as file:
+                    return file.read()
             ends = {"start": span.start, "end": span.stop} if span else {}
             data = bytes(files.cat_file(path, **ends, **bound(files, len(span or ()))))
             if not span or len(data) <= len(span):
@@ -138,19 +155,40 @@ class Folder:
     def make(self, name: str) -> None:
         """A folder, with its parents. Never a bucket."""
         with self._request("create", name) as (files, path):
-            if not is_object_store(files):
+            if self.is_local:
+                _make(path)
+            elif not is_object_store(files):
                 files.makedirs(path, exist_ok=True)
 
     def write(self, name: str, *pieces: bytes | memoryview) -> None:
-        """On a local disk the file would outlast a power cut from here on."""
+        """On a local disk the file would outlast a power cut once its folder is flushed."""
         with self._request("write", name) as (files, path):
             if self.is_local:
-                with open(path, "wb") as file:
-                    file.writelines(pieces)
-                _sync(path)
+                _write(path, "wb", *pieces)
             else:
                 data = b"".join(pieces)
                 files.pipe_file(path, data, **bound(files, len(data)))
+
+    def flush(self, name: str) -> None:
+        """A folder's entries, to the disk."""
+        if self.is_local:
+            with naming("write", self.show(name)):
+                _sync(self.show(name))
+
+    def write_new(self, name: str, data: bytes, scratch: str, whole: bool = True) -> bool:
+        """Of all who try, one creates it; False if it was there. A disk goes by way of `scratch`,
+        so that it appears whole. If it need not be `whole`, one without hard links will do."""
+        with self._request("write", name) as (files, path):
+            try:
+                if self.is_local:
+                    _write_new(path, data, self.show(scratch), whole)
+                else:
+                    files.pipe_file(path, data, mode="create", **bound(files, len(data)))
+            except OSError as error:
+                if not is_taken(error):
+                    raise
+                return False
+        return True
 
     @contextmanager
     def create(self, name: str) -> Iterator[Any]:
@@ -171,8 +209,9 @@ class Folder:
         size, source = self.size(name), locate(self.show(name))[1]
         with self._request("replace", to) as (files, path):
             if self.is_local:
+                _sync(source)
                 os.replace(source, path)
-                return _sync(path)
+                return _sync(os.path.dirname(path))
             try:
                 files.cp_file(source, path, **bound(files, size))
             except NotImplementedError:  # Such as SFTP, which renames.
@@ -184,6 +223,12 @@ class Folder:
         """A file, if it is there."""
         with suppress(Missing), self._request("delete", name) as (files, path):
             files.rm_file(path, **bound(files))
+
+    def remove_empty(self, name: str) -> None:
+        """A folder, if it is there and holds nothing."""
+        if self.is_local:
+            with suppress(OSError):
+                os.rmdir(self.show(name))
 
     def remove_folder(self, name: str) -> None:
         """With all that it holds, if it is there."""
@@ -198,10 +243,44 @@ class Folder:
 
 
 def _sync(path: str) -> None:
-    """Flush a file, and its entry in its folder, to the disk."""
-    for each in (path, os.path.dirname(path)) if os.name == "posix" else ():
-        descriptor = os.open(each, os.O_RDONLY)
+    """Flush a file, or a folder's entries, to the disk."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _make(path: str) -> None:
+    if not os.path.isdir(path):
+        if not os.path.lexists(parent := os.path.dirname(path)):
+            _make(parent)
+        os.makedirs(path, exist_ok=True)
+        with suppress(PermissionError):  # A drop box cannot be read.
+            _sync(parent)
+
+
+def _write(path: str, mode: str, *pieces: bytes | memoryview) -> None:
+    with open(path, mode) as file:
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _write_new(path: str, data: bytes, scratch: str, whole: bool) -> None:
+    try:
+        _write(scratch, "wb", data)
+        try:
+            os.link(scratch, path)
+        except OSError as error:
+            if error.errno not in _NO_LINKS:
+                raise
+            if whole:
+                raise OSError("A commit takes hard links, which this disk lacks.") from None
+            _write(path, "xb", data)
+    finally:
+        with suppress(OSError):
+            os.unlink(scratch)
+        # Even if it was there, since the attempt that made it may have ended before this.
+        _sync(os.path.dirname(path))

@@ -1,4 +1,4 @@
-"""The user's own ids, as a payload column. Only numbers can be on a GPU, so text is bytes."""
+"""Ids as version 1 and old pickles hold them: integers, or text as rows of padded bytes."""
 
 from __future__ import annotations
 
@@ -11,30 +11,33 @@ from mgknn.arrays import Array, to_host
 from mgknn.inputs.targets import Values
 
 #: Fills up a text's row. UTF-8 has no such byte.
-_PADDING = b"\xff"
+_PADDING = 0xFF
 
 
 @dataclass(frozen=True)
 class Ids(Values):
-    """One integer a row or, if there is a shape, one row of bytes."""
+    """What old pickles describe such a column by. It has a shape if it holds text."""
 
     #: The column that they came from.
     name: str
 
-    @property
-    def decoded_type(self) -> np.dtype[Any]:
-        return np.dtype(object) if self.shape else self.dtype
 
-    def encode(self, y: Array) -> Array:
-        if not self.shape:
-            return super().encode(y)
-        padded = b"".join(text.encode().ljust(self.shape[0], _PADDING) for text in y)
-        return np.frombuffer(padded, np.uint8).reshape(len(y), *self.shape)
+def decoded_type(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """The Arrow type of a column whose rows have this shape."""
+    import pyarrow as pa
 
-    def decode(self, column: Array) -> Array:
-        """Integers, or an array of strings, for a column with any leading axes."""
-        if not self.shape:
-            return column
-        rows = to_host(column).reshape(-1, *self.shape)
-        texts = [row.tobytes().rstrip(_PADDING).decode() for row in rows]
-        return np.array(texts, object).reshape(column.shape[:-1])
+    return pa.large_string() if shape else pa.from_numpy_dtype(dtype)
+
+
+def decoded(column: Array) -> Any:
+    """As an Arrow array."""
+    import pyarrow as pa
+
+    if (column := to_host(column)).ndim == 1:
+        return pa.array(column)
+    used = column != _PADDING
+    offsets = np.concatenate([[0], used.sum(axis=1).cumsum()]).astype(np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(column[used])]
+    texts = pa.Array.from_buffers(pa.large_string(), len(column), buffers)
+    texts.validate(full=True)
+    return texts

@@ -3,37 +3,62 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from mgknn.inputs.dataset import Description
 from mgknn.inputs.matrices import stored_type
 from mgknn.inputs.targets import Labels, Targets, Values
 from mgknn.search import metrics
-from mgknn.storage import values
+from mgknn.storage import commits, parts, records, values
 from mgknn.storage.contents import Contents, Header, Model
+from mgknn.storage.filesystems import Missing
 from mgknn.storage.folder import Folder
-from mgknn.storage.ids import Ids
-from mgknn.storage.shardfiles import File, SavedShard
+from mgknn.storage.records import UPGRADE, Unusable
+from mgknn.storage.shardfiles import SavedShard, Vanished
+from mgknn.storage.versions import Segment, Version
 
 NAME = "manifest.json"
 FORMAT = "mgknn-index"
-VERSION = 1
-#: Where one save puts its shards.
-SUBFOLDER = re.compile("shards-[0-9a-f]{16}")
-
-_INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
-_UPGRADE = "Upgrade mgknn to open it."
+#: Where one save puts its shards, or writers their log.
+SUBFOLDER = re.compile("(shards|log)-[0-9a-f]{16}")
+#: How often a reader starts again while the folder changes under it.
+_ATTEMPTS = 100
 
 
-class _Unusable(Exception):
-    """Completes a sentence whose subject is the manifest."""
+@dataclass(frozen=True)
+class Manifest:
+    body: dict[str, Any]
+    #: As it was saved, whatever has been written since.
+    header: Header
+    layouts: records.Layouts
+    #: The saved rows; or None if it points to a log.
+    saved: Version | None
+
+    @property
+    def log(self) -> str:
+        """The subfolder that it points to, or will once the folder is opened for writing."""
+        return f"log-{self.body['sha256'][:16]}" if self.saved else str(self.body["log"])
+
+    def header_at(self, version: Version) -> Header:
+        known, n_rows = self.header.described, version.n_rows
+        sizes = known.sizes if n_rows == known.n_rows else (n_rows,)
+        n_positions = version.n_positions if n_rows < version.n_positions else None
+        return replace(
+            self.header,
+            described=replace(known, sizes=sizes, schema=version.schema, n_positions=n_positions),
+            version=version.number,
+            written=version.written,
+            n_deleted=version.n_deleted,
+            changing=self.header.changing or version.number > 0,
+        )
+
+    def contents(self, folder: Folder, version: Version) -> Contents:
+        return Contents(folder.url, self.header_at(version), parts.flattened(version))
 
 
 def describe(header: Header) -> dict[str, Any]:
@@ -41,51 +66,52 @@ def describe(header: Header) -> dict[str, Any]:
     known, metric, model = header.described, header.metric, header.model
     # Defaults are left out, so that a field which a later release adds costs no new version.
     fields = [f.name for f in dataclasses.fields(metric) if getattr(metric, f.name) != f.default]
+    rows = records.layout_entry((known.width,), known.dtype)
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": records.VERSION,
         "metric": {name: values.encode(getattr(metric, name)) for name in fields},
-        "columns": {"rows": _column((known.width,), known.dtype), **_payload(known.targets)},
+        "columns": {"rows": rows, **_payload(known.targets)},
+        "schema": records.schema_entry(known.schema),
+        "id_column": known.id_name,
         "feature_names": header.feature_names,
         "partitions": [int(size) for size in known.sizes] if header.lazy else None,
         "estimator": model and {"class": model.kind, "parameters": model.parameters},
+        "positions": int(known.n_positions or known.n_rows),
+        "number": int(header.version),
+        "written": header.written,
+        "changing": header.changing,
         **({} if known.column is None else {"vector_column": known.column}),
     }
-
-
-def _column(shape: tuple[int, ...], dtype: np.dtype[Any]) -> dict[str, Any]:
-    return {"dtype": dtype.name, "shape": [int(length) for length in shape]}
 
 
 def _payload(targets: Targets | None) -> dict[str, Any]:
     if targets is None:
         return {}
-    column = _column(targets.shape, targets.dtype)
+    column = records.layout_entry(targets.shape, targets.dtype)
     if isinstance(targets, Labels):
         try:
             return {"labels": {**column, "classes": values.encode(list(targets.classes))}}
         except TypeError as error:
             raise TypeError(f"The labels cannot be saved: {error}. Use text or numbers.") from None
-    if isinstance(targets, Ids):
-        return {"ids": {**column, "name": targets.name}}
     return {"targets": column}
 
 
-def render(description: dict[str, Any], shards: Sequence[SavedShard]) -> bytes:
-    listed, start = [], 0
-    for shard in shards:
-        files = {
-            column: {"path": file.path, "bytes": file.size, "sha256": file.sha256}
-            for column, file in zip(description["columns"], shard.files, strict=True)
-        }
-        listed.append({"start": start, "stop": (start := start + shard.n_rows), "files": files})
-    body = {**description, "shards": listed}
-    return json.dumps({**body, "sha256": _checksum(body)}, indent=1).encode() + b"\n"
+def render(description: dict[str, Any], shards: Sequence[SavedShard], nonce: str) -> bytes:
+    """`nonce` keeps two saves with no rows from having one checksum, and so one log."""
+    listed = records.shard_entries(shards, [*description["columns"]])
+    return _text({**description, "nonce": nonce, "shards": listed})
 
 
-def _checksum(body: dict[str, Any]) -> str:
-    canonical = json.dumps(body, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(canonical.encode()).hexdigest()
+def pointer(saved: Manifest) -> bytes:
+    """What replaces a saved index's manifest. It names the subfolders that the log builds on."""
+    paths = (file["path"] for shard in saved.body["shards"] for file in shard["files"].values())
+    base = sorted({path.partition("/")[0] for path in paths})
+    return _text({**describe(saved.header), "log": saved.log, "base": base})
+
+
+def _text(body: dict[str, Any]) -> bytes:
+    return json.dumps({**body, "sha256": records.checksum(body)}, indent=1).encode() + b"\n"
 
 
 def is_index(folder: Folder) -> bool:
@@ -99,63 +125,112 @@ def is_index(folder: Folder) -> bool:
 
 
 def read(folder: Folder) -> Contents:
-    """The shards' files are checked when they are read."""
+    """The newest version's rows, without the deleted. Their files are checked as they are read."""
+    found, version = newest(folder)
+    return found.contents(folder, version)
+
+
+def newest(folder: Folder) -> tuple[Manifest, Version]:
+    """Starts again if a writer or a save deletes what it was about to read."""
+    failed = None
+    for _ in range(_ATTEMPTS):
+        if (found := parse(folder, text := fetch(folder))).saved:
+            return found, found.saved
+        serial = highest(folder, found.log)
+        try:
+            version, _ = commits.read(folder, found.log, serial, found.layouts)
+        except (Missing, Vanished) as error:
+            if failed == (text, serial):  # Nothing has replaced it.
+                if isinstance(error, Vanished):
+                    raise
+                raise ValueError(
+                    f"{folder.show(found.log)} has no version that can be read. Reading an index "
+                    "that was opened for writing takes the right to list its folder."
+                ) from None
+            failed = text, serial
+        else:
+            # A log that a save is deleting may have lost its newest versions first.
+            if fetch(folder) == text:
+                return found, version
+    raise Vanished(f"{folder.url} changes faster than it can be read. Try again.")
+
+
+def highest(folder: Folder, log: str) -> int:
+    return max(commits.serials(folder.listing(f"{log}/{commits.VERSIONS}")), default=0)
+
+
+def fetch(folder: Folder) -> bytes:
     if not folder.has(NAME):
         raise FileNotFoundError(
             f"No saved index is at {folder.url}: {folder.show(NAME)} is missing."
         )
-    try:
-        return _contents(folder, _verified(json.loads(folder.read(NAME))))
-    except _Unusable as error:
-        problem = str(error)
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
-        problem = f"is truncated or damaged ({type(error).__name__}: {error})."
-    raise ValueError(f"{folder.show(NAME)} {problem}")
+    return folder.read(NAME)
 
 
-def _verified(body: Any) -> dict[str, Any]:
-    if not isinstance(body, dict) or body.get("format") != FORMAT:
-        raise _Unusable("is not the manifest of a saved mgknn index.")
-    if body["version"] > VERSION:
-        raise _Unusable(
-            f"is of format version {body['version']}, newer than this mgknn's {VERSION}. {_UPGRADE}"
-        )
-    for shard in body["shards"]:
-        for file in shard["files"].values():
-            if not _INSIDE.fullmatch(file["path"]):
-                raise _Unusable(f"points outside its folder, to {file['path']!r}.")
-    if body.pop("sha256") != _checksum(body):
-        raise _Unusable("has been altered, as its checksum does not match.")
-    return body
+def parse(folder: Folder, text: bytes) -> Manifest:
+    with records.parsing(folder.show(NAME)):
+        return _manifest(folder, records.verified(text, FORMAT))
 
 
-def _contents(folder: Folder, body: dict[str, Any]) -> Contents:
+def _manifest(folder: Folder, body: dict[str, Any]) -> Manifest:
     columns = {"rows": body["columns"]["rows"], **body["columns"]}
-    layouts = {name: (tuple(c["shape"]), np.dtype(c["dtype"])) for name, c in columns.items()}
-    shards, n_rows = [], 0
-    for shard in body["shards"]:
-        if not n_rows == shard["start"] < shard["stop"]:
-            raise _Unusable(f"has no shard that starts at row {n_rows}.")
-        files, count, n_rows = [], shard["stop"] - n_rows, shard["stop"]
-        for name, (shape, dtype) in layouts.items():
-            file = shard["files"][name]
-            files.append(File(file["path"], file["bytes"], file["sha256"], (count, *shape), dtype))
-        shards.append(SavedShard(folder, tuple(files)))
-    (width,), dtype = layouts["rows"]
+    ids = columns.pop("ids", None) if body["version"] == 1 else None
+    layouts = {name: records.layout(column) for name, column in columns.items()}
+    is_pointer = body["version"] > 1 and "log" in body
+    if is_pointer and not SUBFOLDER.fullmatch(body["log"]):
+        raise Unusable(f"points outside its folder, to {body['log']!r}.")
+    shards = () if is_pointer else records.shards(folder, body["shards"], layouts, ids)
+    n_rows = sum(shard.n_rows for shard in shards)
+    if body["version"] == 1:
+        schema = ids and records.id_schema(ids)
+        added = {"positions": n_rows, "number": 0, "written": None, "changing": False}
+        body = {**body, **added, "id_column": ids and ids["name"]}
+    else:
+        schema = records.schema(body["schema"])
+    header = _header(body, columns, schema, n_rows)
+    known, n_positions = header.described, records.count(body["positions"])
+    has_rows = is_pointer or (n_rows == known.n_rows and (n_rows or header.changing))
+    if not (has_rows and known.width and stored_type(known.dtype, "rows") == known.dtype):
+        raise Unusable("describes no rows that an index could have.")
+    if is_pointer:
+        return Manifest({**body, "base": [*map(str, body["base"])]}, header, layouts, None)
+    size = sum(records.count(blob.size) for shard in shards for blob in shard.blobs)
+    name = body["sha256"][:32]
+    segments = (Segment(name, 0, n_positions, n_rows, size, shards),) if shards else ()
+    saved = Version(header.version, 0, name, n_positions, schema, segments, (), header.written)
+    for segment in segments:
+        parts.spans(segment)
+    return Manifest(body, header, layouts, saved)
+
+
+def _header(body: dict[str, Any], columns: dict[str, Any], schema: Any, n_rows: int) -> Header:
+    (width,), dtype = records.layout(columns["rows"])
     sizes, names, model = body["partitions"], body["feature_names"], body["estimator"]
-    column = body.get("vector_column")
-    known = Description(tuple(sizes or [n_rows]), width, dtype, _targets(columns), column)
-    if not (0 < n_rows == known.n_rows and width > 0 and stored_type(dtype, "rows") == dtype):
-        raise _Unusable("describes no rows that an index could have.")
-    model = model and Model(model["class"], dict(model["parameters"]))
-    header = Header(_metric(body["metric"]), known, bool(sizes), names and tuple(names), model)
-    return Contents(folder.url, header, tuple(shards))
+    known = Description(
+        tuple(sizes or [n_rows]),
+        width,
+        dtype,
+        _targets(columns),
+        body.get("vector_column"),
+        schema,
+        body["id_column"],
+    )
+    return Header(
+        _metric(body["metric"]),
+        known,
+        bool(sizes),
+        names and tuple(names),
+        model and Model(model["class"], dict(model["parameters"])),
+        records.count(body["number"]),
+        records.moment(body["written"]),
+        changing=bool(body["changing"]),
+    )
 
 
 def _metric(fields: dict[str, Any]) -> metrics.Metric:
     known = {field.name for field in dataclasses.fields(metrics.Metric)}
     if fields["name"] not in metrics.NAMES or fields.keys() - known:
-        raise _Unusable(f"has a metric that this mgknn lacks, {fields}. {_UPGRADE}")
+        raise Unusable(f"has a metric that this mgknn lacks, {fields}. {UPGRADE}")
     return metrics.Metric(**{name: values.decode(value) for name, value in fields.items()})
 
 
@@ -166,7 +241,5 @@ def _targets(columns: dict[str, Any]) -> Targets | None:
         case [("labels", column)]:
             return Labels(values.decode(column["classes"]))
         case [("targets", column)]:
-            return Values(tuple(column["shape"]), np.dtype(column["dtype"]))
-        case [("ids", column)]:
-            return Ids(tuple(column["shape"]), np.dtype(column["dtype"]), column["name"])
-    raise _Unusable(f"has columns that this mgknn lacks, {list(columns)}. {_UPGRADE}")
+            return Values(*records.layout(column))
+    raise Unusable(f"has columns that this mgknn lacks, {list(columns)}. {UPGRADE}")

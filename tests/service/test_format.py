@@ -90,7 +90,7 @@ def _point_to(path):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda body: body.update(version=2), "version 2, newer .* Upgrade"),
+        (lambda body: body.update(version=3), "version 3, newer .* Upgrade"),
         (lambda body: body.update(format="other"), "not the manifest"),
         (_point_to("../elsewhere.npy"), "outside its folder"),
         (_point_to("a/../../elsewhere.npy"), "outside its folder"),

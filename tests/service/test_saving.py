@@ -24,7 +24,9 @@ from tests.support import Place, chunked
 
 
 def files(folder):
-    return sorted(path for path in Path(folder).rglob("*") if path.is_file())
+    """But for the epochs, which are never deleted."""
+    found = (path for path in Path(folder).rglob("*") if path.parent.name != "epochs")
+    return sorted(path for path in found if path.is_file())
 
 
 def test_a_model_loads_on_a_cluster_of_another_size(place, shared_cluster, data, tmp_path):
@@ -181,7 +183,7 @@ def test_odd_relative_and_remote_paths(client, data, tmp_path, monkeypatch):
     for rows in X[:30], X:
         mgknn.Index.build(rows).save(url)
     assert_identical(mgknn.load(url).search(Q), expected)
-    assert len(fsspec.filesystem("memory").find(url)) == 2
+    assert len(fsspec.filesystem("memory").find(url)) == 2 + 3  # And an epoch for each save.
     with pytest.raises(ValueError, match="every worker must see the folder"):
         mgknn.load(url, client=client)
 
@@ -190,12 +192,13 @@ DYING_SAVE = """
 import os, signal, sys, numpy, mgknn
 from mgknn.storage.folder import Folder
 index, write, move = mgknn.Index.build(numpy.eye(8)), Folder.write, Folder.move
-for step in range(4):  # At the marker, the rows, the manifest and its move.
+for step in range(4):  # At the epoch, the rows, the manifest and its move.
     if os.fork() == 0:
         count = iter(range(9))
         def then(function):
             return lambda *a: os.kill(os.getpid(), 9) if next(count) == step else function(*a)
         Folder.write, Folder.move = then(write), then(move)
+        Folder.write_new = lambda *a, new=then(Folder.write_new), **k: new(*a)
         index.save(sys.argv[1])
         os._exit(0)
     assert os.wait()[1] == signal.SIGKILL

@@ -10,18 +10,19 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from mgknn.arrow import ID
 from mgknn.errors import Refusal
-from mgknn.inputs.dataset import TARGET, Description
+from mgknn.inputs.dataset import Description
 from mgknn.inputs.matrices import stored_type
 from mgknn.search.block import Block
 from mgknn.search.metrics import Metric
 from mgknn.storage import contents
 from mgknn.storage.contents import Contents, Header
-from mgknn.storage.ids import Ids
 from mgknn.storage.readers import columns, formats, idsurvey, listing, vectors
 from mgknn.storage.readers.delimited import Hints
-from mgknn.storage.readers.table import Piece, reading
+from mgknn.storage.readers.table import Batch, Piece, reading
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,19 @@ class Layout:
     names: tuple[str, ...]
     width: int
     dtype: np.dtype[Any]
-    ids: Ids | None = None
+    #: Of the blocks' tables.
+    schema: Any = None
+    #: The column that holds the ids.
+    id_name: str | None = None
 
     @property
     def step(self) -> int:
         return max(1, contents.STEP_BYTES // (self.width * self.dtype.itemsize))
+
+    def table(self, batch: Batch) -> Any:
+        if self.id_name is None:
+            return None
+        return pa.table({ID: idsurvey.column(batch, self.id_name, self.schema.field(ID).type)})
 
 
 @dataclass(frozen=True)
@@ -48,14 +57,14 @@ class _Part:
         return len(self.piece.rows)
 
     def blocks(self, start: int, stop: int) -> Iterator[Block]:
-        layout, ids = self.layout, self.layout.ids
+        layout = self.layout
         at, stop = self.piece.rows.start + start, self.piece.rows.start + stop
         with reading(self.url):
             for batch in self.piece.batches(at, stop):
                 while at < (end := min(batch.stop, stop, at + layout.step)):
                     some, at = batch.between(at, end), end
                     rows = vectors.rows(some, layout.names, layout.width, layout.dtype)
-                    yield Block(rows, {TARGET: idsurvey.encoded(some, ids)} if ids else {})
+                    yield Block(rows, table=layout.table(some))
                 if at == stop:
                     return
         raise Refusal(f"{self.url} has changed since it was opened.")
@@ -79,7 +88,8 @@ class Table:
         metric.check_width(width := self.layout.width)
         names = self.columns if len(self.columns) == width else None
         column = self.columns[0] if self.columns and not names else None
-        known = Description((self.n_rows,), width, self.layout.dtype, self.layout.ids, column)
+        dtype, schema, id_name = self.layout.dtype, self.layout.schema, self.layout.id_name
+        known = Description((self.n_rows,), width, dtype, None, column, schema, id_name)
         return Contents(self.url, Header(metric, known, feature_names=names), self.parts)
 
 
@@ -116,7 +126,8 @@ class Dataset:
                 self._warn_of(*repeats.found())
         if not pieces:
             raise ValueError(f"{self.url} has no rows.")
-        layout = replace(layout, ids=survey.ids() if survey else None)
+        if survey:
+            layout = replace(layout, schema=pa.schema({ID: survey.type()}), id_name=survey.name)
         parts = [_Part(url, piece, layout) for url, piece in pieces]
         return Table(self.url, layout, parts, names if named and any(names) else ())
 

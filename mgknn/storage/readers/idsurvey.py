@@ -12,10 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mgknn.arrays import Array
 from mgknn.errors import Refusal
 from mgknn.storage import contents
-from mgknn.storage.ids import Ids
 from mgknn.storage.readers import columns
 from mgknn.storage.readers.table import Batch
 
@@ -50,10 +48,9 @@ def _as_text(batch: Batch, name: str) -> Any:
     return column.cast(pa.large_string())
 
 
-def encoded(batch: Batch, ids: Ids) -> Array:
-    if ids.shape:
-        return ids.encode(_as_text(batch, ids.name).to_pylist())
-    return ids.encode(batch.column(ids.name).cast(pa.from_numpy_dtype(ids.dtype)).to_numpy())
+def column(batch: Batch, name: str, kind: Any) -> Any:
+    """As the type that the survey found."""
+    return _as_text(batch, name) if kind == pa.large_string() else batch.column(name).cast(kind)
 
 
 class Repeats:
@@ -106,7 +103,7 @@ class Repeats:
 
 class IdSurvey:
     def __init__(self, name: str, repeats: Repeats | None) -> None:
-        self.name, self._repeats, self._longest = name, repeats, 1
+        self.name, self._repeats = name, repeats
         self._given: set[Any] = set()
         #: The integer types that hold every id so far.
         self._fitting = [pa.int64(), pa.uint64()]
@@ -116,7 +113,6 @@ class IdSurvey:
             return
         kind, texts = batch.records.column(self.name).type, _as_text(batch, self.name)
         self._given.add(columns.plain(kind))
-        self._longest = max(self._longest, pc.max(pc.binary_length(texts)).as_py())
         if _is_integer(kind) or (
             untyped and pc.all(pc.match_substring_regex(texts, _INTEGER)).as_py()
         ):
@@ -126,15 +122,15 @@ class IdSurvey:
         if self._repeats:
             self._repeats.add(texts)
 
-    def ids(self) -> Ids:
+    def type(self) -> Any:
         """Integers that no type holds are kept as text."""
         if not self._fitting:
-            return Ids((self._longest,), np.dtype(np.uint8), self.name)
+            return pa.large_string()
         if self._given and all(map(pa.types.is_integer, self._given)):
             own = np.result_type(*(kind.to_pandas_dtype() for kind in self._given))
             if own.kind != "f":
-                return Ids((), own, self.name)
-        return Ids((), np.dtype(self._fitting[0].to_pandas_dtype()), self.name)
+                return pa.from_numpy_dtype(own)
+        return self._fitting[0]
 
 
 def _fits(texts: Any, kind: Any) -> bool:
