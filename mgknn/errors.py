@@ -91,3 +91,9 @@ class Refusal(ValueError):
 
 
 CLOSED = "The index has been closed. Fit or build it again."
+#: Why an index takes no writes.
+OF_ESTIMATOR = "An estimator's index takes no writes. Fit it again, or use Index.build."
+READ_ONLY = (
+    "This index was opened for reading, and takes no writes. Open its folder with "
+    "mgknn.load(path, writable=True), or serve it with mgknn serve --writable."
+)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import threading
 import time
 from typing import Any, Self
 
@@ -18,8 +19,13 @@ _REFRESH = 0.2
 class Progress(Deadline):
     """With no `label`, as in a task, it never draws. Only the caller's thread takes steps."""
 
-    def __init__(self, timeout: float | None, label: str | None = None) -> None:
-        super().__init__(timeout)
+    def __init__(
+        self,
+        timeout: float | None,
+        label: str | None = None,
+        cancelled: threading.Event | None = None,
+    ) -> None:
+        super().__init__(timeout, cancelled)
         self._label, self._began = label, time.monotonic()
         self._due = self._began + DELAY if label else math.inf
         self._share, self._window = 0.0, (0.0, 1.0)

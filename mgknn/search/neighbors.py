@@ -65,10 +65,11 @@ class Neighbors:
         queries = namespace(columns).arange(len(columns))[:, None]
         return self.map(lambda array: array[queries, columns])
 
-    def without_self(self, first: int) -> Neighbors:
-        """One neighbour fewer, for queries that are the rows from position `first` on."""
+    def without_self(self, own: int | Array) -> Neighbors:
+        """One neighbour fewer, for queries that are the rows at positions `own`, or from it on."""
         k, xp = self.keys.shape[1] - 1, namespace(self.keys)
-        itself = self.positions[:, :k] == xp.arange(first, first + len(self))[:, None]
+        own = xp.arange(own, own + len(self)) if isinstance(own, int) else own
+        itself = self.positions[:, :k] == own[:, None]
         # Duplicates can push a row out of its own list; then the last entry goes instead.
         moved = xp.flatnonzero(~itself[:, 0])
         columns = xp.arange(k) + itself[moved].cumsum(axis=1)

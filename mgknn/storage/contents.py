@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mgknn import arrow
+from mgknn.errors import READ_ONLY
 from mgknn.inputs.dataset import TARGET, Description
 from mgknn.search.block import Block
 from mgknn.search.metrics import Metric
@@ -50,6 +51,8 @@ class Header:
     n_deleted: int = 0
     #: Whether it was created empty or has been written to. A search then pads, for any k.
     changing: bool = False
+    #: Why it takes no writes, if it does not. This is not saved.
+    refusal: str | None = READ_ONLY
 
     @property
     def row_bytes(self) -> int:
