@@ -49,5 +49,6 @@ mgknn:
   # Most kills under one nanny within busy-timeout. Read by the scheduler.
   kill-limit: 5
 
-  # Saved indexes that the scheduler loads and publishes when it starts, as {name: path}.
+  # Saved indexes that the scheduler loads and publishes when it starts, as {name: path}, or as
+  # {name: {path: path, writable: true}} for one that takes writes.
   serve: {}

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 import dask.config
-from distributed import Client, get_client
+from distributed import Client, get_client, get_worker
 from distributed.comm import get_address_host
 
 from mgknn.cluster.protocol import dask_internals
@@ -46,6 +46,14 @@ def resolve(
         raise ValueError("mgknn needs a synchronous Client, but this one is asynchronous.")
     dask_internals.support.check()
     return client
+
+
+def in_task(scheduler: str, deadline: Deadline) -> Any:
+    """The worker that runs this task; or else a client of that scheduler."""
+    try:
+        return get_worker()
+    except ValueError:
+        return _connected(scheduler, deadline)
 
 
 def _connected(address: str, deadline: Deadline) -> Client:

@@ -60,7 +60,7 @@ class Dispatcher:
 
     def search(self, call: Call, deadline: Deadline) -> Any:
         whole = call.whole
-        if whole.joinable:
+        if whole.joinable or whole.selects:
             return self._small(call, deadline)
         with closing(self._answers(call, deadline)) as answers:
             return whole.query_type.gather(answers, len(whole.queries))

@@ -11,6 +11,7 @@ from distributed import Client
 
 from mgknn.cluster.client import fit
 from mgknn.cluster.client.handle import RemoteShards
+from mgknn.cluster.client.rows import RemoteRows
 from mgknn.cluster.protocol import sharding
 from mgknn.deadline import Deadline
 from mgknn.search.monitor import Monitor
@@ -40,24 +41,45 @@ def load(
     return shards
 
 
-def save(shards: RemoteShards, folder: Folder, header: Header, deadline: Deadline) -> None:
-    saved = draft.save(folder, header, partial(_write, shards, deadline))
-    if shards.spec.origin == folder.url:
-        shards.call_catalog(
-            "saved", shards.id, sharding.excerpts(saved, shards.spec), deadline=Deadline(None)
-        )
+def open_log(
+    client: Client,
+    header: Header,
+    folder: Folder | None,
+    device: str,
+    replicas: int,
+    deadline: Deadline,
+) -> RemoteShards:
+    """An index that changes: that of a folder, whose writer it becomes, or else an empty one."""
+    shards = RemoteShards(client, deadline)
+    try:
+        fit.reserve(shards, deadline)
+        url = folder.url if folder else ""
+        shards.define(sharding.plan_log(shards.id, header, device, replicas, url), deadline)
+        shards.open_log(header, deadline).head(None, deadline)
+    except BaseException:
+        shards.abandon()
+        raise
+    return shards
 
 
-def _write(shards: RemoteShards, deadline: Deadline, to: Draft) -> list[SavedShard]:
+def save(
+    shards: RemoteShards, rows: RemoteRows, folder: Folder, header: Header, deadline: Deadline
+) -> None:
+    saved = draft.save(folder, header, partial(write, rows, deadline))
+    if rows.spec.origin == folder.url:
+        excerpts = sharding.excerpts(saved, rows.spec)
+        shards.call_catalog("saved", rows.spec.id, excerpts, deadline=Deadline(None))
+
+
+def write(rows: RemoteRows, deadline: Deadline, to: Draft) -> list[SavedShard]:
     async def one(shard: int, call: Callable[..., Awaitable[Any]]) -> list[SavedShard]:
-        reply: list[SavedShard] | OSError = await call("save", shards.spec, shard, to)
+        reply: list[SavedShard] | OSError = await call("save", rows.spec, shard, to)
         if isinstance(reply, OSError):
             raise reply
         return reply
 
-    work = [(shard, one) for shard in range(shards.spec.n_shards)]
-    written = shards.rows.for_each("save", work, deadline, _IN_FLIGHT)
-    return [saved for some in written for saved in some]
+    work = [(shard, one) for shard in range(rows.spec.n_shards)]
+    return [saved for some in rows.for_each("save", work, deadline, _IN_FLIGHT) for saved in some]
 
 
 def convert(client: Client, contents: Contents, folder: Folder, deadline: Deadline) -> None:

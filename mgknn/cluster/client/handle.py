@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import math
+import threading
+import time
 import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from distributed import Client, KilledWorker, get_worker
+from distributed import Client, KilledWorker
 
 from mgknn.cluster.client import connect, tasks
 from mgknn.cluster.client.link import Link
 from mgknn.cluster.client.rows import RemoteRows
+from mgknn.cluster.client.snapshot import RemoteSnapshot
+from mgknn.cluster.client.versions import Versions
 from mgknn.cluster.protocol import dask_internals
-from mgknn.cluster.protocol.catalog_keys import RELEASE
+from mgknn.cluster.protocol.catalog_keys import RELEASE, lease_key
+from mgknn.cluster.protocol.logs import UNWRITTEN_FOR
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
-from mgknn.storage.contents import Excerpt
+from mgknn.live.snapshot import Summary
+from mgknn.live.writes import Adopt, Receipt, Write
+from mgknn.storage.contents import Excerpt, Header
+
+T = TypeVar("T")
 
 #: Seconds that a dropped index is kept, for a graph on its way from another client.
 _GRACE = 2.0
@@ -31,10 +41,16 @@ class RemoteShards:
     rows: RemoteRows
     #: Releases the index, if this handle made it.
     _ownership: weakref.finalize[..., Any] | None = None
+    #: Its rows from before the first write, if a hold depends on them.
+    _held: RemoteRows | None = None
+    #: Once the index takes writes.
+    _versions: Versions | None = None
+    #: Until when no other handle can have written to it. One that follows a name is told.
+    _unwritten_until = math.inf
 
     def __init__(self, client: Client, deadline: Deadline) -> None:
         self.client, self.id = client, uuid.uuid4().hex
-        self.link = Link(client)
+        self.link, self._changing = Link(client), threading.Lock()
         # First, since a scheduler without the catalog would hang up on a release.
         self.link.run(self.link.install(), deadline)
 
@@ -43,15 +59,102 @@ class RemoteShards:
         self.refer_to(spec)
         self._ownership = self.release_with_rows()
 
-    def refer_to(self, spec: Spec) -> None:
+    def refer_to(self, spec: Spec, *, changes: bool = False) -> None:
+        # `read` looks at these in the other order.
+        self._versions = Versions(self.link, spec.id) if changes else None
         self.id, self.spec = spec.id, spec
         self.rows = RemoteRows(spec, self.link.scheduler, self.link.limits, link=self.link)
 
     def release_with_rows(self, hold: str | None = None) -> weakref.finalize[..., Any]:
         """Not with this handle, since lazy results in this process refer to the rows too."""
-        finalizer = weakref.finalize(self.rows, _release, self.client, self.id, _GRACE, hold)
+        return self._release_with(self.rows, hold)
+
+    def _release_with(self, user: object, hold: str | None) -> weakref.finalize[..., Any]:
+        finalizer = weakref.finalize(user, _release, self.client, self.id, _GRACE, hold)
         finalizer.atexit = False
         return finalizer
+
+    def handle(self, deadline: Deadline) -> RemoteShards:
+        return self
+
+    def share(self, writable: bool) -> None:
+        """From now on, another handle may make the first write."""
+        if writable:
+            self._unwritten_until = 0.0
+
+    def publish(self, name: str, header: Header, deadline: Deadline) -> None:
+        self.share(not header.refusal)
+        self.call_catalog("publish", name, self.id, header, deadline=deadline)
+
+    @property
+    def summary(self) -> Summary | None:
+        return self._versions.latest.summary if self._versions and self._versions.latest else None
+
+    @property
+    def folder(self) -> str | None:
+        return self.spec.origin or None if self._versions else None
+
+    def open_log(self, header: Header, deadline: Deadline) -> Versions:
+        """Have the catalog appoint a writer, unless the index has one."""
+        if self._versions is None:
+            owns = self._ownership is not None
+            reply = self.call_catalog("open_log", self.id, header, owns, deadline=deadline)
+            if isinstance(reply, Exception):
+                raise reply
+            self._become(reply)
+        assert self._versions is not None
+        return self._versions
+
+    def _become(self, spec: Spec) -> None:
+        """Its rows as they were fitted stay only while a version or a lazy result has them."""
+        with self._changing:
+            if self._versions is None and spec.id == self.id:
+                self._versions = Versions(self.link, spec.id)
+            elif self._versions is None:
+                self._held = None if self._ownership else self.rows
+                self.refer_to(spec, changes=True)
+                if self._ownership and self._ownership.alive:
+                    self._ownership = self.release_with_rows()
+
+    def _check_unwritten(self, deadline: Deadline) -> None:
+        if self._versions is None and (asked := time.monotonic()) > self._unwritten_until:
+            owns = self._ownership is not None
+            if spec := self.call_catalog("log_of", self.id, owns, deadline=deadline):
+                self._become(spec)
+            self._unwritten_until = asked + UNWRITTEN_FOR
+
+    def read(
+        self, function: Callable[[Any], T], first: Summary, deadline: Deadline, lasting: bool
+    ) -> T:
+        self._check_unwritten(deadline)
+        rows, versions = self.rows, self._versions
+        if versions is None:
+            return function(RemoteSnapshot.first(rows, first))
+        rows, head = self.rows, versions.head(rows.claim, deadline)
+        if not lasting:
+            try:
+                return function(versions.snapshots.of(head, rows, rows.lease))
+            except ValueError:
+                # Parts of that version may have gone meanwhile.
+                if (newest := versions.head(None, deadline)).stamp == head.stamp:
+                    raise
+                head = newest
+        pin = uuid.uuid4().hex
+        self._release_with(snapshot := versions.snapshots.of(head, rows, lease_key(pin)), pin)
+        self.call_catalog("pin", self.id, head.serial, pin, self.client.id, deadline=deadline)
+        return function(snapshot)
+
+    def write(self, write: Write, header: Header, deadline: Deadline) -> Receipt:
+        return self.open_log(header, deadline).write(write, deadline)
+
+    def compact(self, header: Header, deadline: Deadline) -> None:
+        self.open_log(header, deadline).compact(deadline)
+
+    def adoption(self, schema: Any) -> Adopt:
+        """The write by which another index takes these rows as a segment."""
+        return Adopt(
+            _Staged(self.spec), self.spec.n_rows, self.spec.n_rows * self.spec.row_bytes, schema
+        )
 
     def call_catalog(self, op: str, *arguments: object, deadline: Deadline) -> Any:
         self.link.refresh()
@@ -67,8 +170,14 @@ class RemoteShards:
         except KilledWorker as error:
             raise WorkerCrashError(str(error)) from error
 
-    def status(self) -> dict[str, Any]:
-        return dict(self.call_catalog("status", self.id, deadline=Deadline(None)))
+    def status(self, first: Summary) -> dict[str, Any]:
+        found = dict(self.call_catalog("status", self.id, deadline=Deadline(None)))
+        if head := found.pop("head", None):
+            self._unwritten_until = 0.0
+            self._check_unwritten(Deadline(None))
+            assert self._versions is not None
+            self._versions.note(head)
+        return found
 
     def close(self) -> None:
         """If the scheduler is out of reach, the index goes when the client does."""
@@ -85,17 +194,27 @@ class RemoteShards:
             self.link.scheduler
         )
 
-    def lend(self) -> BorrowedShards:
+    def lend(self, writable: bool) -> BorrowedShards:
         """The borrowers cannot be counted, so garbage collection no longer frees the index."""
         if self._ownership:
             self._ownership.detach()
-        return BorrowedShards(self.rows, self.spec, self.link.scheduler, bool(self._ownership))
+        self.share(writable)
+        facts = bool(self._ownership), writable, self._versions is not None
+        return BorrowedShards(self.rows, self.spec, self.link.scheduler, *facts)
 
     def abandon(self, hold: str | None = None) -> None:
         """Have a failed fit's shards freed, or give up a hold, without waiting."""
         if self._ownership and not hold:
             self._ownership.detach()
         _release(self.client, self.id, 0.0, hold)
+
+
+@dataclass(frozen=True)
+class _Staged:
+    spec: Spec
+
+    def __call__(self, host: Any, *arguments: object) -> Any:
+        return host.adopt(self.spec, *arguments)
 
 
 @dataclass(frozen=True)
@@ -107,33 +226,67 @@ class BorrowedShards:
     scheduler: str
     #: False for an attached index, which closing only detaches from.
     closes: bool
+    #: Whether the index takes writes, and whether it had a writer when it was lent.
+    writable: bool
+    changes: bool
+    _handles: list[RemoteShards] = field(default_factory=list, compare=False)
 
-    def _handle(self, deadline: Deadline) -> RemoteShards:
-        try:
-            get_worker()
-        except ValueError:
-            client = connect.resolve(self.scheduler, deadline)
-        else:
-            client = connect.resolve(None, use_current=True)
-        assert client is not None
-        (shards := RemoteShards(client, deadline)).refer_to(self.spec)
-        return shards
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BorrowedShards, (
+            self.rows,
+            self.spec,
+            self.scheduler,
+            self.closes,
+            self.writable,
+            self.changes,
+        )
+
+    def handle(self, deadline: Deadline) -> RemoteShards:
+        if not (self._handles and self._handles[0].link.open):
+            node = connect.in_task(self.scheduler, deadline)
+            client = node if isinstance(node, Client) else connect.resolve(None, use_current=True)
+            assert client is not None
+            (shards := RemoteShards(client, deadline)).refer_to(self.spec, changes=self.changes)
+            shards.share(self.writable)
+            self._handles[:] = [shards]
+        return self._handles[0]
+
+    @property
+    def summary(self) -> Summary | None:
+        return self._handles[0].summary if self._handles else None
+
+    @property
+    def folder(self) -> str | None:
+        return self.spec.origin or None if self.changes else None
+
+    def read(
+        self, function: Callable[[Any], T], first: Summary, deadline: Deadline, lasting: bool
+    ) -> T:
+        if self.writable:
+            return self.handle(deadline).read(function, first, deadline, lasting)
+        return function(RemoteSnapshot.first(self.rows, first))
+
+    def write(self, write: Write, header: Header, deadline: Deadline) -> Receipt:
+        return self.handle(deadline).write(write, header, deadline)
+
+    def compact(self, header: Header, deadline: Deadline) -> None:
+        self.handle(deadline).compact(header, deadline)
 
     def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
-        return self._handle(deadline).compute(collections, deadline)
+        return self.handle(deadline).compute(collections, deadline)
 
-    def status(self) -> dict[str, Any]:
-        return self._handle(Deadline(None)).status()
+    def status(self, first: Summary) -> dict[str, Any]:
+        return self.handle(Deadline(None)).status(first)
 
     def close(self) -> None:
         if self.closes:
             with suppress(ClusterError):
-                self._handle(Deadline(None)).close()
+                self.handle(Deadline(None)).close()
 
     def would_block(self) -> bool:
         return dask_internals.on_loop_of_cluster(self.scheduler)
 
-    def lend(self) -> BorrowedShards:
+    def lend(self, writable: bool) -> BorrowedShards:
         return self
 
 

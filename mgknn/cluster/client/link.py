@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 import weakref
-from collections.abc import Coroutine, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Coroutine, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
-from distributed import Client, Reschedule, Worker, get_worker
+from distributed import Client, Reschedule, Worker
 
 from mgknn import timeline
-from mgknn.cluster.client import connect
 from mgknn.cluster.client.pending import Pending
-from mgknn.cluster.protocol import dask_internals
+from mgknn.cluster.protocol import calls, dask_internals
 from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.entry_points import PLUGIN, NewCatalog
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import Attempt
 from mgknn.cluster.protocol.transports import device_buffers
 from mgknn.deadline import Deadline
-from mgknn.errors import ClusterError
+from mgknn.errors import ClusterError, DeadlineError
 from mgknn.settings import Limits
 
 T = TypeVar("T")
@@ -54,19 +54,13 @@ class Link:
         self.scheduler = dask_internals.scheduler_address(node)
         device_buffers.check_allowed(self.scheduler, node.security.require_encryption)
         self._relay_until = 0.0
+        self._telling: set[asyncio.Future[Any]] = set()
         #: The workers that were last reached only through the scheduler.
         self._hidden: set[str] = set()
         if isinstance(node, Client):
             _of_clients[id(self)] = self
             if trace := timeline.active:
                 trace.watch(self)
-
-    @classmethod
-    def from_task(cls, scheduler: str, limits: Limits, deadline: Deadline) -> Link:
-        try:
-            return cls(get_worker(), limits)
-        except ValueError:
-            return cls(connect.resolve(scheduler, deadline), limits)
 
     def refresh(self) -> Limits:
         """Read the settings again, unless they came with a task."""
@@ -94,6 +88,21 @@ class Link:
         with pending:
             pending.start(None, work)
             return pending.finished()[1]
+
+    @contextmanager
+    def counting_timeouts(self, index: str, deadline: object) -> Iterator[None]:
+        """Tells the catalog if the call's timeout passes, without waiting for it."""
+        try:
+            yield
+        except DeadlineError:
+            if isinstance(deadline, Deadline) and deadline.passed:
+                with suppress(RuntimeError):  # The loop has been closed.
+                    dask_internals.event_loop(self.node).call_soon_threadsafe(
+                        lambda: calls.in_background(
+                            self.call_catalog("timed_out", index), self._telling
+                        )
+                    )
+            raise
 
     @property
     def _agent(self) -> Any:

@@ -65,6 +65,7 @@ def decide(
     erred = {fault.worker for fault in history.errors}
     out_of_time = history.waited >= limits.recovery
     connect = min(limits.stall, FIRST_CONNECT * 2 ** min(history.misses, 10))
+    groups = groups if spec.n_shards else list(groups)
     sound = next(filter(history.shunned.isdisjoint, groups), None)
     if sound and not out_of_time and len(history.errors) < ERROR_BUDGET:
         return Attempt(sound, alone=bool(history.crashes), connect=connect)
@@ -97,6 +98,9 @@ def decide(
         )
     if stranded or tried:
         return None
+    if not spec.n_shards:  # Then any worker will do.
+        best = min(groups, key=lambda group: not erred.isdisjoint(group), default=None)
+        return Attempt(best, alone=bool(history.crashes), connect=connect) if best else None
     shards_of: dict[str, tuple[int, ...]] = {}
     for shard, workers in holders.items():
         worker = min(workers, key=lambda w: (w in erred, w in history.shunned))

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mgknn.arrays import Array, to_host
+from mgknn.cluster.client import connect
 from mgknn.cluster.client.claim import Claim
 from mgknn.cluster.client.dispatch import Call, Dispatcher
 from mgknn.cluster.client.link import Link, current_limits
@@ -21,6 +22,7 @@ from mgknn.cluster.client.router import Router, Routing
 from mgknn.cluster.protocol import calls, messages, shard_file
 from mgknn.cluster.protocol.catalog_keys import lease_key
 from mgknn.cluster.protocol.faults import Fault
+from mgknn.cluster.protocol.logs import Scope
 from mgknn.cluster.protocol.messages import Attempt, Batch, Route
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.deadline import Deadline
@@ -66,9 +68,11 @@ class RemoteRows:
 
     def _dispatcher(self, deadline: Deadline) -> Dispatcher:
         # Workers that share a process can share this object too.
-        link = self.link or Link.from_task(self.scheduler, self.limits, deadline)
-        known = self._dispatchers.get(link.node)
-        return known or self._dispatchers.setdefault(link.node, Dispatcher(Router(link, self.spec)))
+        node = self.link.node if self.link else connect.in_task(self.scheduler, deadline)
+        if (known := self._dispatchers.get(node)) is None:
+            router = Router(self.link or Link(node, self.limits), self.spec)
+            known = self._dispatchers.setdefault(node, Dispatcher(router))
+        return known
 
     def forget_route(self) -> None:
         for dispatcher in list(self._dispatchers.values()):
@@ -80,8 +84,9 @@ class RemoteRows:
         query_type: QueryType[F],
         deadline: Deadline,
         refuse: Callable[[], None] | None = None,
+        scope: Scope | None = None,
     ) -> F:
-        found: F = self._search(to_host(queries), query_type, False, deadline, refuse)
+        found: F = self._search(to_host(queries), query_type, False, deadline, refuse, scope)
         return found.like(queries)
 
     def search_rows(
@@ -98,14 +103,26 @@ class RemoteRows:
         leave_out: bool,
         deadline: Deadline,
         refuse: Callable[[], None] | None,
+        scope: Scope | None = None,
     ) -> Any:
         dispatcher = self._dispatcher(deadline)
         limits = dispatcher.router.link.refresh()
         caller, small = self.graph or secrets.token_hex(8), len(queries) <= messages.SMALL
         whole = Batch(
-            self.spec, queries, query_type, limits, caller, small, leave_out=leave_out, first=True
+            self.spec,
+            queries,
+            query_type,
+            limits,
+            caller,
+            small,
+            leave_out=leave_out,
+            first=True,
+            scope=scope,
         )
-        found = dispatcher.search(Call(whole, self._turn, self.claim, refuse), deadline)
+        with dispatcher.router.link.counting_timeouts(
+            scope.index if scope else self.spec.id, deadline
+        ):
+            found = dispatcher.search(Call(whole, self._turn, self.claim, refuse), deadline)
         # Arrays that come straight out of a message can be unaligned or read-only.
         return found.map(lambda a: a if a.flags.behaved else np.array(a))
 

@@ -93,7 +93,7 @@ class Subscription:
             raise
         if found.news is not None:
             spec, header = found.news
-            shards.refer_to(spec)
+            shards.refer_to(spec, changes=not (spec.n_shards or header.refusal))
             edition = self._latest = Edition(found.edition, header, copy.copy(shards), found.epoch)
         assert edition is not None
         # An object with a life of its own, but with the same route.

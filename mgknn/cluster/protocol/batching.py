@@ -59,7 +59,7 @@ class Batcher:
 
     async def join(self, batch: Batch, attempt: Attempt) -> Any:
         queries: Array = batch.queries
-        route = tuple(attempt.shards_of.items()), batch.route, batch.epoch
+        route = tuple(attempt.shards_of.items()), batch.route, batch.epoch, batch.scope
         key: Any = batch.spec.id, batch.query_type, batch.limits, queries.dtype, route
         if key not in self._latest:
             return await self._alone(key, batch, attempt)

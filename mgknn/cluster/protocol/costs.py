@@ -55,7 +55,8 @@ def _searching(spec: Spec, device: Device) -> tuple[float, float]:
     rates = _RATES_ON_CPU if device.kind == "cpu" else _RATES_ON_GPU
     reading, multiplying = (rate * device.speed for rate in rates)
     products = spec.rows.shape[0] * (1 if spec.metric.has_product_form else _NO_PRODUCT)
-    return spec.n_rows * spec.rows.nbytes / reading, spec.n_rows * products / multiplying
+    n_rows = max(1, spec.n_rows)
+    return n_rows * spec.rows.nbytes / reading, n_rows * products / multiplying
 
 
 def least_batch(spec: Spec, device: Device, n_workers: int) -> int:

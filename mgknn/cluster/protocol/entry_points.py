@@ -20,6 +20,9 @@ class Named:
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"mgknn.cluster.{self.name}",)
 
+    def resolved(self) -> Any:
+        return pkgutil.resolve_name(f"mgknn.cluster.{self.name}")
+
 
 class NewCatalog:
     """Unpickles as a new scheduler plugin. It owns nothing."""
@@ -32,3 +35,4 @@ ENROL_WORKER = Named("worker.agent:enrol")
 NANNY_FOLDER = Named("nanny.warden:folder")
 LOOK_AT_WORKER = Named("nanny.warden:look")
 KILL_WORKER = Named("nanny.warden:kill")
+WRITERS = Named("writer.service:Writers")

@@ -12,7 +12,9 @@ from typing import Any, TypeAlias
 
 from mgknn.arrays import Array
 from mgknn.cluster.protocol.faults import Fault
+from mgknn.cluster.protocol.logs import Scope
 from mgknn.cluster.protocol.spec import Spec
+from mgknn.live.selection import Selection
 from mgknn.search.devices import Device
 from mgknn.search.query_types import Nearest, QueryType
 from mgknn.settings import Limits
@@ -105,6 +107,8 @@ class Batch:
     route: float = math.inf
     #: For the start of a call by name: the names' epoch when the caller looked the name up.
     epoch: int | None = None
+    #: Unless it sees all of the spec's rows, and no others.
+    scope: Scope | None = None
 
     def of(self, queries: Array) -> Batch:
         return replace(self, queries=queries)
@@ -116,6 +120,11 @@ class Batch:
             return False
         modest = len(self.queries) * self.reply_bytes <= 2**16 and self.query_bytes <= 2**17
         return modest and isinstance(self.query_type, Nearest)
+
+    @property
+    def selects(self) -> bool:
+        """Whether it asks for the rows that pass, and has no real query."""
+        return isinstance(self.query_type, Selection)
 
     @property
     def query_bytes(self) -> int:
@@ -188,6 +197,9 @@ class Orders:
     #: The version of each index's route, and the epoch of the published names.
     routes: Mapping[str, int] = field(default_factory=dict)
     epoch: int = 0
+    #: The epoch of the writer of each index that changes, and the latest that has been given out.
+    writers: Mapping[str, int] = field(default_factory=dict)
+    latest_writer: int = 0
     #: Whether it may take memory that nobody has planned, to make one block of an index's shards.
     may_combine: bool = False
 
@@ -224,11 +236,13 @@ class Holding:
 
 @dataclass(frozen=True)
 class Demand:
-    """The searches of one index that a worker has coordinated since its last report."""
+    """What a worker has done for the callers of one index since its last report."""
 
     #: Seconds that whole copies would have saved on them, and would save on the rest of their call.
     wasted: float = 0.0
     ahead: float = 0.0
+    queries: int = 0
+    writes: int = 0
 
 
 @dataclass(frozen=True)

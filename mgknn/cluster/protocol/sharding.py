@@ -9,7 +9,7 @@ from mgknn import settings
 from mgknn.cluster.protocol.spec import Column, Spec
 from mgknn.inputs.dataset import TARGET, Description
 from mgknn.search.metrics import Metric
-from mgknn.storage.contents import Contents, Excerpt
+from mgknn.storage.contents import Contents, Excerpt, Header
 
 #: With two, a lost worker's load is shared out, and a new worker finds some to take.
 LEAST_SHARDS_A_WORKER = 2
@@ -31,6 +31,12 @@ def plan_contents(
     header = contents.header
     spec = plan(index, header.metric, header.described, device, replicas, n_workers)
     return replace(spec, origin=contents.url)
+
+
+def plan_log(index: str, header: Header, device: str, replicas: int, folder: str = "") -> Spec:
+    """For an index that changes, whose rows are in segments."""
+    none = replace(header.described, sizes=(0,))
+    return replace(plan(index, header.metric, none, device, replicas, 1), origin=folder)
 
 
 def excerpts(contents: Contents, spec: Spec) -> list[Excerpt]:

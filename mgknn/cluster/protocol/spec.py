@@ -27,7 +27,10 @@ class Column:
 
 @dataclass(frozen=True)
 class Spec:
-    """An index on a cluster. It never changes, and goes along with every request."""
+    """Rows on a cluster. They never change, and this goes along with every request.
+
+    An index that changes has one for each of its large segments, and one with no shards for itself.
+    """
 
     id: str
     metric: Metric
@@ -58,7 +61,7 @@ class Spec:
     @property
     def shard_rows(self) -> int:
         """In the largest shard."""
-        return -(-self.n_rows // self.n_shards)
+        return -(-self.n_rows // max(1, self.n_shards))
 
     @property
     def columns(self) -> list[Column]:

@@ -40,6 +40,8 @@ class Entry:
     events: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=100))
     #: When a worker last reported a search of it.
     searched: float = float("-inf")
+    #: Its queries, writes and timeouts so far.
+    tally: Counter[str] = field(default_factory=Counter)
 
     #: For each shard, the members that have it on disk.
     holders: list[set[str]] = field(default_factory=list)
@@ -138,7 +140,8 @@ class Entry:
         fetch = self._sources(keeps - holding.held, member, members) or self._sources(
             sorted(cached - holding.held)[:_AT_ONCE], member, members
         )
-        to_read = [shard for shard, reader in self.readers.items() if reader == key][:_AT_ONCE]
+        to_read = [shard for shard, reader in self.readers.items() if reader == key]
+        to_read = to_read[-_AT_ONCE:]  # The last rows are in the files that a writer replaces.
         rest, drop = set(), set()
         for shard in holding.held - wanted:
             # Nothing is given up until its successors are in place.

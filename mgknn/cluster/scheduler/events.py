@@ -24,7 +24,7 @@ class Events:
         """One log line, one Dask event, and an entry in the status of the indexes it concerns."""
         event, concerned = {"time": time.time(), "action": action, "message": message}, [*entries]
         if concerned:
-            level = logging.INFO if action in ("repair", "cache") else logging.WARNING
+            level = logging.INFO if action in ("repair", "cache", "writer") else logging.WARNING
             logger.log(level, "mgknn: %s", message)
             self._scheduler.log_event("mgknn", event)
             self.counts[action] += 1

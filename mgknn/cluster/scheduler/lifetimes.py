@@ -40,6 +40,13 @@ class Lifetimes:
     def begin(self, index: str, owner: str) -> None:
         self.of[index] = Lifetime(owner)
 
+    def inherit(self, index: str, fitted: str) -> None:
+        """For the index that a fitted one has become."""
+        life = self.of[fitted]
+        self.of[index] = Lifetime(life.owner, shared=life.shared)
+        if life.expires is not None:
+            self.disown(index, life.expires)
+
     def end(self, index: str) -> None:
         del self.of[index]
         self._unwanted.discard(index)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 import uuid
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any
 
 from mgknn.cluster.protocol import calls
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import Lookup
-from mgknn.cluster.scheduler import status
 from mgknn.cluster.scheduler.lifetimes import SCHEDULER, Lifetimes
 from mgknn.cluster.scheduler.state import ClusterState
 from mgknn.cluster.scheduler.watchdog import Watchdog
 from mgknn.errors import CLOSED
 from mgknn.storage.contents import Header
-from mgknn.storage.ids import Ids
+
+logger = logging.getLogger("mgknn")
 
 
 @dataclass(frozen=True)
@@ -57,20 +59,32 @@ class Names:
             self.awaited[name] = problem
 
     async def publish(self, name: str, index: str, header: Header) -> None:
-        if index not in self._state.entries:
+        if (index := self._state.current(index)) not in self._state.entries:
             raise Fault(Kind.REFUSED, detail=CLOSED)
         old, edition = self.publications.get(name), uuid.uuid4().hex
         self._lifetimes.hold(index, edition, SCHEDULER)
         self.publications[name] = Publication(index, header, edition)
         self.awaited.pop(name, None)
+        origin = self._state.entries[index].spec.origin
+        logger.info("mgknn: serving %s as %r", origin or "an index", name)
         if old:
             await self._withdraw(old)
 
     async def unpublish(self, name: str) -> None:
         if old := self.publications.pop(name, None):
+            logger.info("mgknn: unpublished %r", name)
             await self._withdraw(old)
         elif not self.awaited.pop(name, None):
             raise self._unknown(name)
+
+    def redirect(self, fitted: str, index: str) -> Awaitable[None]:
+        """To the index that a fitted one has become. The wait is as for a new edition."""
+        moved = {name: old for name, old in self.publications.items() if old.index == fitted}
+        for name, old in moved.items():
+            new = self.publications[name] = Publication(index, old.header, uuid.uuid4().hex)
+            self._lifetimes.hold(index, new.edition, SCHEDULER)
+            self._lifetimes.release(old.edition, time.monotonic())
+        return self._watchdog.fence() if moved else asyncio.sleep(0)
 
     async def _withdraw(self, old: Publication) -> None:
         """Returns once no new call gets the old edition. It goes on if the caller hangs up."""
@@ -107,25 +121,5 @@ class Names:
         if index in self._state.entries and client in self._scheduler.clients:
             self._lifetimes.hold(index, hold, client)
 
-    async def overview(self) -> dict[str, Any]:
-        """For ``mgknn status``."""
-        await self._watchdog.fresh_reports(1)
-        indexes: dict[str, Any] = {
-            name: {"state": "loading", "reason": why} for name, why in self.awaited.items()
-        }
-        for name, publication in self.publications.items():
-            header, entry = publication.header, self._state.entries[publication.index]
-            ids = header.described.targets
-            indexes[name] = {
-                "kind": header.model.kind if header.model else "Index",
-                "rows": header.described.n_rows,
-                "width": header.described.width,
-                "metric": header.metric.name,
-                "p": header.metric.p or None,
-                "ids": ("text" if ids.shape else "integer") if isinstance(ids, Ids) else None,
-                "folder": entry.spec.origin or None,
-                "folder_after_restart": self._configured.get(name),
-                "copies_missing": status.copies_missing(entry, self._state.members),
-                **status.status(entry, self._state.members),
-            }
-        return {"workers": len(self._scheduler.workers), "indexes": dict(sorted(indexes.items()))}
+    def configured(self, name: str) -> str | None:
+        return self._configured.get(name)

@@ -38,7 +38,9 @@ class Outages:
         if any(not dask_internals.is_paused(scheduler, worker) for worker in scheduler.workers):
             self._since = math.inf
             return
-        waiting = dask_internals.awaited_keys(scheduler, map(lease_key, self._state.entries))
+        pins = [pin for log in self._state.logs.values() for pin in log.pins]
+        leases = map(lease_key, [*self._state.entries, *pins])
+        waiting = dask_internals.awaited_keys(scheduler, leases)
         self._since = min(self._since, now) if waiting else math.inf
         if now - self._since > limits.recovery:
             paused = next(iter(scheduler.workers), None)

@@ -22,6 +22,11 @@ _EVENTS = {
     "lost": ("workers_lost", "Workers that went without handing over"),
     "repair": ("repairs", "Copies of shards made or reloaded after a fit"),
 }
+_TALLIES = {
+    "queries": "Queries answered",
+    "writes": "Upserts and deletes that returned",
+    "timeouts": "Calls whose timeout passed while they waited for the cluster",
+}
 
 
 def export(
@@ -60,8 +65,13 @@ class _Collector:
 
 
 def _of_indexes(state: ClusterState, names: Names) -> list[Any]:
+    from prometheus_client.core import CounterMetricFamily as Counter
     from prometheus_client.core import GaugeMetricFamily as Gauge
 
+    counters = {
+        name: Counter(f"mgknn_index_{name}", meaning, labels=["index"])
+        for name, meaning in _TALLIES.items()
+    }
     available = Gauge("mgknn_index_available", "Whether it can answer", labels=["index"])
     missing = Gauge("mgknn_copies_missing", "Copies of shards yet to be made", labels=["index"])
     for name in names.awaited:
@@ -69,10 +79,17 @@ def _of_indexes(state: ClusterState, names: Names) -> list[Any]:
     unnamed = {entry for entry in state.entries.values() if entry.ready}
     for name, publication in names.publications.items():
         unnamed.discard(entry := state.entries[publication.index])
-        available.add_metric([name], status.can_answer(entry, state.members))
-        missing.add_metric([name], status.copies_missing(entry, state.members))
+        unnamed -= (
+            {*map(state.entries.get, state.logs[entry.id].segments.values())}
+            if entry.id in state.logs
+            else set()
+        )
+        available.add_metric([name], status.is_available(entry, state))
+        missing.add_metric([name], status.all_copies_missing(entry, state))
+        for kind, counter in counters.items():
+            counter.add_metric([name], entry.tally[kind])
     missing.add_metric([""], sum(status.copies_missing(each, state.members) for each in unnamed))
-    return [available, missing]
+    return [available, missing, *counters.values()]
 
 
 def _of_workers(members: Members) -> list[Any]:

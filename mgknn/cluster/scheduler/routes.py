@@ -26,7 +26,9 @@ def route(entry: Entry, members: Members) -> Route:
         as_planned = whole and shard in holdings[keys[0]].serving
         holders.append(planned[-1] if as_planned else _best_holders(entry, shard, members))
     groups = complete_groups(entry, members)
-    widest = _group_of(holders) if all(holders) else None
+    if not entry.spec.n_shards:  # Any worker can fetch an index's small segments.
+        groups = [{address: ()} for address in sorted(sound.values())]
+    widest = _group_of(holders) if holders and all(holders) else None
     # Without it, the many workers that are in no group would have nothing to do.
     if widest and 4 * sum(map(len, groups)) < 3 * len(up):
         groups.append(widest)

@@ -14,6 +14,7 @@ from mgknn.cluster.protocol.catalog_keys import check_name
 from mgknn.cluster.protocol.entry_points import PLUGIN
 from mgknn.cluster.protocol.readiness import Readiness, failure
 from mgknn.cluster.scheduler.catalog import Catalog
+from mgknn.cluster.scheduler.folders import REPLICAS
 from mgknn.cluster.scheduler.lifetimes import SCHEDULER
 from mgknn.cluster.scheduler.placement import outgrown
 from mgknn.settings import Limits
@@ -23,7 +24,6 @@ from mgknn.storage.folder import Folder, absolute
 
 logger = logging.getLogger("mgknn")
 
-_REPLICAS = 2
 _tasks: dict[str, list[asyncio.Task[None]]] = {}
 
 
@@ -36,9 +36,23 @@ async def dask_setup(scheduler: Any) -> None:
         plugin.names.expect("mgknn.serve", "")
         plugin.names.explain("mgknn.serve", problem)
         raise ValueError(f"mgknn.serve: {problem}")
-    for name, path in served.items():
+    work = []
+    for name, entry in served.items():
+        path = entry.get("path") if isinstance(entry, dict) else entry
         plugin.names.expect(str(name), _shown(path))
-    work = [_keep_serving(scheduler, plugin, str(name), path) for name, path in served.items()]
+        if isinstance(entry, dict) and (
+            entry.keys() - {"path", "writable"}
+            or str(entry.get("writable", False)).lower() not in ("true", "false")
+        ):
+            problem = (
+                f"It must be a path, or have a path and writable: true or false; not {entry!r}."
+            )
+            logger.error("mgknn: cannot load %r: %s", name, problem)
+            plugin.names.explain(str(name), problem)
+        elif isinstance(entry, dict) and str(entry.get("writable")).lower() == "true":
+            work.append(_serve_writable(plugin, str(name), path))
+        else:
+            work.append(_keep_serving(scheduler, plugin, str(name), path))
     _tasks[scheduler.id] = [asyncio.create_task(each) for each in work]
 
 
@@ -55,7 +69,25 @@ def dask_teardown(scheduler: Any) -> None:
         task.cancel()
 
 
-async def _keep_serving(scheduler: Any, plugin: Catalog, name: str, path: str) -> None:
+async def _serve_writable(plugin: Catalog, name: str, path: Any) -> None:
+    """Once it is open it looks after itself."""
+    while name in plugin.names.awaited:
+        try:
+            check_name(name)
+            if error := await plugin.folders.serve(name, absolute(path), "auto"):
+                raise error
+        except Exception as error:
+            _failed(plugin, name, path, error)
+            await asyncio.sleep(plugin.state.limits.stall)
+
+
+def _failed(plugin: Catalog, name: str, path: object, error: Exception) -> None:
+    if plugin.names.awaited.get(name) != (problem := f"The last attempt failed: {error}"):
+        logger.error("mgknn: cannot load %r from %s: %s", name, path, error)
+    plugin.names.explain(name, problem)
+
+
+async def _keep_serving(scheduler: Any, plugin: Catalog, name: str, path: Any) -> None:
     """Until someone unpublishes the name, or publishes something else under it."""
     names, ours, n_shards, cut_for = plugin.names, None, 0, 0
     served: Contents | None = None
@@ -83,11 +115,8 @@ async def _keep_serving(scheduler: Any, plugin: Catalog, name: str, path: str) -
                 n_shards = await _load(plugin, index, contents, limits)
                 if wanted():
                     await names.publish(name, ours := index, (served := contents).header)
-                    logger.info("mgknn: serving %s as %r", contents.url, name)
         except Exception as error:
-            if names.awaited.get(name) != (problem := f"The last attempt failed: {error}"):
-                logger.error("mgknn: cannot load %r from %s: %s", name, path, error)
-            names.explain(name, problem)
+            _failed(plugin, name, path, error)
             pause = limits.stall
         plugin.release(index, grace=0.0)
         await asyncio.sleep(pause)
@@ -98,7 +127,7 @@ async def _load(plugin: Catalog, index: str, contents: Contents, limits: Limits)
     n_workers = await plugin.fits.reserve(index, SCHEDULER, limits)
     if isinstance(n_workers, Readiness):
         raise failure(n_workers, limits)
-    spec = sharding.plan_contents(index, contents, "auto", _REPLICAS, n_workers)
+    spec = sharding.plan_contents(index, contents, "auto", REPLICAS, n_workers)
     await plugin.fits.define(spec, sharding.excerpts(contents, spec))
     if (state := await plugin.fits.ready(index, limits)).fault:
         raise failure(state, limits)

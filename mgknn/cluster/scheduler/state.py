@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from mgknn.cluster.protocol import costs
 from mgknn.cluster.protocol.faults import CRASH_BUDGET, Fault, Kind
+from mgknn.cluster.protocol.logs import log_id
 from mgknn.cluster.protocol.messages import RESTORE, Demand, Holding, Orders, Report, Route
 from mgknn.cluster.protocol.spec import Spec
-from mgknn.cluster.scheduler import routes
+from mgknn.cluster.scheduler import orders, routes
 from mgknn.cluster.scheduler.cache import Cache
 from mgknn.cluster.scheduler.entry import Entry
+from mgknn.cluster.scheduler.log import Log
 from mgknn.cluster.scheduler.membership import Member
 from mgknn.settings import Limits
 from mgknn.storage.contents import Excerpt
@@ -34,7 +36,9 @@ class ClusterState:
     def __init__(self, limits: Limits, record: Record) -> None:
         self.members: dict[str, Member] = {}
         self.entries: dict[str, Entry] = {}
-        self.limits, self._record = limits, record
+        #: Of the entries that change.
+        self.logs: dict[str, Log] = {}
+        self.limits, self._record, self._latest_writer = limits, record, 0
         #: The setting ``mgknn.cache-size``.
         self.cache_limit = math.inf
         #: Called whenever workers may have new orders.
@@ -121,6 +125,13 @@ class ClusterState:
         entry.ready = True
         self._replan(now, [entry])
 
+    def current(self, index: str) -> str:
+        """What a fitted index goes by: another id, once it has been written to."""
+        return log_id(index) if log_id(index) in self.entries else index
+
+    def next_writer(self, log: Log) -> None:
+        log.epoch = self._latest_writer = self._latest_writer + 1
+
     def forget(self, index: str) -> None:
         del self.entries[index]
         self._versions = {i: version for i, version in self._versions.items() if i != index}
@@ -206,7 +217,7 @@ class ClusterState:
             member.relieved = now  # Its next reading may still show the copy.
             self._uncache(surplus, member, "it is short of room", now, self.limits.stall)
         if member.up:  # Until then it is given no files to read.
-            building = self._settle(member).building
+            building = orders.settled(member, self.entries, self.members).building
             for entry in filter(None, map(self.entries.get, member.building - building)):
                 entry.strikes.pop(member.key, None)
                 entry.starved.pop(member.key, None)
@@ -257,6 +268,7 @@ class ClusterState:
 
     def _searched(self, entry: Entry, demand: Demand, now: float) -> None:
         entry.searched, entry.wasted = now, entry.wasted + demand.wasted
+        entry.tally.update(queries=demand.queries, writes=demand.writes)
         if not entry.ready or len(entry.groups) == len(entry.hosts) or now < entry.review_at:
             return
         if not entry.groups and entry.wasted + demand.ahead < costs.LEAST_COPYING:
@@ -291,40 +303,22 @@ class ClusterState:
             entry.route = routes.route(entry, self.members)
             self._versions = {**self._versions, entry.id: entry.route.version}
 
-    def _unsettled(self, member: Member) -> dict[str, Orders]:
-        """Its orders for each index that has some."""
-        parts = {}
-        for index in member.unsettled:
-            if (entry := self.entries.get(index)) is None and index in member.holdings:
-                parts[index] = Orders(forget=frozenset([index]))
-            elif (
-                entry and entry.defined and (part := entry.orders(member, self.members)) != Orders()
-            ):
-                parts[index] = part
-        return parts
-
-    def _combined(self, parts: Collection[Orders]) -> Orders:
-        return Orders.combined(parts, {i: self.entries[i].spec for p in parts for i in p.building})
-
     def orders(self, member: Member) -> Orders:
-        return self._combined(self._unsettled(member).values())
-
-    def _settle(self, member: Member) -> Orders:
-        """As `orders`, and notes what the member has finished."""
-        parts = self._unsettled(member)
-        for index in member.unsettled & self.entries.keys():
-            if not (index in parts and parts[index].unload):
-                self.entries[index].unloading.discard(member.key)
-        member.unsettled = set(parts)
-        return self._combined(parts.values())
+        return orders.pending(member, self.entries, self.members)
 
     def send(self, member: Member, epoch: int) -> Orders:
         """The orders that the member is now being given."""
         for entry in [self.entries[index] for index in self._rerouted]:
             if entry.ready:
                 self._reroute(entry)
-        orders = self._settle(member)
+        given = orders.settled(member, self.entries, self.members)
         if member.stamp:
-            member.building |= orders.building
-        uncapped = self.cache_limit == math.inf
-        return replace(orders, routes=self._versions, epoch=epoch, may_combine=uncapped)
+            member.building |= given.building
+        return replace(
+            given,
+            routes=self._versions,
+            epoch=epoch,
+            writers={index: log.epoch for index, log in self.logs.items()},
+            latest_writer=self._latest_writer,
+            may_combine=self.cache_limit == math.inf,
+        )

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from mgknn.cluster.scheduler import cache, routes
 from mgknn.cluster.scheduler.entry import Entry
 from mgknn.cluster.scheduler.membership import Member, Members
+from mgknn.cluster.scheduler.state import ClusterState
 
 
 def can_answer(entry: Entry, members: Members) -> bool:
     return all(any(members[key].up for key in keys) for keys in entry.holders)
 
 
+def _copies_wanted(entry: Entry, members: Members) -> int:
+    """``replicas``, capped by the workers that there are."""
+    return max(1, min(entry.spec.replicas, sum(not m.leaving for m in members.values())))
+
+
 def copies_missing(entry: Entry, members: Members) -> int:
-    """Against ``replicas``, capped by the workers that there are."""
-    wanted = max(1, min(entry.spec.replicas, sum(not m.leaving for m in members.values())))
+    wanted = _copies_wanted(entry, members)
     return sum(max(0, wanted - sum(members[key].up for key in keys)) for keys in entry.holders)
 
 
@@ -59,3 +65,52 @@ def status(entry: Entry, members: Members) -> dict[str, Any]:
         "workers": workers,
         "events": list(entry.events),
     }
+
+
+def _segments(entry: Entry, state: ClusterState) -> list[tuple[int, int, Entry]]:
+    """The large ones of an index that changes, with their positions; or else the index itself."""
+    if (log := state.logs.get(entry.id)) is None:
+        return [(0, entry.spec.n_rows, entry)]
+    sharded = log.head.sharded if log.head else ()
+    return [(a, b, state.entries[spec.id]) for a, b, spec in sharded if spec.id in state.entries]
+
+
+def is_available(entry: Entry, state: ClusterState) -> bool:
+    log, members = state.logs.get(entry.id), state.members
+    whole = all(can_answer(segment, members) for *_, segment in _segments(entry, state))
+    return whole and (log is None or log.has_writer(members))
+
+
+def all_copies_missing(entry: Entry, state: ClusterState) -> int:
+    """The mirrors of a log count as those of one shard."""
+    log, members = state.logs.get(entry.id), state.members
+    missing = sum(copies_missing(segment, members) for *_, segment in _segments(entry, state))
+    if log and not entry.spec.origin:
+        missing += max(0, _copies_wanted(entry, members) - len(log.copies(members)))
+    return missing
+
+
+def whole_status(entry: Entry, state: ClusterState) -> dict[str, Any]:
+    """As `status`, of an index that may have segments."""
+    found, members = status(entry, state.members), state.members
+    if (log := state.logs.get(entry.id)) is None:
+        return found
+    for start, stop, segment in _segments(entry, state):
+        part, n_rows = status(segment, members), segment.spec.n_rows
+        for shard in part["shards"]:  # Where rows have been dropped, these are rough.
+            shard["rows"] = tuple(start + row * (stop - start) // n_rows for row in shard["rows"])
+        for address, worker in part["workers"].items():
+            ours = found["workers"][address]
+            ours["device"] = ours["device"] or worker["device"]
+            ours["answered"] = dict(Counter(ours["answered"]) + Counter(worker["answered"]))
+            ours["cached_bytes"] += worker["cached_bytes"]
+        found["groups"] = found["groups"] if found["shards"] else part["groups"]
+        found["shards"] += part["shards"]
+        found["events"] += [event for event in part["events"] if event not in found["events"]]
+        found["state"] = part["state"] if found["state"] == "ok" else found["state"]
+    found["events"] = sorted(found["events"], key=lambda event: event["time"])[-100:]
+    found["writer"] = log.writer[1] if log.writer and log.has_writer(members) else None
+    found["mirrors"] = [member.address for member in log.copies(members)]
+    if not is_available(entry, state):
+        return {**found, "state": "unavailable"}
+    return {**found, "state": "degraded"} if all_copies_missing(entry, state) else found

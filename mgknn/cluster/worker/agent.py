@@ -19,6 +19,7 @@ from mgknn.cluster.protocol.entry_points import PLUGIN
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.leaving import hand_over
 from mgknn.cluster.protocol.ledger import Ledger
+from mgknn.cluster.protocol.logs import Appointment
 from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, Orders, Report, Room
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.protocol.transports import device_buffers, ucx
@@ -28,6 +29,7 @@ from mgknn.cluster.worker.coordinator import Coordinator
 from mgknn.cluster.worker.executor import Executors
 from mgknn.cluster.worker.fence import Fence
 from mgknn.cluster.worker.meter import Meter
+from mgknn.cluster.worker.mirror import Mirror
 from mgknn.cluster.worker.spool import Spool
 from mgknn.cluster.worker.store import Store
 from mgknn.search import driver
@@ -80,6 +82,9 @@ class Agent(WorkerPlugin):
         self._store = Store(worker, self._files, self._background)
         self._coordinator = Coordinator(worker, self._store, self._executors)
         self._meter, self._fence, self._saves = Meter(), Fence(), asyncio.Semaphore(2)
+        self._mirror = Mirror(self._files, self._executors.following)
+        #: Once this worker has been appointed to write to some index.
+        self._writers: Any = None
         self._room: dict[str, Room] = {}
         self._gpu_memory: tuple[int, int] | None = None
         self._readings: set[asyncio.Future[None]] = set()
@@ -92,6 +97,10 @@ class Agent(WorkerPlugin):
             "copy": self._copy,
             "memory": self._memory_left,
             "idle": self._idle,
+            "appoint": self._appoint,
+            "writer": self._call_writer,
+            "mirror": self._mirror.change,
+            "mirrored": self._mirror.read,
             **self._coordinator.handlers,
         }
         self.service = Service(work, self._trouble)
@@ -104,6 +113,8 @@ class Agent(WorkerPlugin):
             ucx.keep_listeners(worker)
         elif self._files.changes(everything=True):
             await hand_over(worker, self._limits)
+        if self._writers:
+            self._writers.close()
         await self._coordinator.close()
         self._store.close()
         self._executors.close()
@@ -124,6 +135,9 @@ class Agent(WorkerPlugin):
         if time.monotonic() - stamp < limits.stall:
             self._fence.note(orders, until=stamp + limits.stall)
             self._store.obey(orders, limits)
+            self._mirror.forget(orders.forget)
+            if self._writers:
+                self._writers.obey(orders)
         # If the catalog has missed a report, it needs to hear everything again.
         in_step, self._stamp = bool(stamp) and stamp == self._stamp, time.monotonic()
         holdings = self._store.holdings(everything=not in_step)
@@ -166,8 +180,22 @@ class Agent(WorkerPlugin):
 
     async def _coordinate(self, batch: Batch, attempt: Attempt) -> Answer:
         batch = self._fence.admit(batch)
+        if batch.selects:
+            return await self._coordinator.coordinate(batch, attempt)
         with self._meter.counting(batch, attempt.shards_of, self._store.device(batch.spec)):
             return await self._coordinator.coordinate(batch, attempt)
+
+    async def _appoint(self, appointment: Appointment) -> Any:
+        if self._writers is None:
+            kind = await self._background.run("open", lambda _: entry_points.WRITERS.resolved())
+            parts = self._executors, self._fence, self._meter.count
+            self._writers = self._writers or kind(self._worker, *parts)
+        return await self._writers.appoint(appointment)
+
+    async def _call_writer(self, index: str, op: str, *arguments: object) -> Any:
+        if self._writers is None:
+            raise Fault(Kind.MOVED)
+        return await self._writers.call(index, op, *arguments)
 
     async def _save(self, spec: Spec, shard: int, draft: Draft) -> list[SavedShard] | OSError:
         """A full disk is no fault of this worker's, so it is an answer and is not retried."""

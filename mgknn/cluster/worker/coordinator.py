@@ -20,10 +20,13 @@ from mgknn.cluster.protocol.transports import device_buffers
 from mgknn.cluster.protocol.transports.device_buffers import Parcel
 from mgknn.cluster.worker import hardware
 from mgknn.cluster.worker.executor import Executors
+from mgknn.cluster.worker.loaded import LoadedIndex
 from mgknn.cluster.worker.nccl_leader import Leader
 from mgknn.cluster.worker.nccl_rank import Rank
 from mgknn.cluster.worker.span_exporter import SpanExporter
 from mgknn.cluster.worker.store import Store
+from mgknn.live.selection import Selection
+from mgknn.live.visible import Visible
 from mgknn.search.block import Block
 from mgknn.search.devices import Device
 from mgknn.search.monitor import Monitor
@@ -104,7 +107,7 @@ class Coordinator:
 
     async def _fan_out(self, batch: Batch, attempt: Attempt) -> Any:
         me, peers = self._worker.address, attempt.shards_of.keys() - {self._worker.address}
-        wanted = batch.first and peers and me in attempt.shards_of
+        wanted = batch.first and peers and me in attempt.shards_of and not batch.selects
         device = await self._buffer_device(batch.spec, attempt.shards_of[me]) if wanted else None
         direct, on_device = device is not None, batch
         if device is not None and self._takers & peers:
@@ -148,7 +151,7 @@ class Coordinator:
         check_each_shard_once(batch.spec, searched)
         if not peers:
             return lists[0]
-        gpu = any(on_gpu(_arrays(found)[0]) for found in lists)
+        gpu = any(on_gpu(array) for found in lists for array in _arrays(found)[:1])
 
         def reduce(monitor: Monitor) -> Any:
             with monitor.span("reduce", gpu=gpu):
@@ -169,15 +172,37 @@ class Coordinator:
     def _arrived(self, name: str, batch: Batch, found: Any, sent: float) -> None:
         if recorder := self._span_exporter.recorder(batch.limits.trace, transport=self._transport):
             arrays = _arrays(found)
-            memory = "device" if on_gpu(arrays[0]) else "host"
+            memory = "device" if any(map(on_gpu, arrays[:1])) else "host"
             recorder.since(name, sent, bytes=sum(int(a.nbytes) for a in arrays), memory=memory)
 
     async def _search(self, batch: Batch, shards: tuple[int, ...], host: bool = False) -> Any:
         """The result stays on the device, unless it is wanted on the `host`."""
-        asked, count = time.time(), len(batch.queries)
-        index = await self._store.loaded(batch.spec, shards)
-        searchers = index.searchers(shards, count)
+        asked, count, scope = time.time(), len(batch.queries), batch.scope
+        visible, small, device = await self._resolve(batch, shards)
+        if batch.spec.n_shards:
+            index = await self._store.loaded(batch.spec, shards)
+        else:
+            assert device is not None
+            index = LoadedIndex(batch.spec, device)
+        searchers = index.searchers(shards, 0 if batch.selects else count)
         self._store.consider_combining(index)
+
+        def loaded() -> Mapping[int, Searcher]:
+            # The shards may have been made into one block while it waited.
+            whole = index.whole if len(shards) == batch.spec.n_shards else None
+            found = {0: whole} if whole else searchers
+            return (
+                {scope.start + at: each for at, each in found.items()} | small if scope else found
+            )
+
+        if isinstance(selection := batch.query_type, Selection):
+            assert visible is not None
+            return await self._executors.following.run(
+                "select",
+                lambda monitor: visible.select(selection, loaded(), monitor),
+                None,
+                batch.caller,
+            )
         executor = self._executors.for_search(index.on_cpu, batch.small and not index.streams)
 
         async def search(part: Batch) -> Any:
@@ -186,11 +211,8 @@ class Coordinator:
             def job(monitor: Monitor) -> Any:
                 if recorder:
                     recorder.since("queue", asked)
-                # The shards may have been made into one block while it waited.
-                whole = index.whole if len(shards) == batch.spec.n_shards else None
-                return _search_shards(
-                    part, {0: whole} if whole else searchers, index.device, host, monitor
-                )
+                seen: Any = visible.views(loaded(), monitor) if visible else loaded()
+                return _search_shards(part, seen, index.device, host, monitor)
 
             return await executor.run("search", job, recorder, batch.caller)
 
@@ -206,6 +228,18 @@ class Coordinator:
             return batch.query_type.join(await calls.together(map(search, parts)))
         finally:
             self._store.searched(index)
+
+    async def _resolve(
+        self, batch: Batch, shards: tuple[int, ...]
+    ) -> tuple[Visible | None, dict[int, Searcher], Device | None]:
+        """Which rows the batch sees here, its small segments, and the device that those are on."""
+        if (scope := batch.scope) is None:
+            return None, {}, None
+        leading = scope.leads and (0 in shards or not batch.spec.n_shards)
+        if batch.spec.n_shards and not (scope.deleted or scope.small):
+            return Visible(scope.where, ()), {}, None
+        follower = self._store.follower(scope.index, self._executors.following)
+        return *await follower.resolve(batch, leading), follower.device
 
     async def _search_for_peer(
         self, batch: Batch, shards: tuple[int, ...], direct: bool, sent: float

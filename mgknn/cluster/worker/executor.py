@@ -187,7 +187,12 @@ class Executors:
         turns = Turns()
         self._on_gpu = Executor(self, 1, turns), Executor(self, 1, turns)
         self._on_cpu = Executor(self, n_threads), Executor(self, n_threads)
+        #: For indexes that change: their small segments and selections; and their writers' commits
+        #: and upkeep, which wait for the former.
+        self.following = Executor(self, 4)
+        self.commits, self.upkeep = Executor(self, 32), Executor(self, 32)
         self._all = [self.background, self.merges, self.nccl, *self._on_gpu, *self._on_cpu]
+        self._all += [self.following, self.commits, self.upkeep]
 
     def for_search(self, on_cpu: bool, small: bool) -> Executor:
         """A small search has threads of its own. On a GPU it cuts in between two steps."""

@@ -22,9 +22,14 @@ class Fence:
         """A publish waits until this worker has heard of it, or else until `until` has passed."""
         self._routes, self.epoch, self._lease = orders.routes, orders.epoch, until
 
+    @property
+    def in_touch(self) -> bool:
+        """Whether the catalog would wait for this worker before it appoints another writer."""
+        return time.monotonic() <= self._lease
+
     def admit(self, batch: Batch) -> Batch:
         """Returns it without what has been checked, so that it can be joined with any other."""
-        if batch.epoch is not None and (batch.epoch < self.epoch or time.monotonic() > self._lease):
+        if batch.epoch is not None and (batch.epoch < self.epoch or not self.in_touch):
             raise Fault(Kind.RENAMED)
         if batch.route < self._routes.get(batch.spec.id, 0):
             raise Fault(Kind.REROUTED)

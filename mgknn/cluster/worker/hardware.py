@@ -9,6 +9,7 @@ from mgknn.arrays import Array
 from mgknn.cluster.protocol.messages import Room
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.worker import host_memory
+from mgknn.errors import Refusal
 from mgknn.search import devices, driver, engine
 from mgknn.search.block import Block
 from mgknn.search.devices import Device
@@ -55,3 +56,12 @@ class Hardware:
 
 #: What this process's workers use.
 current = Hardware()
+
+
+def selected(choice: str, monitor: Monitor) -> Device:
+    """A choice that this worker cannot honour is refused."""
+    try:
+        with monitor.slow_step():
+            return current.select(choice)
+    except ValueError as error:
+        raise Refusal(str(error)) from None

@@ -87,7 +87,7 @@ class LoadedIndex:
         assert searcher is not None
         rows, block = slice(start + rows.start, start + rows.stop), searcher.block
         resident = searcher.rows_on_gpu
-        return Block(block.rows if resident is None else resident, block.payload)[rows]
+        return Block(block.rows if resident is None else resident, block.payload, block.table)[rows]
 
     def idle(self, shards: Iterable[int], seconds: float) -> set[int]:
         since = time.monotonic() - seconds

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from mgknn.cluster.protocol import costs
 from mgknn.cluster.protocol.messages import BUCKETS, Batch, Demand, Group, Usage
@@ -31,8 +32,10 @@ class Meter:
         ):
             waste = costs.fan_out(len(group), batch.nbytes)
             waste += costs.blocks(device.kind == "cpu", 1 + spec.n_shards // len(group), count)
-        wasted = self._demand.get(index, Demand()).wasted + waste
-        self._demand[index] = Demand(wasted, waste * batch.remaining / count)
+        known = self._demand.get(index, Demand())
+        self._demand[index] = replace(
+            known, wasted=known.wasted + waste, ahead=waste * batch.remaining / count
+        )
         self._under_way[index] += 1
         try:
             yield
@@ -41,6 +44,14 @@ class Meter:
         seconds = time.monotonic() - began
         self._queries, self._seconds = self._queries + count, self._seconds + seconds
         self._batches[bisect.bisect_left(BUCKETS, seconds)] += 1
+        if batch.scope is None or batch.scope.leads:
+            self.count(batch.scope.index if batch.scope else index, queries=count)
+
+    def count(self, index: str, queries: int = 0, writes: int = 0) -> None:
+        known = self._demand.get(index, Demand())
+        self._demand[index] = replace(
+            known, queries=known.queries + queries, writes=known.writes + writes
+        )
 
     def demand(self) -> dict[str, Demand]:
         """Since the last call. An index is listed for as long as a batch of it is under way."""

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mgknn.arrays import Array
 from mgknn.cluster.protocol import calls
 from mgknn.cluster.protocol.calls import Channel
@@ -123,13 +125,15 @@ class Leader:
             return step, own, queries.shape, queries.dtype, attempt.shards_of.get(worker, ())
 
         replies = await self._everyone("broadcast", batch, attempt, for_broadcast)
-        checksums, searched = zip(*replies, strict=True)
+        checksums, searched, widths = zip(*replies, strict=True)
         check_each_shard_once(spec, searched)
         self._check(len(set(checksums)) == 1, "broadcast")
-        rows = [sum(len(range(*spec.span(shard))) for shard in shards) for shards in searched]
-        payload = {name: (column.shape, column.dtype) for name, column in spec.payload.items()}
-        layout = nccl_group.Layout(len(queries), k, tuple(min(k, n) for n in rows), payload)
-        size = len(queries) * batch.reply_bytes * (len(rows) - 1) // len(rows)
+        if not any(widths):
+            return Neighbors(np.empty((len(queries), 0)), np.empty((len(queries), 0), np.int64), {})
+        columns = {} if batch.scope else spec.payload
+        payload = {name: (column.shape, column.dtype) for name, column in columns.items()}
+        layout = nccl_group.Layout(len(queries), k, widths, payload)
+        size = len(queries) * batch.reply_bytes * (len(widths) - 1) // len(widths)
         arguments = self._next_step(batch), layout, size
         slices = await self._everyone("exchange", batch, attempt, lambda _: arguments)
         self._check(nccl_group.intact(slices), "exchange")

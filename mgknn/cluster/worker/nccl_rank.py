@@ -127,15 +127,16 @@ class Rank:
 
     async def broadcast(
         self, step: Step, batch: Batch, shape: tuple[int, ...], dtype: Any, shards: tuple[int, ...]
-    ) -> tuple[int, tuple[int, ...]]:
-        """Get the queries and search them. Returns their checksum, and the shards searched."""
+    ) -> tuple[int, tuple[int, ...], int]:
+        """Get the queries and search them. Returns their checksum, the shards searched, and how
+        many neighbours a query has in those."""
 
-        async def work() -> tuple[int, tuple[int, ...]]:
+        async def work() -> tuple[int, tuple[int, ...], int]:
             size = shape[0] * shape[1] * dtype.itemsize if batch.queries is None else 0
             job = partial(self.group.broadcast, batch.queries, shape, dtype, step.seconds)
             queries, checksum = await self._run("broadcast", job, step, size)
             self._partial = await self._search(batch.of(queries), shards) if shards else None
-            return checksum, shards
+            return checksum, shards, 0 if self._partial is None else self._partial.width
 
         return await self._take(step, work())
 

@@ -17,10 +17,12 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from mgknn import arrow
 from mgknn.arrays import Array, to_host
+from mgknn.cluster.protocol import shard_file
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import Room, ShardKey
-from mgknn.cluster.protocol.shard_file import CHECKSUM_BYTES, extents, file_size, piece_bytes
+from mgknn.cluster.protocol.shard_file import CHECKSUM_BYTES
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.search.block import Block
 from mgknn.search.monitor import Monitor
@@ -42,9 +44,10 @@ def _checksum(path: Path, size: int, monitor: Monitor) -> bytes:
     return checksum.digest()
 
 
-def _intact(path: Path, size: int, monitor: Monitor) -> bool:
-    if path.stat().st_size != size:
-        return False
+def _intact(path: Path, spec: Spec, shard: int, monitor: Monitor) -> bool:
+    with path.open("rb") as file:
+        if (size := shard_file.file_size(spec, shard, file)) != path.stat().st_size:
+            return False
     stored = np.fromfile(path, np.uint8, offset=size - CHECKSUM_BYTES).tobytes()
     return _checksum(path, size - CHECKSUM_BYTES, monitor) == stored
 
@@ -127,34 +130,48 @@ class Spool:
         path.replace(self._path(key))
         self._note(key[0], gained=[key[1]])
 
-    def write(self, spec: Spec, shard: int, transfer: str, piece: Array, monitor: Monitor) -> None:
-        """Append to a transfer. The piece that completes it makes it the shard's copy."""
-        key, summed = (spec.id, shard), file_size(spec, shard) - CHECKSUM_BYTES
-        with self._writing(key, transfer) as path:
+    def write(self, spec: Spec, shard: int, transfer: str, piece: Array, monitor: Monitor) -> bool:
+        """Append to a transfer. Returns whether that completed it, and made it the shard's copy."""
+        with self._writing((spec.id, shard), transfer) as path:
             checksum, data = self._arriving.setdefault(path, xxhash.xxh3_64()), to_host(piece).data
-            with path.open("ab") as file:
-                checksum.update(data[: max(0, summed - file.tell())])
+            with path.open("a+b") as file:
+                start = file.tell()
                 file.write(data)
-                if file.tell() < summed + CHECKSUM_BYTES:
-                    return
-            if np.fromfile(path, np.uint8, offset=summed).tobytes() != checksum.digest():
+                size = shard_file.file_size(spec, shard, file) or 2**63
+            checksum.update(data[: max(0, size - CHECKSUM_BYTES - start)])
+            if start + len(data) < size:
+                return False
+            stored = np.fromfile(path, np.uint8, offset=size - CHECKSUM_BYTES).tobytes()
+            if stored != checksum.digest():
                 raise ValueError(f"Shard {shard} arrived damaged: its checksum does not match.")
-            self._keep(key, path)
+            self._keep((spec.id, shard), path)
+            return True
 
     def assemble(self, spec: Spec, shard: int, blocks: Iterable[Block], monitor: Monitor) -> None:
         """Make the shard's copy from its successive rows."""
-        *offsets, end = (offset for offset, _ in extents(spec, shard))
+        *offsets, end = (offset for offset, _ in shard_file.extents(spec, shard))
         with self._writing((spec.id, shard), uuid.uuid4().hex) as path:
             with path.open("wb") as file:
+                tables = []
                 for block in blocks:
+                    tables.append((block.table, len(block)))
                     for column, array in enumerate(block.arrays):
                         file.seek(offsets[column])
                         offsets[column] += file.write(np.ascontiguousarray(array).data)
-                file.truncate(end)
+                file.seek(end)
+                with monitor.slow_step():
+                    file.writelines(shard_file.table_pieces(arrow.concatenate(tables)))
+                end = file.tell()
             checksum = _checksum(path, end, monitor)
             with path.open("ab") as file:
                 file.write(checksum)
             self._keep((spec.id, shard), path)
+
+    @contextmanager
+    def folder_of(self, index: str) -> Iterator[Path]:
+        """For writing other files of an index, whose names must not end in a digit."""
+        with self._writing((index, 0), uuid.uuid4().hex) as path:
+            yield path.parent
 
     def discard(self, key: ShardKey, transfer: str = "") -> None:
         self._arriving.pop(path := self._path(key, transfer), None)
@@ -177,7 +194,7 @@ class Spool:
         """Checked against its checksum if there is a `monitor`. A damaged copy is deleted."""
         path, detail = self._path(key := (spec.id, shard)), ""
         with suppress(FileNotFoundError):
-            if monitor is None or _intact(path, file_size(spec, shard), monitor):
+            if monitor is None or _intact(path, spec, shard, monitor):
                 yield path
                 return
             detail = "Its copy was damaged, and is deleted."
@@ -185,9 +202,9 @@ class Spool:
         raise Fault(Kind.MOVED, shards=(shard,), detail=detail)
 
     def read(self, spec: Spec, shard: int, offset: int, monitor: Monitor) -> Array:
-        """One piece of the file. The first piece vouches for the rest."""
-        count = min(piece_bytes(), file_size(spec, shard) - offset)
+        """One piece of the file. The first piece vouches for the rest. Past its end it is empty."""
         with self._reading(spec, shard, None if offset else monitor) as path:
+            count = max(0, min(shard_file.piece_bytes(), path.stat().st_size - offset))
             return np.fromfile(path, np.uint8, count, offset=offset)
 
     @staticmethod
@@ -201,12 +218,7 @@ class Spool:
 
     def open(self, spec: Spec, shard: int, monitor: Monitor) -> Block:
         with self._reading(spec, shard, monitor) as path:
-            data = np.asarray(np.memmap(path, np.uint8, "r"))
-        rows, *payload = (
-            data[offset : offset + length].view(column.dtype).reshape(-1, *column.shape)
-            for (offset, length), column in zip(extents(spec, shard), spec.columns, strict=False)
-        )
-        return Block(rows, dict(zip(spec.payload, payload, strict=True)))
+            return shard_file.opened(spec, shard, np.asarray(np.memmap(path, np.uint8, "r")))
 
 
 @contextmanager

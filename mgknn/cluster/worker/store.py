@@ -15,6 +15,7 @@ from mgknn.cluster.protocol.messages import RESTORE, Holding, Orders, ShardKey
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.worker import hardware
 from mgknn.cluster.worker.executor import Executor
+from mgknn.cluster.worker.follower import Follower
 from mgknn.cluster.worker.loaded import LoadedIndex
 from mgknn.cluster.worker.spool import Spool
 from mgknn.cluster.worker.transfers import Transfers
@@ -40,6 +41,7 @@ class Store:
         self._worker, self._files, self._executor = worker, files, executor
         self._transfers = Transfers(worker, files, executor)
         self._loaded: dict[str, LoadedIndex] = {}
+        self._followers: dict[str, Follower] = {}
         self._tasks: dict[tuple[str, ShardKey], asyncio.Task[Any]] = {}
         self._failures: dict[str, Fault] = {}
         self._may_combine = False
@@ -69,6 +71,12 @@ class Store:
         ready = index and (index.whole or shard in index.shards)
         return index if index and ready else await self.loaded(spec, [shard])
 
+    def follower(self, index: str, executor: Executor) -> Follower:
+        self._changed.add(index)
+        if index not in self._followers:
+            self._followers[index] = Follower(self._worker, index, executor)
+        return self._followers[index]
+
     def searcher_of(self, spec: Spec, shard: int) -> Searcher | None:
         return self._loaded[spec.id].shards.get(shard) if spec.id in self._loaded else None
 
@@ -86,11 +94,7 @@ class Store:
 
     async def _load(self, spec: Spec, shard: int) -> None:
         def load(monitor: Monitor) -> tuple[Device, Searcher]:
-            try:
-                with monitor.slow_step():
-                    device = hardware.current.select(spec.device)
-            except ValueError as error:
-                raise Fault(Kind.REFUSED, detail=str(error)) from None
+            device = hardware.selected(spec.device, monitor)
             block = self._files.open(spec, shard, monitor)
             searcher = hardware.current.open(block, spec, device, monitor)
             if searcher.rows_on_gpu is not None:
@@ -154,6 +158,10 @@ class Store:
             if unwanted or (what not in _FREEING and (key in going or key[0] in orders.forget)):
                 task.cancel()
         self._unload(orders, limits)
+        for name, follower in list(self._followers.items()):
+            follower.drop_unused()
+            if name in orders.forget:
+                self._followers.pop(name).close()
         for key in [*orders.drop, *((index, _ALL) for index in orders.forget)]:
             self._start("drop", key, partial(self._delete, *key))
 
@@ -197,17 +205,21 @@ class Store:
         self._changed = set()
         busy = {index for what, (index, _) in self._tasks if what not in _FREEING}
         if everything:
-            names |= busy | self._loaded.keys()
+            names |= busy | self._loaded.keys() | self._followers.keys()
         return {name: self._holding(name, name in busy) for name in names}
 
     def _holding(self, name: str, busy: bool) -> Holding | None:
         held, index = self._files.held(name), self._loaded.get(name)
-        if index:
-            self.answered.update((answered := index.answered) - self._counted.get(name, Counter()))
+        if counting := index or self._followers.get(name):
+            answered = counting.answered
+            self.answered.update(answered - self._counted.get(name, Counter()))
             self._counted[name] = answered
+            if index is None:
+                return Holding(frozenset(), frozenset(), counting.device, False, answered)
             if serving := index.serving:
                 return Holding(held or frozenset(), serving, index.device, index.streams, answered)
-            del self._loaded[name], self._counted[name]
+            del self._loaded[name]
+        self._counted.pop(name, None)
         return Holding(held or frozenset()) if busy or held is not None else None
 
     def failures(self) -> dict[str, Fault]:
@@ -219,6 +231,8 @@ class Store:
         for task in self._tasks.values():
             abandon(task)
         self._loaded.clear()
+        while self._followers:
+            self._followers.popitem()[1].close()
 
 
 def _by_index(keys: Iterable[ShardKey]) -> defaultdict[str, set[int]]:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from mgknn.arrays import Array
-from mgknn.cluster.protocol import calls, shard_file
+from mgknn.cluster.protocol import calls
 from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.cluster.protocol.messages import RESTORE
@@ -39,21 +39,19 @@ class Transfers:
         direct = device_buffers.can_travel(self._worker.address) and not self._failed
 
         async def get(offset: int) -> Array:
-            if offset >= shard_file.file_size(spec, shard):
-                return None
             channel = Channel(self._worker, source, limits, connect=min(limits.stall, 2))
-            if not len(piece := await channel.call("copy", spec, shard, offset, direct)):
-                raise Fault(Kind.MOVED, source)
-            return piece
+            return await channel.call("copy", spec, shard, offset, direct)
 
         try:
             async with self._room:
-                piece, offset = await get(0), 0
-                while piece is not None:
+                piece, offset, whole = await get(0), 0, False
+                while not whole:
+                    if not len(piece):
+                        raise Fault(Kind.MOVED, source)
                     offset += len(piece)
                     write = partial(self._files.write, spec, shard, transfer, piece)
                     # The next piece travels while this one is written.
-                    piece, _ = await calls.together(
+                    piece, whole = await calls.together(
                         [get(offset), self._executor.run("repair", write)]
                     )
             self._failed = 0
