@@ -23,6 +23,33 @@ TEXTS = {
         X : array, frame or Dask collection of shape (n_queries, n_features), or None
             The queries, in any container that the fitted rows could have come in. With None,
             each fitted row is a query, and is left out of its own neighbours.""",
+    "ids and attributes": """
+        ids : array, series or Dask collection of shape (n_samples,), optional
+            Your own name for each row: integers or strings, no two alike.
+        attributes : frame, Arrow table, dict of columns or list of dicts, optional
+            Columns to filter by, with one row for each of `X`: numbers, booleans, text, dates and
+            times, lists of those, and nulls. It may be a Dask frame.""",
+    "where": """
+        where : list of (column, operator, value), list of such lists, or boolean array, optional
+            Only rows that pass count. All the conditions of a list must hold, and any one of a list
+            of lists. The operators are ``== != < <= > >= in`` and ``not in``, and the column
+            ``"id"`` is the ids. A boolean array has one entry for each position.""",
+    "call timeout": """
+        timeout : float, optional
+            Seconds that this call may take, in place of the index's own limit.""",
+    "search options": """
+        {where}
+        return_ids : bool, default=False
+            Whether to return the rows' ids too. An index without ids uses its positions.
+        {call timeout}""",
+    "write errors": """
+        ValueError
+            If the input is wrong, which changes nothing; if the index is closed or takes no
+            writes; or if another writer has opened its folder.
+        OSError
+            If the folder cannot be written. After this or the next, the write took effect whole
+            or not at all.
+        {cluster error}""",
     "unused y": """
         y : ignored
             Accepted so that the estimator can be a step of a pipeline.""",

@@ -46,7 +46,7 @@ def batches(
                     "Scale the data down."
                 )
             products = rows.header.metric.name == "inner_product"
-            columns = result_columns(products, None, found)
+            columns = result_columns(products, False, found)
             batch = dict(zip(("distances", "positions", "ids"), columns, strict=False))
             if ids is not None:
                 batch["ids"] = ids[batch["positions"]]

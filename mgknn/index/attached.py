@@ -11,6 +11,7 @@ import copy
 import functools
 import inspect
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,7 +25,9 @@ from mgknn.index.models import PLACE
 from mgknn.inputs.lazy import is_lazy
 
 #: Methods that concern the handle itself, by how their names begin.
-_OWN = ("close", "fit", "set_", "get_params", "get_metadata_routing")
+_OWN = ("close", "fit", "set_", "get_params", "get_metadata_routing", "asearch")
+#: These must not be tried on an edition that may be out of date, nor twice.
+_WRITES = ("upsert", "delete", "compact", "_update")
 #: The snapshots of an edition share one `Index._memo`. By the shards of the edition.
 _memos: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
@@ -65,19 +68,24 @@ class _Following:
     _subscription: Subscription
     _settings: dict[str, Any]
     _edition: Edition
+    _given_up: threading.Event | None = None
 
     def __getattribute__(self, name: str) -> Any:
-        method = None if name.startswith(("_", *_OWN)) else getattr(type(self), name, None)
-        if not inspect.isfunction(method):
+        own = name.startswith(("_", *_OWN)) and name not in _WRITES
+        if own or not inspect.isfunction(getattr(type(self), name, None)):
             return super().__getattribute__(name)
 
         @functools.wraps(super().__getattribute__(name))
         def call(*arguments: Any, **keywords: Any) -> Any:
             method = operator.methodcaller(name, *arguments, **keywords)
-            eager = _is_eager_search([*arguments, *keywords.values()])
+            eager = name not in _WRITES and _is_eager_search([*arguments, *keywords.values()])
             return self._search_assuming(method) if eager else method(self._snapshot())
 
         return call
+
+    def _read(self, function: Callable[[Any], Any], lasting: bool = False) -> Any:
+        method = operator.methodcaller("_read", function, lasting)
+        return method(self._snapshot()) if lasting else self._search_assuming(method)
 
     def _search_assuming(self, method: Callable[[Any], Any]) -> Any:
         """On the latest edition, with no word to the scheduler unless there is a doubt."""
@@ -100,7 +108,9 @@ class _Following:
         return method(snapshot)
 
     def _held(self) -> tuple[Edition, Any]:
-        edition, shards = self._subscription.hold(Deadline(self._settings["timeout"]))
+        edition, shards = self._subscription.hold(
+            Deadline(self._settings["timeout"], self._given_up)
+        )
         snapshot = self._over(edition, shards)
         if edition is not self._edition:
             self._show(edition)
@@ -111,8 +121,14 @@ class _Following:
 
     def _over(self, edition: Edition, shards: Any) -> Any:
         index = Index._around(shards, edition.header, shards.spec.device, self._settings["timeout"])
-        index._memo = _memos.setdefault(edition.shards, {})
+        index._memo, index._cancelled = _memos.setdefault(edition.shards, {}), self._given_up
         return index
+
+    def _with(self, timeout: float | None = None, cancelled: threading.Event | None = None) -> Any:
+        twin, settings = object.__new__(type(self)), dict(self._settings)
+        settings["timeout"] = settings["timeout"] if timeout is None else timeout
+        vars(twin).update(vars(self), _settings=settings, _given_up=cancelled or self._given_up)
+        return twin
 
     def _show(self, edition: Edition) -> None:
         """Take on an edition's attributes, for the repr and the like, without holding it."""

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, Self
 
 from mgknn.docstrings import filled
 from mgknn.index.building import BuildingMixin
 from mgknn.index.pickling import PicklingMixin
+from mgknn.index.querying import QueryingMixin
 from mgknn.index.saving import SavingMixin
-from mgknn.index.searching import SearchingMixin
+from mgknn.index.writing import WritingMixin
 from mgknn.search.metrics import Metric
 
 
 @filled
-class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
+class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMixin):
     """Rows prepared for exact nearest-neighbour search, in this process or on a cluster.
 
-    Make one with `Index.build`, or get one from `mgknn.load` or `mgknn.attach`. It is the engine
-    of the estimators, and unlike them it also searches by inner product and returns ids.
+    Make one with `Index.build` or `Index.create`, or get one from `mgknn.load` or `mgknn.attach`.
+    It is the engine of the estimators. Unlike them it also searches by inner product, has ids and
+    attributes to filter by, and takes writes while it is searched.
 
     See Also
     --------
@@ -51,6 +54,8 @@ class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
         metric: str = "minkowski",
         *,
         p: float = 2,
+        ids: Any = None,
+        attributes: Any = None,
         client: Any = None,
         device: str = "auto",
         replicas: int = 2,
@@ -65,13 +70,15 @@ class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
             {metric names}
             Or ``"inner_product"``, which is as fast, and finds the largest products.
         {p}
+        {ids and attributes}
         {client}
         {device, replicas and timeout}
 
         Returns
         -------
         Index
-            Ready to search.
+            Ready to search and to write to. It has no folder, so it ends with this process or with
+            the cluster's scheduler, unless it is saved.
 
         Raises
         ------
@@ -79,6 +86,7 @@ class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
 
         See Also
         --------
+        create : Make an empty index, whose writes can be kept in a folder.
         load : Open a saved index, such as one from ``mgknn build``.
 
         Examples
@@ -94,98 +102,74 @@ class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
         >>> mgknn.Index.build(da.ones((1000, 8), chunks=(250, 8)), client=client)
         <mgknn.Index: 1000 x 8, euclidean>
         """
-        return cls._build(
-            X, None, None, Metric.resolve(metric, p), client, device, replicas, timeout
+        place, columns = (client, device, replicas, timeout), {"ids": ids, "attributes": attributes}
+        return cls._build(X, None, None, Metric.resolve(metric, p), *place, refusal=None, **columns)
+
+    @classmethod
+    @filled
+    def create(
+        cls,
+        width: int,
+        metric: str = "minkowski",
+        *,
+        p: float = 2,
+        dtype: Any = "float32",
+        path: str | os.PathLike[str] | None = None,
+        client: Any = None,
+        device: str = "auto",
+        replicas: int = 2,
+        timeout: float | None = None,
+    ) -> Self:
+        """Make an empty index, to be filled by `upsert`.
+
+        Parameters
+        ----------
+        width : int
+            The number of values in a row.
+        metric : str, default="minkowski"
+            As for `build`.
+        {p}
+        dtype : str or NumPy dtype, default="float32"
+            The type that rows are kept in: a float, or an integer of up to 32 bits.
+        path : path or fsspec URL, optional
+            A new or empty folder, in which each write is committed before it returns. On a cluster
+            the workers must see it under this path. Without one, the index ends with this process
+            or with the cluster's scheduler.
+        client : distributed.Client or scheduler address, optional
+            The cluster whose workers hold and search the rows. By default, this process does.
+        {device, replicas and timeout}
+
+        Returns
+        -------
+        Index
+            With no rows. Its first write decides whether it has ids, and of which kind.
+
+        Raises
+        ------
+        ValueError
+            If a parameter is invalid.
+        FileExistsError
+            If `path` holds other files or an index, which ``mgknn.load`` can open for writing.
+        OSError
+            If the folder cannot be written.
+        {cluster error}
+
+        See Also
+        --------
+        build : Make an index of rows that are at hand.
+
+        Examples
+        --------
+        >>> import mgknn, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     with mgknn.Index.create(2, "cosine", path=folder) as index:
+        ...         _ = index.upsert([[1, 0], [0, 1]], ids=["a", "b"])
+        ...     mgknn.load(folder)
+        <mgknn.Index: 2 x 2, cosine>
+        """
+        return cls._create(
+            width, Metric.resolve(metric, p), dtype, path, client, device, replicas, timeout
         )
-
-    @filled
-    def search(self, X: Any, k: int = 10, *, return_ids: bool = False) -> tuple[Any, ...]:
-        """Find each query's `k` nearest rows.
-
-        Parameters
-        ----------
-        {queries or none}
-        k : int, default=10
-            How many neighbours each query gets.
-        return_ids : bool, default=False
-            Whether to return the rows' ids too. An index from ``mgknn build --id-column`` has them.
-
-        Returns
-        -------
-        {nearest}
-        ids : array of integers or strings, of shape (n_queries, k)
-            Only with `return_ids`. Strings stay on the host.
-
-        Raises
-        ------
-        {query errors}
-
-        See Also
-        --------
-        radius_search : Find the rows within a distance.
-
-        Notes
-        -----
-        For ``inner_product``, `distances` holds the products, largest first.
-
-        Examples
-        --------
-        >>> import mgknn
-        >>> index = mgknn.Index.build([[0], [1], [5]])
-        >>> distances, positions = index.search([[4]], k=2)
-        >>> distances, positions
-        (array([[1., 3.]]), array([[2, 1]]))
-
-        Each row's nearest other row:
-
-        >>> index.search(None, k=1)[1].ravel()
-        array([1, 0, 1])
-
-        Dask queries give a lazy result, which may be larger than memory.
-
-        >>> import dask.array as da
-        >>> distances, positions = index.search(da.full((1000, 1), 4, chunks=500), k=2)
-        >>> positions.chunks
-        ((500, 500), (2,))
-        """
-        ids = self._ids() if return_ids else None
-        return self._neighbors(X, self._checked_k(k, "k", X), self._timeout, "Index", ids)
-
-    @filled
-    def radius_search(self, X: Any, radius: Any, *, return_ids: bool = False) -> tuple[Any, ...]:
-        """Find the rows within `radius` of each query.
-
-        Parameters
-        ----------
-        {queries or none}
-        radius : float, or array of shape (n_queries,)
-            Rows at exactly this distance count. For ``inner_product``, the least product. Dask
-            queries take only one number.
-        return_ids : bool, default=False
-            Whether to return the rows' ids too. An index from ``mgknn build --id-column`` has them.
-
-        Returns
-        -------
-        {within}
-        ids : object array of shape (n_queries,)
-            Only with `return_ids`.
-
-        Raises
-        ------
-        {radius errors}
-
-        See Also
-        --------
-        search : Find a fixed number of rows.
-
-        Examples
-        --------
-        >>> import mgknn
-        >>> mgknn.Index.build([[0], [1], [5]]).radius_search([[0.75], [3]], 1)[1]
-        array([array([1, 0]), array([], dtype=int64)], dtype=object)
-        """
-        ids = self._ids() if return_ids else None
-        return self._within(X, self._checked_radius(radius), self._timeout, "Index", ids)
 
     def status(self) -> dict[str, Any]:
         """Say where the rows are and how they are doing.
@@ -194,13 +178,17 @@ class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
         -------
         dict
             ``rows``, ``width``, ``metric``
-                What was indexed.
+                What is indexed.
+            ``version``, ``deleted``, ``written``, ``folder``
+                Its `version`, the deleted rows that it still stores, the time of the last write in
+                seconds since 1970, and the folder that writes are committed to. The last two may
+                be None.
             ``state``
                 ``"ok"``; ``"degraded"`` while a shard lacks a copy or is not loaded;
                 ``"unavailable"`` while one has no copy within reach.
             ``shards``
-                For each: its ``rows`` as (start, stop), the workers that hold durable ``copies``,
-                those that are ``serving`` it, and those of them for which it is only ``cached``.
+                For each: its ``rows`` as positions (start, stop), the workers that hold durable
+                ``copies``, those that are ``serving`` it, and those for which it is ``cached``.
             ``groups``
                 Lists of workers. Each has the whole index, and answers a batch by itself.
             ``workers``
@@ -224,12 +212,13 @@ class Index(BuildingMixin, SearchingMixin, SavingMixin, PicklingMixin):
         >>> status["state"], status["rows"], list(status["workers"])
         ('ok', 3, ['this process'])
         """
-        described = self._described
-        facts = {"rows": described.n_rows, "width": described.width, "metric": self._metric.name}
-        return {**facts, **self._open().status()}
+        found, now = self._open().status(self._first), self._summary
+        facts = {"rows": now.n_rows, "width": self._built.width, "metric": self._metric.name}
+        changes = {"version": now.number, "deleted": now.n_deleted, "written": now.written}
+        return {**facts, **changes, "folder": self._shards.folder, **found}
 
     def close(self) -> None:
-        """Free the index's memory and files.
+        """Free the index's memory and scratch files. Its folder, if it has one, stays.
 
         Searches raise from then on, and so do lazy results that have yet to be computed. Closing
         twice does no harm. Garbage collection frees an index too, but in this process it leaves the

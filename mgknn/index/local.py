@@ -1,28 +1,36 @@
-"""An index's rows in this process: one shard on one device."""
+"""An index in this process."""
 
 from __future__ import annotations
 
 import threading
-import warnings
+from collections import Counter
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, Self, TypeVar
 
 import dask
 
-from mgknn.arrays import Array, beside, on_gpu, to_host
 from mgknn.cluster.client import connect, fit
 from mgknn.deadline import Deadline
 from mgknn.errors import CLOSED
+from mgknn.index.local_host import LocalHost
+from mgknn.index.local_rows import LocalRows, LocalSnapshot, Place
 from mgknn.inputs.lazy import needs_cluster
-from mgknn.search import devices, driver
+from mgknn.live import snapshot, writer
+from mgknn.live.host import State
+from mgknn.live.snapshot import Summary
+from mgknn.live.upkeep import Upkeep
+from mgknn.live.writer import Writer
+from mgknn.live.writes import Receipt, Write
+from mgknn.search import driver
 from mgknn.search.block import Block
-from mgknn.search.cpu.threads import share_out
-from mgknn.search.engine import open_searcher
 from mgknn.search.metrics import Metric
-from mgknn.search.neighbors import Neighbors
-from mgknn.search.query_types import Nearest, QueryType
-from mgknn.search.searcher import F, Searcher
+from mgknn.settings import Limits
+from mgknn.storage.contents import Header
+from mgknn.storage.log import FolderLog
+from mgknn.storage.versions import new_name
+
+T = TypeVar("T")
 
 
 def compute_here(collections: list[Any], deadline: Deadline) -> list[Any]:
@@ -45,91 +53,101 @@ def compute_beside(parts: list[Any], sources: list[Any], deadline: Deadline) -> 
 
 
 class LocalShards:
-    """Pickles as its data, and prepares that on the device at hand when it is next needed."""
-
-    lease = "mgknn-lease"
+    """Owns the rows as they were built or read, until the first write; from then on, the writer."""
 
     def __init__(self, block: Block | None, metric: Metric, choice: str) -> None:
-        self._waiting, self._metric, self._choice = block, metric, choice
-        self._searcher: Searcher | None = None
-        self._lock = threading.Lock()
+        """With no `block`, it has no rows."""
+        self._metric, self.place, self._lock = metric, Place(choice), threading.Lock()
+        self._plain: LocalRows | None = LocalRows(block, metric, self.place)
+        #: Where its writes are committed.
+        self.folder: str | None = None
+        self._live: tuple[LocalHost, Writer, Upkeep] | None = None
 
-    def open(self, deadline: Deadline, *, copy: bool = False) -> Searcher:
+    @classmethod
+    def over(cls, log: FolderLog, choice: str, deadline: Deadline) -> Self:
+        """Read a folder that has been opened for writing."""
+        self, version, rows = cls(None, log.header.metric, choice), log.head, {}
+        host = LocalHost(self._metric, self.place, log)
+        for segment in version.segments:
+            block = log.contents(segment, version.schema).read(0, segment.n_rows, deadline)
+            rows[segment.name] = host.hold(segment, [block], deadline)
+        self._start(host, State(version, rows))
+        return self
+
+    def _start(self, host: LocalHost, state: State) -> None:
+        assert self.place.device  # Chosen on the caller's thread, whose current GPU counts.
+        writing, self.folder = Writer(host, state), host.log.folder.url if host.log else None
+        self._live = host, writing, Upkeep(writing, self.folder or "an index", Limits.current)
+        self._plain = None
+
+    @property
+    def rows(self) -> LocalRows:
+        assert self._plain is not None
+        return self._plain
+
+    @property
+    def summary(self) -> Summary | None:
+        return Summary.of(self._live[1].state.version) if self._live else None
+
+    def snapshot(self, first: Summary) -> LocalSnapshot:
+        if (plain := self._plain) is None:
+            assert self._live is not None
+            return self._live[0].snapshot(self._live[1].state)
+        return LocalSnapshot(first, self.place, {0: plain} if first.n_rows else {}, plain=plain)
+
+    def read(
+        self, function: Callable[[Any], T], first: Summary, deadline: Deadline, lasting: bool
+    ) -> T:
+        return function(self.snapshot(first))
+
+    def _writing(self, header: Header, deadline: Deadline) -> tuple[LocalHost, Writer, Upkeep]:
         with self._lock:
-            if (block := self._waiting) is not None:
-                with beside(block.rows):
-                    device = self._device = devices.select(self._choice)
-                    if device.warning:
-                        warnings.warn(device.warning, RuntimeWarning, stacklevel=2)
-                    self._searcher = open_searcher(block, self._metric, device, deadline, copy=copy)
-                self._waiting = None
-            if self._searcher is None:
+            if self.place.closed:
                 raise ValueError(CLOSED)
-            return self._searcher
+            if self._live is None:
+                host, name = LocalHost(self._metric, self.place, None), new_name()
+                host.rows.add(self.rows)
+                self._start(host, State(snapshot.first_version(header, name), {name: self.rows}))
+            assert self._live is not None
+            return self._live
+
+    def write(self, write: Write, header: Header, deadline: Deadline) -> Receipt:
+        receipt: Receipt = writer.result(self._writing(header, deadline)[1].submit(write), deadline)
+        return receipt
+
+    def compact(self, header: Header, deadline: Deadline) -> None:
+        self._writing(header, deadline)[2].compact(deadline)
 
     def close(self) -> None:
         """Not from a finalizer, which could run while CuPy holds the lock of its memory pool."""
         with self._lock:
-            self._waiting = self._searcher = None
+            closed, self.place.closed = self.place.closed, True
+        every = [self._plain] if self._plain else []
+        if self._live and not closed:
+            host, writing, _ = self._live
+            writing.end(ValueError(CLOSED))
+            host.join(Limits.current().recovery)
+            host.tidy(writing.needed, Deadline(None))
+            every = list(host.rows)
+        for rows in every:
+            rows.close()
         driver.release_memory()
-
-    def on_host(self) -> Block | None:
-        """All the rows, unless it is closed."""
-        # Dask's event loop must not wait for the lock. `open` sets these in the other order.
-        waiting, searcher = self._waiting, self._searcher
-        return searcher.block.map(to_host) if searcher else waiting
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LocalShards, (self.on_host(), self._metric, self._choice)
-
-    @property
-    def rows(self) -> LocalShards:
-        return self
-
-    @property
-    def on_gpu(self) -> bool:
-        return (searcher := self._searcher) is not None and searcher.rows_on_gpu is not None
-
-    def search(
-        self,
-        queries: Array,
-        query_type: QueryType[F],
-        deadline: Deadline,
-        refuse: Callable[[], None] | None = None,
-    ) -> F:
-        searcher = self.open(deadline)
-        # Each thread of a radius search could fill the memory that is meant for all.
-        if self._device.kind == "gpu" or not isinstance(query_type, Nearest):
-            found = query_type.search(searcher, queries, deadline)
-            if refuse and not (isinstance(found, Neighbors) and found.screened):
-                refuse()
-            return found
-        parts = share_out(partial(query_type.search, searcher), to_host(queries), deadline)
-        return query_type.join(parts).like(queries)
-
-    def search_rows(
-        self, rows: range, k: int, leave_out: bool, model: Array, deadline: Deadline
-    ) -> Neighbors:
-        """None are moved to a GPU, where they may not fit."""
-        queries = self.read(rows.start, rows.stop, deadline).rows
-        queries = queries if on_gpu(model) else to_host(queries)
-        with beside(queries):
-            found = self.search(queries, Nearest(k + leave_out), deadline)
-            return found.without_self(rows.start) if leave_out else found
-
-    def read(self, start: int, stop: int, deadline: Deadline) -> Block:
-        return self.open(deadline).block[start:stop]
 
     def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
         return compute_here(collections, deadline)
 
-    def status(self) -> dict[str, Any]:
-        searcher, here = self.open(Deadline(None)), "this process"
-        worker = {"device": self._device.name, "state": "up", "answered": dict(searcher.answered)}
-        shard = {"rows": (0, len(searcher.block)), "copies": [here], "serving": [here]}
+    def status(self, first: Summary) -> dict[str, Any]:
+        now, here, answered = self.snapshot(first), "this process", Counter[str]()
+        searchers = now.searchers(Deadline(None))
+        for searcher in searchers.values():
+            answered.update(dict(searcher.answered))
+        worker = {"device": self.place.device.name, "state": "up", "answered": dict(answered)}
+        spans = pairwise([*searchers, now.summary.n_positions])
         return {
             "state": "ok",
-            "shards": [{**shard, "cached": []}],
+            "shards": [
+                {"rows": s, "copies": [here], "serving": [here], "cached": []} for s in spans
+            ],
             "groups": [[here]],
             "workers": {here: {**worker, "cached_bytes": 0}},
             "events": [],

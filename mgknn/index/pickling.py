@@ -8,22 +8,32 @@ from __future__ import annotations
 
 import copyreg
 from dataclasses import dataclass
-from typing import Any, Self, SupportsIndex
+from typing import Any, Self, SupportsIndex, cast
+
+import numpy as np
 
 import mgknn
+from mgknn import arrow
+from mgknn.arrays import Array
 from mgknn.cluster.client.handle import BorrowedShards, RemoteShards
 from mgknn.deadline import Deadline
 from mgknn.index import old_pickles
 from mgknn.index.base import IndexBase
 from mgknn.index.local import LocalShards
+from mgknn.index.local_rows import LocalRows
 from mgknn.inputs.dataset import TARGET, Description
 from mgknn.inputs.targets import Labels, Targets, Values
+from mgknn.live import snapshot
 from mgknn.search.block import Block
 from mgknn.search.metrics import Metric
-from mgknn.storage.ids import Ids
+from mgknn.storage import ids
+from mgknn.storage.contents import Header
 
-VERSION = 1
+VERSION = 2
 _VERSION_KEY, _INDEX_KEY = "_mgknn_version", "_mgknn_index"
+_ADVICE = "and takes no writes. Save it, and open that with mgknn.load(path, writable=True)."
+_OLD = f"This index comes from a pickle that is older than writes, {_ADVICE}"
+_COPY = f"This is a copy of an index whose writes are committed to a folder, {_ADVICE}"
 
 
 def versioned(state: dict[str, Any]) -> dict[str, Any]:
@@ -66,15 +76,24 @@ class PickledByPublicName:
 
 class PicklingMixin(PickledByPublicName, IndexBase):
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the rows, and loads with no cluster."""
-        metric, described = self._metric, self._described
+        """A pickle holds the rows of the present version, and loads with no cluster."""
+        shards, metric = self._shards, self._metric
+        remote = shards if isinstance(shards, RemoteShards | BorrowedShards) else None
+        if self._closed:
+            rows = self._rows_and_version(None)
+        elif remote and remote.would_block():
+            # Dask's event loop could not fetch the rows meanwhile. Such a pickle is never kept.
+            rows = {**self._rows_and_version(None), "borrowed": remote.lend(self._writable)}
+        else:
+            rows = self._read(lambda fixed: fixed._rows_and_version(fixed._whole()), lasting=True)
         index = {
-            **self._rows_to_pickle(),
+            **rows,
             "metric": {"name": metric.name, "p": metric.p, "weights": metric.weights},
-            "sizes": described.sizes,
-            "width": described.width,
-            "dtype": described.dtype,
-            "targets": _plain_targets(described.targets),
+            "width": self._built.width,
+            "dtype": self._built.dtype,
+            "targets": _plain_targets(self._built.targets),
+            "id_name": self._built.id_name,
+            "refusal": _COPY if shards.folder and "borrowed" not in rows else self._refusal,
             "columns": self._columns,
             "device": self._device,
             "timeout": self._timeout,
@@ -85,20 +104,37 @@ class PicklingMixin(PickledByPublicName, IndexBase):
         users = {name: value for name, value in vars(self).items() if name not in ours}
         return versioned({**users, _INDEX_KEY: index})
 
-    def _rows_to_pickle(self) -> dict[str, Any]:
-        shards = self._shards
-        if self._closed:
-            block = None
-        elif isinstance(shards, LocalShards):
-            block = shards.on_host()
-        elif isinstance(shards, RemoteShards | BorrowedShards) and shards.would_block():
-            # Dask's event loop could not fetch the rows meanwhile. Such a pickle is never kept.
-            return {"borrowed": shards.lend()}
-        else:
-            block = shards.rows.read(0, self._described.n_rows, Deadline(self._timeout))
-        if block is None:
-            return {"rows": None, "y": None}
-        return {"rows": block.rows, "y": block.payload.get(TARGET)}
+    def _whole(self) -> Block:
+        """Of the version that this copy stands for."""
+        assert self._fixed is not None
+        plain, summary, deadline = self._fixed.plain, self._summary, Deadline(self._timeout)
+        if not summary.n_rows:
+            return Block(np.empty((0, self._built.width), self._built.dtype))
+        if plain is None:
+            return Block.concatenate(
+                [*snapshot.flattened(self._fixed, 0, summary.n_positions, deadline)]
+            )
+        block: Any = (
+            plain.on_host()
+            if isinstance(plain, LocalRows)
+            else plain.read(0, summary.n_rows, deadline)
+        )
+        return cast(Block, block)
+
+    def _rows_and_version(self, block: Block | None) -> dict[str, Any]:
+        described, summary, table = self._described, self._summary, block and block.table
+        schema = described.schema
+        return {
+            "rows": None if block is None else block.rows,
+            "y": block.payload.get(TARGET) if block else None,
+            "table": _as_array(table) if block else None,
+            "schema": None if schema is None else _as_array(schema.empty_table()),
+            "sizes": described.sizes,
+            "n_positions": described.n_positions,
+            "version": summary.number,
+            "written": summary.written,
+            "changing": self._pads,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = checked(state)
@@ -109,18 +145,29 @@ class PicklingMixin(PickledByPublicName, IndexBase):
         vars(self).update(state)
 
     def _restore(self, index: dict[str, Any]) -> None:
-        metric, targets = index["metric"], _targets(index["targets"])
-        self._metric = Metric(metric["name"], metric["p"], metric["weights"])
-        self._described = Description(index["sizes"], index["width"], index["dtype"], targets)
-        self._columns, self._lazy, self._on_gpu = index["columns"], index["lazy"], index["on_gpu"]
-        self._device, self._timeout = index["device"], index["timeout"]
-        if "borrowed" in index:
-            self._shards = index["borrowed"]
-            return
-        self._closed = index["rows"] is None
+        index = index if "version" in index else _from_version_1(index)
+        metric, empty = Metric(**index["metric"]), _as_table(index["schema"])
+        described = Description(
+            index["sizes"],
+            index["width"],
+            index["dtype"],
+            _targets(index["targets"]),
+            schema=None if empty is None else empty.schema,
+            id_name=index["id_name"],
+            n_positions=index["n_positions"],
+        )
+        facts = {name: index[name] for name in ("version", "written", "changing", "refusal")}
+        header, rows = Header(metric, described, index["lazy"], **facts), index["rows"]
         payload = {} if index["y"] is None else {TARGET: index["y"]}
-        block = None if self._closed else Block(index["rows"], payload)
-        self._shards = LocalShards(block, self._metric, self._device)
+        block = (
+            Block(rows, payload, _as_table(index["table"]))
+            if rows is not None and len(rows)
+            else None
+        )
+        shards = index.get("borrowed") or LocalShards(block, metric, index["device"])
+        vars(self).update(vars(self._around(shards, header, index["device"], index["timeout"])))
+        self._columns, self._on_gpu = index["columns"], index["on_gpu"]
+        self._closed = rows is None and "borrowed" not in index
 
     def __copy__(self) -> Self:
         twin = type(self).__new__(type(self))
@@ -128,20 +175,45 @@ class PicklingMixin(PickledByPublicName, IndexBase):
         return twin
 
 
+def _as_array(table: arrow.Table | None) -> Array | None:
+    return None if table is None else np.frombuffer(arrow.to_bytes(table), np.uint8)
+
+
+def _as_table(data: Array | None) -> arrow.Table | None:
+    return None if data is None else arrow.from_bytes(np.array(data))
+
+
 def _plain_targets(targets: Targets | None) -> dict[str, Any] | None:
     if targets is None:
         return None
     if isinstance(targets, Labels):
         return {"kind": "labels", "classes": targets.classes}
-    values = {"kind": "values", "shape": targets.shape, "dtype": targets.dtype}
-    return {**values, "kind": "ids", "name": targets.name} if isinstance(targets, Ids) else values
+    return {"kind": "values", "shape": targets.shape, "dtype": targets.dtype}
 
 
 def _targets(plain: dict[str, Any] | None) -> Targets | None:
     if plain is None:
         return None
-    if plain["kind"] == "labels":
-        return Labels(plain["classes"])
-    if plain["kind"] == "ids":
-        return Ids(plain["shape"], plain["dtype"], plain["name"])
-    return Values(plain["shape"], plain["dtype"])
+    return (
+        Labels(plain["classes"])
+        if plain["kind"] == "labels"
+        else Values(plain["shape"], plain["dtype"])
+    )
+
+
+def _from_version_1(index: dict[str, Any]) -> dict[str, Any]:
+    """It had its ids in place of y, and did not say whether it was an estimator's."""
+    added = dict.fromkeys(["table", "schema", "id_name", "n_positions", "written"])
+    index = {**index, **added, "version": 0, "changing": False, "refusal": _OLD}
+    if (targets := index["targets"]) and targets["kind"] == "ids":
+        import pyarrow as pa
+
+        column = (
+            index["y"]
+            if index["y"] is not None
+            else np.empty((0, *targets["shape"]), targets["dtype"])
+        )
+        table = pa.table({arrow.ID: ids.decoded(column)})
+        index |= {"y": None, "targets": None, "id_name": targets["name"]}
+        index |= {"table": _as_array(table), "schema": _as_array(table[:0])}
+    return index

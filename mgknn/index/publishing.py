@@ -7,11 +7,14 @@ from typing import Any
 from distributed import Client
 
 from mgknn.cluster.client import connect
-from mgknn.cluster.client.handle import call_catalog
+from mgknn.cluster.client.handle import RemoteShards, call_catalog
 from mgknn.cluster.client.subscription import Subscription
 from mgknn.cluster.protocol.catalog_keys import check_name
+from mgknn.deadline import Deadline
 from mgknn.docstrings import filled
 from mgknn.index import attached
+from mgknn.search import devices
+from mgknn.storage.folder import absolute
 
 
 @filled
@@ -139,6 +142,19 @@ def unpublish(name: str, *, client: Any = None) -> None:
     """
     check_name(name)
     call_catalog(_cluster(client), "unpublish", name)
+
+
+def serve_folder(
+    name: str, folder: object, *, client: Any, device: str = "auto", timeout: float | None = None
+) -> None:
+    """Have the scheduler open a folder for writing and publish it, unless it has done so."""
+    check_name(name)
+    devices.check_choice(device)
+    cluster = connect.resolve(client, deadline := Deadline(timeout))
+    assert cluster is not None
+    request = name, absolute(folder), device
+    if error := RemoteShards(cluster, deadline).call_catalog("serve", *request, deadline=deadline):
+        raise error
 
 
 def _cluster(client: Any) -> Client:

@@ -47,7 +47,7 @@ class Radius:
         size, limit = memory.hit_bytes(described), settings.size("result-size")
         return cls(bounds if given.ndim else float(bounds), described.n_rows, size, limit)
 
-    def __getitem__(self, queries: slice) -> Radius:
+    def __getitem__(self, queries: slice | Array) -> Radius:
         return replace(self, bounds=self.bounds[queries]) if np.ndim(self.bounds) else self
 
     def room(self) -> int:
@@ -71,7 +71,7 @@ class Radius:
         room = left = self.room()
         usual = max(1, BATCH_BYTES // self.hit_bytes)
         longest = max(1, min(BATCH, _QUERY_BYTES // (8 * queries.shape[1] + 8)))
-        start, size = 0, max(256, usual // self.n_rows)
+        start, size = 0, max(256, usual // max(1, self.n_rows))
         while start < len(queries):
             stop = min(len(queries), start + min(size, longest))
             batch, bounds = queries[start:stop], self[start:stop].bounds

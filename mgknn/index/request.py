@@ -10,12 +10,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mgknn.arrays import Array, all_finite, beside, on_gpu, to_host
+from mgknn.arrow import ID, POSITION
 from mgknn.index import memory
 from mgknn.index.outputs import Output, filled
 from mgknn.index.radius import Radius
 from mgknn.index.shards import Rows
 from mgknn.inputs.matrices import check_finite
 from mgknn.progress import Progress
+from mgknn.search.hits import Hits
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest
 
@@ -85,7 +87,7 @@ class Request:
         refuse = partial(check_finite, queries, name) if self.unchecked else None
         with beside(queries):
             if isinstance(self.reach, Radius):
-                parts = self._within(self.reach, rows, queries, progress, name, 0, False)
+                parts = self._within(self.reach, rows, queries, progress, name, range(len(queries)))
                 return self.assemble(parts, queries)
             wanted = Nearest(self.reach)
 
@@ -112,10 +114,21 @@ class Request:
                 return rows.search_rows(range(first, last), k, leave_out, model, progress)
 
             return self._nearest(k, search, range(start, stop), model, progress, "X")
-        queries = rows.read(start, stop, progress).rows
-        queries = queries if on_gpu(model) else to_host(queries)
+        block = rows.read(start, stop, progress)
+        queries = block.rows if on_gpu(model) else to_host(block.rows)
+        own = (
+            np.arange(start, stop)
+            if len(block) == stop - start
+            else block.table[POSITION].to_numpy()
+        )
+        if not len(own):
+            none = np.empty(0, np.int64)
+            ids = {ID: none}
+            return [self.finish(Hits(np.zeros(stop - start, np.int64), np.empty(0), none, ids))]
         with beside(queries):
-            return self._within(k[start:stop], rows, queries, progress, "X", start, leave_out)
+            return self._within(
+                k[own], rows, queries, progress, "X", range(start, stop), own, leave_out
+            )
 
     def _within(
         self,
@@ -124,17 +137,23 @@ class Request:
         queries: Array,
         progress: Progress,
         name: str,
-        first: int,
-        leave_out: bool,
+        span: range,
+        own: Array | None = None,
+        leave_out: bool = False,
     ) -> Parts:
-        """The queries are rows `first` onwards of `name`."""
-        parts = []
+        """For that `span` of the rows of `name`. The queries are all of them, or those at `own`."""
+        parts, first = [], span.start
         for start, hits in radius.batches(rows, queries, self.keeps_hits, progress):
-            if leave_out:
-                hits = hits.where(hits.positions != hits.queries + first + start)
+            stop = first + len(hits)
+            if own is not None:
+                at = own[start : start + len(hits)]
+                stop = span.stop if start + len(hits) == len(own) else int(at[-1]) + 1
+                hits = hits.where(hits.positions != at[hits.queries]) if leave_out else hits
+                hits = hits.spread(at - first, stop - first)
             if not (finite := np.isfinite(hits.keys)).all():
-                raise _overflow(first + start + hits.queries[~finite][0], name)
-            parts.append(self._finished(hits, first + start, name))
+                raise _overflow(first + hits.queries[~finite][0], name)
+            parts.append(self._finished(hits, first, name))
+            first = stop
         return parts
 
     def _nearest(
@@ -152,8 +171,9 @@ class Request:
             found = search(start, stop)
             with beside(found.keys):
                 if not (found.screened or all_finite(found.keys)):
-                    bad = np.argwhere(~np.isfinite(to_host(found.keys)))[0, 0]
-                    raise _overflow(start + bad, name)
+                    bad = ~np.isfinite(to_host(found.keys)) & (to_host(found.positions) >= 0)
+                    for row, _ in np.argwhere(bad)[:1]:
+                        raise _overflow(start + row, name)
                 return self._finished(found, start, name)
 
         first, total = queries.start, len(queries)

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import dask
+
+from mgknn import settings
 from mgknn.cluster.client import files
-from mgknn.cluster.client.handle import RemoteShards
+from mgknn.cluster.client.handle import BorrowedShards, RemoteShards
+from mgknn.cluster.client.rows import RemoteRows
 from mgknn.cluster.protocol.catalog_keys import check_name
 from mgknn.deadline import Deadline
 from mgknn.docstrings import filled
 from mgknn.errors import ClusterError
 from mgknn.index import display
 from mgknn.index.base import IndexBase
+from mgknn.index.local import LocalShards
+from mgknn.live import snapshot
+from mgknn.live.snapshot import Snapshot
 from mgknn.storage import contents, draft
 from mgknn.storage.contents import Header
-from mgknn.storage.folder import Folder, absolute
+from mgknn.storage.folder import Folder, absolute, within
 from mgknn.storage.shardfiles import SavedShard
 
 
@@ -44,7 +52,9 @@ class SavingMixin(IndexBase):
 
         Notes
         -----
-        The folder holds arrays and a manifest with their checksums, and no pickle.
+        The folder holds arrays and a manifest with their checksums, and no pickle. It gets the
+        present version, with its ids, attributes and positions. An index whose writes are committed
+        to this very folder is there already, and nothing is done.
 
         Examples
         --------
@@ -54,21 +64,37 @@ class SavingMixin(IndexBase):
         ...     mgknn.load(folder)
         <mgknn.Index: 3 x 1, euclidean>
         """
-        self._save(path, self._header(), Deadline(self._timeout))
+        url, own = absolute(path), self._open().folder
+        if own is None or not (within(url, own) and within(own, url)):
+            with self._call("mgknn save") as deadline:
+                fixed = self._copy(_progress=deadline)._read(lambda fixed: fixed, lasting=True)
+                fixed._save(url, fixed._header(), deadline)
 
     def _save(self, path: object, header: Header, deadline: Deadline) -> None:
         shards, folder = self._open(), Folder(absolute(path))
-        if isinstance(shards, RemoteShards):
-            files.save(shards, folder, header, deadline)
+        rows = self._fixed.plain if self._fixed else shards.rows
+        if isinstance(rows, RemoteRows):
+            assert isinstance(shards, RemoteShards | BorrowedShards)
+            files.save(shards.handle(deadline), rows, folder, header, deadline)
             return
 
-        def fill(to: draft.Draft) -> list[SavedShard]:
+        def as_built(to: draft.Draft) -> list[SavedShard]:
             size = max(1, contents.STEP_BYTES // header.row_bytes)
             starts = range(0, header.described.n_rows, size)
             spans = ((start, min(start + size, starts.stop)) for start in starts)
-            return to.write((shards.rows.read(*span, deadline) for span in spans), 0, deadline)
+            return to.write((rows.read(*span, deadline) for span in spans), 0, deadline)
 
-        draft.save(folder, header, fill)
+        def as_changed(to: draft.Draft) -> list[SavedShard]:
+            assert self._fixed is not None
+            write, count = partial(_write_between, self._fixed, to), self._summary.n_positions
+            if isinstance(shards, LocalShards):
+                return write(0, count, deadline)
+            step = max(1, settings.size("shard-size") // header.row_bytes)
+            task = dask.delayed(write, name="mgknn-save", pure=False)
+            parts = [task(start, start + step) for start in range(0, count, step)]
+            return [saved for some in shards.compute(parts, deadline) for saved in some]
+
+        draft.save(folder, header, as_changed if rows is None else as_built)
 
     @filled
     def publish(self, name: str) -> None:
@@ -109,10 +135,17 @@ class SavingMixin(IndexBase):
                 "Only an index on a cluster can be published, and this one is in this process. "
                 "Fit, build or load it with client=."
             )
-        shards.call_catalog("publish", name, shards.id, header, deadline=deadline)
+        shards.publish(name, header, deadline)
 
     def _repr_html_(self) -> str:
         try:
             return display.table(self.status())
         except (ValueError, ClusterError) as error:
             return display.notice(f"{self!r}: {error}")
+
+
+def _write_between(
+    source: Snapshot, to: draft.Draft, start: int, stop: int, deadline: Deadline | None = None
+) -> list[SavedShard]:
+    monitor = deadline or Deadline(None)
+    return to.write(snapshot.flattened(source, start, stop, monitor), start, monitor)

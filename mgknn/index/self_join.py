@@ -28,10 +28,15 @@ def tasks_over_rows(function: Callable[[int, int], Any], described: Description)
 
 
 def within(
-    request: Request, shards: Shards, described: Description, leave_out: bool, progress: Progress
+    request: Request,
+    shards: Shards,
+    rows: Rows,
+    described: Description,
+    leave_out: bool,
+    progress: Progress,
 ) -> Parts:
     """For a request with a radius."""
-    tasks = tasks_over_rows(partial(_join, request, shards.rows, leave_out), described)
+    tasks = tasks_over_rows(partial(_join, request, rows, leave_out), described)
     if isinstance(radius := request.reach, Radius) and request.keeps_hits:
         # Nothing comes here until a running count has shown that all of it fits.
         count, add = 0, partial(_add_hits, radius.room(), radius[:0])

@@ -144,7 +144,7 @@ def test_tiles_out_of_reach_are_skipped(cp, other_gpu, metric):
     index = mgknn.Index.build(X := X + np.float32([9000, 0, 0]), metric, device="gpu")
     assert_exact(X, Q := Q + np.float32([9000, 0, 0]), 4, index.search(Q, 4), metric)
     # A far row that turns into the query is found only if its tile is looked at.
-    rows = index._shards._searcher.rows_on_gpu
+    rows = index._shards.rows._searcher.rows_on_gpu
     for far in range(1000, 9000, 1000):
         rows[far] = cp.asarray(Q[0])
     assert np.isin(index.search(Q[:1], 4)[1], range(1000, 9000, 1000)).sum() < 4
@@ -158,7 +158,7 @@ def test_rows_are_sorted_again_for_a_better_pivot(other_gpu, monkeypatch, span, 
     X[::7], Q[0] = X[2500], X[2500]
     index = mgknn.Index.build(X, device="gpu")
     assert_exact(X, Q, k, index.search(Q, k))
-    screen = index._shards._searcher._resident.screens[0]
+    screen = index._shards.rows._searcher._resident.screens[0]
     assert screen._tiling.pivots[0].any()
     assert sorted(screen._tiling.order.tolist()) == list(range(len(X)))
 
@@ -275,7 +275,7 @@ def test_short_of_memory(cp, when):
             model.fit(X, y)
         assert_identical((*model.kneighbors(Q), model.predict(Q)), expected)
     del filler
-    streamed = model.index_._shards._searcher._resident is None
+    streamed = model.index_._shards.rows._searcher._resident is None
     assert streamed == (when != "scratch")
 
 
@@ -316,7 +316,7 @@ def test_data_on_another_gpu(cp, of_queries, current):
     with cp.cuda.Device(of_queries):
         queries = cp.asarray(Q)
     with cp.cuda.Device(current), mgknn.KNeighborsClassifier().fit(rows, y) as model:
-        assert model.index_._shards._searcher.rows_on_gpu.device.id == 1
+        assert model.index_._shards.rows._searcher.rows_on_gpu.device.id == 1
         given, own = model.predict(queries), model.predict(None)
     assert given.device.id == of_queries
     assert_identical([given.get(), own.get()], [plain.predict(Q), plain.predict(None)])

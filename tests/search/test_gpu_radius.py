@@ -45,7 +45,7 @@ def test_short_of_memory(cp):
         model.fit(X, np.arange(len(X)))
         assert_same_lists(model.radius_neighbors(Q, 8), lists)
         np.testing.assert_array_equal(model.predict(Q[:50]), means)
-    assert model.index_._shards._searcher._resident is None
+    assert model.index_._shards.rows._searcher._resident is None
 
 
 def test_cupy_in_cupy_out(cp, shared_cluster):
