@@ -64,11 +64,13 @@ def test_old_pickles_need_only_the_names_of_private_classes():
 
 def test_new_pickles_name_nothing_private():
     models = pickle.loads((FOLDERS[0] / "models.pickle").read_bytes())
-    for data in pickle.dumps(models), (FOLDERS[-1] / "models.pickle").read_bytes():
+    for data in (FOLDERS[-1] / "models.pickle").read_bytes(), pickle.dumps(models):
         loaded, asked = read(data)
         ours = {pair for pair in asked if not pair[0].startswith(("numpy", "sklearn.p"))}
         assert ours == BY_PUBLIC_NAME | COMPAT
     check(pickle.loads(pickle.dumps(loaded, protocol=2)), FOLDERS[0])
+    newest = pickle.loads((FOLDERS[-1] / "models.pickle").read_bytes())
+    check(pickle.loads(pickle.dumps(newest, protocol=2)), FOLDERS[-1])
 
 
 @pytest.mark.parametrize(

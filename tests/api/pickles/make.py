@@ -38,6 +38,8 @@ def plain(value):
         return type(value).__name__, plain(value.to_numpy())
     if hasattr(value, "toarray"):
         return "sparse", plain(value.toarray())
+    if isinstance(value, float) and np.isinf(value):
+        return str(value)
     if isinstance(value, np.ndarray | np.generic):
         return str(value.dtype), plain(value.tolist())
     return value
@@ -51,6 +53,9 @@ def answers(name, model):
         calls["itself"] = model.kneighbors
     if isinstance(model, mgknn.Index):
         calls["search"] = lambda: model.search(queries, 3, return_ids="ids" in name)
+        if "written to" in name:
+            calls["filtered"] = lambda: model.search(queries, 2, where=[("tags", "==", 1)])[1]
+            calls["version"] = lambda: model.version
         calls["itself"] = lambda: model.search(None, 2)
         calls["radius"] = lambda: model.radius_search(queries, 4)
         calls["renamed"] = lambda: model.search(FRAME.rename(columns={"u": "w"}), 1)
@@ -73,6 +78,12 @@ def with_ids(ids):
         return mgknn.load(f"{folder}/index")
 
 
+def written_to(index):
+    index.upsert(X[:2] + 1, ["b", "new"], {"tags": [[1], None]})
+    index.delete(["c"])
+    return index
+
+
 def closed(model):
     model.close()
     return model
@@ -88,6 +99,10 @@ def models(client):
     yield "index, integer ids", with_ids(np.arange(6, dtype=np.uint64) + 2**63)
     yield "index, cluster", (index := mgknn.Index.build(X, "cosine", client=client))
     yield "index, dask", mgknn.Index.build(da.from_array(X, (4, 2)), client=client)
+    columns = {"ids": [*"abcdef"], "attributes": {"price": VALUES[:, 0]}}
+    yield "index, ids, written to", written_to(mgknn.Index.build(X, **columns))
+    yield "index, ids, written to, cluster", written_to(mgknn.Index.create(2, client=client))
+    yield "index, created", mgknn.Index.create(2)
     yield "index, closed", closed(mgknn.Index.build(X))
     yield "index, closed on a cluster", closed(mgknn.Index.build(X, client=client))
     index.publish("index")
