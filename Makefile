@@ -45,7 +45,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 soak: $(READY)
-	for device in $(sort cpu $(DEVICE)); do for run in matrix random exits; do \
+	for device in $(sort cpu $(DEVICE)); do for run in matrix random writers exits; do \
 		$(BIN)/python -m tests.soak $$run --device $$device $(ARGS) || exit; done; done
 
 # Needs compute-sanitizer, from the CUDA toolkit.

@@ -29,6 +29,17 @@ def from_bytes(data: Any) -> Table:
     return pa.ipc.open_file(pa.py_buffer(data)).read_all()
 
 
+def copied(table: Table | None) -> Table | None:
+    """Arrow shares the memory of NumPy arrays, which their owner may go on to change."""
+    if table is None:
+        return None
+    import pyarrow as pa
+
+    return pa.table(
+        [pa.concat_arrays(column.chunks) for column in table.columns], table.column_names
+    )
+
+
 @dataclass(frozen=True)
 class Packed:
     """Unpickles as the table. Arrow's own pickle of a slice holds all that it was cut from."""

@@ -2,6 +2,7 @@
 
     python -m tests.soak matrix     every fault in every phase, at the default timeouts
     python -m tests.soak random     seeded random faults under concurrent clients
+    python -m tests.soak writers    workers, scheduler and client killed under writes
     python -m tests.soak exits      scripts that must end cleanly
 
 A fault's delay is the duration of the slowest query that was under way when it struck.
@@ -28,6 +29,7 @@ from tests import transports
 from tests.faults import exits, footprint, injection
 from tests.faults.injection import Trap, alive, pids
 from tests.faults.problem import Problem
+from tests.live import soak as writers
 from tests.support import another_client, plain_cluster, search_until_grouped, wait_until
 
 PHASES = ["store", "copy", "repair", "load", "search", "idle"]
@@ -284,6 +286,7 @@ def clean_exits(options):
 
 def main():
     runs = {"matrix": matrix, "random": random_faults, "exits": clean_exits}
+    runs["writers"] = writers.run
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

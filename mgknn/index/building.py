@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
+from mgknn import arrow
 from mgknn.cluster.client import connect, files, fit
 from mgknn.deadline import Deadline
 from mgknn.errors import OF_ESTIMATOR
@@ -114,9 +116,11 @@ def prepared(X: Any, y: Any = None, **columns: Any) -> Any:
 def gathered(
     X: Any, y: Any, kind: TargetKind | None, deadline: Deadline, **columns: Any
 ) -> tuple[Description, Block]:
-    """All of a `prepared` input, in this process."""
+    """All of a `prepared` input, in this process. Only its rows may be the caller's own."""
     if sources := [each for each in (X, *columns.values()) if is_lazy(each)]:
         compute = partial(compute_beside, sources=sources, deadline=deadline)
-        return partitions.gather(X, y, kind, compute, **columns)
-    y = compute_beside([y], [y], deadline)[0] if is_lazy(y) else y
-    return dataset.in_memory(X, y, kind, **columns)
+        described, block = partitions.gather(X, y, kind, compute, **columns)
+    else:
+        y = compute_beside([y], [y], deadline)[0] if is_lazy(y) else y
+        described, block = dataset.in_memory(X, y, kind, **columns)
+    return described, replace(block, table=arrow.copied(block.table))

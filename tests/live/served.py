@@ -8,9 +8,8 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from distributed import Client
-
 import mgknn
+from mgknn.cluster.protocol.dask_internals import BoundedClient
 from tests.faults.deployment import Deployment
 from tests.faults.injection import Trap
 from tests.live import traffic
@@ -35,7 +34,7 @@ def one_life(scratch, folder, done, device, victims=(), phase=None):
     with mock.patch.dict(os.environ, settings), Deployment(scratch) as cluster:
         cluster.start_scheduler()
         processes = {"scheduler": cluster.scheduler, "worker": cluster.start_worker()}
-        with Client(cluster.address, set_as_default=False) as client:
+        with BoundedClient(cluster.address, set_as_default=False, timeout=30) as client:
             client.register_plugin(traffic.MorePhases())
             index = mgknn.attach("shop", client=client)
             done = _reached(index, done)
@@ -54,7 +53,6 @@ def one_life(scratch, folder, done, device, victims=(), phase=None):
             if victims == ("client",):
                 traffic.check(traffic.ask(index), [done], [done + 1])
             _kill_groups(*(process.pid for process in processes.values()))
-            client.close(timeout=0.1)
     return done
 
 

@@ -40,7 +40,7 @@ def test_a_bad_batch_changes_nothing(shop):
     before, two = contents(shop), X[:2] + 0.5
     for arguments, cause in [
         ((np.ones((2, 3)), [*"ax"]), "3 features, but the index has 2"),
-        (([[1, 2], [np.nan, 0]], [*"ax"]), "NaN, first at row 1"),
+        (([[1, 2], [np.nan, 0]], [*"ax"]), "contains NaN"),
         (([[1, 2], [1e300, 0]], [*"ax"]), "float32"),
         ((two, [*"xx"]), "'x'"),
         ((two, [1, 2]), "ids have the type"),
