@@ -12,7 +12,10 @@ def _progress_or_rest(self):
     if self.worker.progress_once() or not hasattr(self, "last_arrival"):
         self.last_arrival = now
     else:
-        time.sleep(min(0.0003 + (now - self.last_arrival) / 10, 0.003))
+        time.sleep(min(0.0003 + (now - self.last_arrival) / 10, 0.006))
+        # Most messages arrive during the rest.
+        if self.worker.progress_once():
+            self.last_arrival = time.monotonic()
     self.worker.progress()
 
 
