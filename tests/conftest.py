@@ -27,7 +27,16 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-PRELOADED = ["dask.dataframe", "mgknn.compat.cuml", "mgknn.search.cpu.searcher", "tests.conftest"]
+PRELOADED = [
+    "dask.dataframe",
+    "distributed.http.scheduler.prometheus",
+    "distributed.http.worker.prometheus",
+    "mgknn.cluster.worker.agent",
+    "mgknn.compat.cuml",
+    "mgknn.search.cpu.searcher",
+    "sklearn.neighbors",
+    "tests.conftest",
+]
 #: Dask's own diagnostics keep a quarter of a core busy for each idle cluster of three workers.
 QUIET = {
     "distributed.admin.system-monitor.interval": "10s",
@@ -73,7 +82,7 @@ def pytest_sessionstart():
     if not driver.gpu_count() and "forkserver" in multiprocessing.get_all_start_methods():
         dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
         ucx = ["distributed_ucxx", "ucxx"] * (transports.default() == "ucx")
-        get_mp_context().set_forkserver_preload([*PRELOADED, *ucx])
+        get_mp_context().set_forkserver_preload([*PRELOADED, *ucx, "tests.cluster.before_forking"])
 
 
 @pytest.hookimpl(trylast=True)
