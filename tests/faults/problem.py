@@ -1,5 +1,8 @@
 """A small regression problem whose answer is known, bit for bit, from a fit in this process."""
 
+import copy
+import functools
+
 import dask
 import dask.array as da
 import numpy as np
@@ -10,14 +13,21 @@ from tests.oracle import assert_exact, assert_identical
 from tests.support import wait_until
 
 
+@functools.lru_cache(8)
+def _solved(device, n_rows, seed):
+    X, Q = rows_and_queries(gaussian, seed, n_rows, 24, 60)
+    y = np.arange(float(n_rows))
+    with mgknn.KNeighborsRegressor(device=device).fit(X, y) as model:
+        neighbors, predictions = model.kneighbors(Q), model.predict(Q)
+    assert_exact(X, Q, 5, neighbors)
+    return X, Q, y, neighbors, predictions
+
+
 class Problem:
     def __init__(self, device, n_rows=3000, seed=0):
         self.device, self._models = device, []
-        self.X, self.Q = rows_and_queries(gaussian, seed, n_rows, 24, 60)
-        self.y = np.arange(float(n_rows))
-        with mgknn.KNeighborsRegressor(device=device).fit(self.X, self.y) as model:
-            self.neighbors, self.predictions = model.kneighbors(self.Q), model.predict(self.Q)
-        assert_exact(self.X, self.Q, 5, self.neighbors)
+        solved = copy.deepcopy(_solved(device, n_rows, seed))
+        self.X, self.Q, self.y, self.neighbors, self.predictions = solved
 
     def fit(self, client, lazy=False, **options):
         model = mgknn.KNeighborsRegressor(client=client, device=self.device, **options)
