@@ -56,6 +56,12 @@ def search(X, Q, k, metric="euclidean", p=P):
     return -keys if metric == "inner_product" else keys, positions
 
 
+def _number_distinct(X):
+    """Equal rows get the same number. Adding zero gives -0.0 the bytes of 0.0."""
+    numbers = {}
+    return np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in X + 0.0])
+
+
 def assert_exact(X, Q, k, found, metric="euclidean", p=P):
     """Allows only the swaps that the promise allows, so a missing neighbour always fails."""
     X, Q = np.asarray(X, np.float64), np.asarray(Q, np.float64)
@@ -63,7 +69,7 @@ def assert_exact(X, Q, k, found, metric="euclidean", p=P):
     assert distances.shape == positions.shape == (len(Q), k)
     assert (distances.dtype, positions.dtype) == (np.float64, np.int64)
     keys = -distances if metric == "inner_product" else distances
-    copy_of = np.unique(X, axis=0, return_inverse=True)[1].ravel()
+    copy_of = _number_distinct(X)
     for number, (query, got, rows) in enumerate(zip(Q, keys, positions, strict=True)):
         true = distances_from(query, X, metric, p)
         best = np.argsort(true, kind="stable")[:k]
