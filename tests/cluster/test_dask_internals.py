@@ -179,6 +179,9 @@ async def test_dask_goes_through_the_patches(scheduler, worker, client):
     dask_internals.surround_retirement(scheduler, before, seen.append)
     await client.retire_workers([worker.address])
     assert (seen[2:], kept.status) == (["before", worker.address], "finished")
+    # A task follows the scheduler's changes of status. One that reached the worker while it closed
+    # would make it close twice, which takes Dask 30 s.
+    await client.submit(int, pure=False)
 
     dask_internals.spare_restarting_workers(scheduler)
     patched = client.cluster._update_worker_status
