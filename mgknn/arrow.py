@@ -35,9 +35,8 @@ def copied(table: Table | None) -> Table | None:
         return None
     import pyarrow as pa
 
-    return pa.table(
-        [pa.concat_arrays(column.chunks) for column in table.columns], table.column_names
-    )
+    columns = [pa.concat_arrays(column.chunks) for column in table.columns]
+    return pa.table(columns, table.column_names)
 
 
 @dataclass(frozen=True)

@@ -78,11 +78,10 @@ class FilteredRows:
         """Whether or not they pass the filter."""
         import pyarrow as pa
 
-        positions = snapshot.positions_between(self.snapshot, start, stop, deadline)
-        if not len(positions):
-            rows = np.empty((0, self.described.width), self.described.dtype)
-            return Block(rows, {}, pa.table({POSITION: positions}))
-        return Block.concatenate(list(snapshot.blocks(self.snapshot, positions, (), deadline)))
+        if found := list(snapshot.blocks(self.snapshot, range(start, stop), (), deadline)):
+            return Block.concatenate(found)
+        rows = np.empty((0, self.described.width), self.described.dtype)
+        return Block(rows, {}, pa.table({POSITION: np.empty(0, np.int64)}))
 
     def _named(self, found: Any, deadline: Deadline) -> Any:
         if not self.with_ids:

@@ -16,7 +16,7 @@ from mgknn.errors import CLOSED
 from mgknn.index.local_host import LocalHost
 from mgknn.index.local_rows import LocalRows, LocalSnapshot, Place
 from mgknn.inputs.lazy import needs_cluster
-from mgknn.live import snapshot, writer
+from mgknn.live import changes, snapshot, writer
 from mgknn.live.host import State
 from mgknn.live.snapshot import Summary
 from mgknn.live.upkeep import Upkeep
@@ -107,7 +107,8 @@ class LocalShards:
             if self._live is None:
                 host, name = LocalHost(self._metric, self.place, None), new_name()
                 host.rows.add(self.rows)
-                self._start(host, State(snapshot.first_version(header, name), {name: self.rows}))
+                first = snapshot.first_version(header, name)
+                self._start(host, changes.first_state(host, first, {name: self.rows}, deadline))
             assert self._live is not None
             return self._live
 

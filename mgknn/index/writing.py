@@ -21,7 +21,7 @@ from mgknn.index.reading import ReadingMixin
 from mgknn.inputs.attributes import table_of
 from mgknn.inputs.dataset import Description
 from mgknn.inputs.lazy import is_lazy
-from mgknn.inputs.matrices import as_matrix
+from mgknn.inputs.matrices import NoRows, as_matrix
 from mgknn.live import changes, policy
 from mgknn.live.writes import Delete, Receipt, Update, Upsert, Write
 
@@ -71,24 +71,30 @@ class WritingMixin(ReadingMixin):
         """
         self._check_writable()
         self._check_names(X)
-        lazy = any(map(is_lazy, (X, ids, attributes)))
-        X = prepared(X, ids=ids, attributes=attributes) if is_lazy(X) else as_matrix(X)
-        if not lazy and not len(X):
+        if not any(map(is_lazy, (X, ids, attributes))) and not len(X := as_matrix(X, finite=False)):
             table_of(ids, attributes, 0)
+        try:
+            with self._call("mgknn upsert") as deadline:
+                receipt = self._upsert(X, {"ids": ids, "attributes": attributes}, deadline)
+        except NoRows:
             return np.empty(0, np.int64)
-        if not np.isnan(X.shape[1]):
-            self._check_width(X.shape[1])
-        columns = {"ids": ids, "attributes": attributes, "dtype": self._built.dtype}
-        with self._call("mgknn upsert") as deadline:
-            here, receipt = isinstance(self._shards, LocalShards), None
-            if here or not lazy:
-                described, block = gathered(X, None, None, deadline, **columns)
-                self._check_width(described.width)
-                if here or changes.nbytes(block) <= policy.SMALL_BYTES:
-                    own = to_host(block.rows) if lazy or on_gpu(block.rows) else block.rows.copy()
-                    receipt = self._write(Upsert(replace(block, rows=own)), deadline)
-            receipt = receipt or self._stage(X, columns, deadline)
         return np.arange(receipt.first, receipt.first + receipt.n_rows)
+
+    def _upsert(self, X: Any, columns: dict[str, Any], deadline: Deadline) -> Receipt:
+        here, lazy = (
+            isinstance(self._shards, LocalShards),
+            any(map(is_lazy, (X, *columns.values()))),
+        )
+        X, columns = prepared(X, **columns), {**columns, "dtype": self._built.dtype}
+        if here or not lazy:
+            described, block = gathered(X, None, None, deadline, **columns)
+            self._check_width(described.width)
+            if here or changes.nbytes(block) <= policy.SMALL_BYTES:
+                own = to_host(block.rows) if is_lazy(X) or on_gpu(block.rows) else block.rows.copy()
+                return self._write(Upsert(replace(block, rows=own)), deadline)
+        elif is_lazy(X) and not np.isnan(X.shape[1]):
+            self._check_width(X.shape[1])
+        return self._stage(X, columns, deadline)
 
     def _stage(self, X: Any, columns: dict[str, Any], deadline: Deadline) -> Receipt:
         """The rows go to the workers as those of a fit do, and the writer then adopts them."""

@@ -43,9 +43,13 @@ def check_shape(shape: tuple[Any, ...], name: str) -> None:
         )
 
 
+class NoRows(ValueError):
+    """A fit and a search refuse this, and a write has nothing to do."""
+
+
 def check_has_rows(shape: tuple[Any, ...], name: str) -> None:
     if shape[0] == 0:
-        raise ValueError(
+        raise NoRows(
             f"Found array with 0 sample(s) (shape={shape}) while a minimum of 1 is required: "
             f"{name} has no rows."
         )

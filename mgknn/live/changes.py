@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -19,6 +19,7 @@ from mgknn.inputs import attributes
 from mgknn.live import history, lookup, policy
 from mgknn.live.host import Host, State
 from mgknn.live.selection import Selection
+from mgknn.live.snapshot import Snapshot
 from mgknn.live.writes import Adopt, Delete, Receipt, Update, Upsert, Write
 from mgknn.search.block import Block
 from mgknn.search.monitor import Monitor
@@ -28,6 +29,8 @@ from mgknn.storage.versions import Segment, Version, new_name
 
 #: Ids that are looked up at a time.
 _IDS_AT_ONCE = 2**18
+#: Positions whose ids and attributes stand for those of a whole segment.
+_SAMPLE = 1024
 
 
 def nbytes(block: Block) -> int:
@@ -56,6 +59,40 @@ def new_segment(
 
     rows = host.hold(segment, saving(), monitor)
     return replace(segment, shards=tuple(shards)), rows
+
+
+def _alone(host: Host, segment: Segment, rows: Any) -> Snapshot:
+    """A segment that no version has yet."""
+    return host.snapshot(State(Version(segments=(segment,)), {segment.name: rows}))
+
+
+def measured(host: Host, segment: Segment, rows: Any, schema: Any, monitor: Monitor) -> Segment:
+    """One that a fit has made, with an estimate of its table's size added to that of its rows."""
+    some, names = (
+        lookup.between(segment.start, segment.start + _SAMPLE),
+        schema.names if schema else (),
+    )
+    if names and (
+        block := _alone(host, segment, rows).select(Selection((*names,)), some, monitor).block
+    ):
+        more = block.table.drop_columns(POSITION).nbytes * segment.n_rows // len(block)
+        return replace(segment, nbytes=segment.nbytes + more)
+    return segment
+
+
+def first_state(host: Host, version: Version, rows: Mapping[str, Any], monitor: Monitor) -> State:
+    """Of an index as it was fitted."""
+    segments = (measured(host, s, rows[s.name], version.schema, monitor) for s in version.segments)
+    return State(replace(version, segments=tuple(segments)), rows)
+
+
+def sort_ids(host: Host, segment: Segment, rows: Any, schema: Any, monitor: Monitor) -> None:
+    """By looking one up. Otherwise the next write would wait for that."""
+    import pyarrow as pa
+
+    if schema and ID in schema.names:
+        one = OneOf(ID, pa.array(["0"]).cast(schema.field(ID).type))
+        _alone(host, segment, rows).select(Selection(), one, monitor)
 
 
 def ids_of(write: Write) -> Any:
@@ -146,6 +183,7 @@ class Changes:
         segment = Segment(new_name(), start, stop, write.n_rows, write.nbytes)
         draft = open_draft(self._host, self._drafts)
         rows, shards = write.take(self._host, segment, draft, self._monitor)
+        segment = measured(self._host, segment, rows, write.schema, self._monitor)
         segment = replace(segment, shards=tuple(shards))
         self._adopted, self._schema, self._stop = (segment, rows), schema, stop
         return write.n_rows
@@ -170,7 +208,7 @@ class Changes:
     def _new_ids(self) -> Iterator[Any]:
         if self._adopted:
             segment, rows = self._adopted
-            alone = self._host.snapshot(State(Version(segments=(segment,)), {segment.name: rows}))
+            alone = _alone(self._host, segment, rows)
             for at in range(segment.start, segment.stop, _IDS_AT_ONCE):
                 some = lookup.between(at, at + _IDS_AT_ONCE)
                 block = alone.select(Selection((ID,)), some, self._monitor).block

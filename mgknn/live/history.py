@@ -31,7 +31,7 @@ def written(
     now: float,
 ) -> Version:
     """With a new segment after the others, and without the rows at the ascending `deleted`."""
-    every = [*version.receipts.items(), *receipts.items()]
+    every = sorted([*version.receipts.items(), *receipts.items()], key=lambda each: each[1][0])
     dropped = [serial for _, (serial, *_) in every[:-MOST_RECEIPTS]]
     new = replace(
         following(version),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,13 @@ from mgknn.search.view import Positions
 
 #: Texts that are hashed in one step.
 _STEP = 2**16
+
+
+class Candidates(NamedTuple):
+    #: Ascending, and with all those that pass.
+    rows: Array
+    #: Whether they all pass.
+    exact: bool
 
 
 class Lookup:
@@ -47,52 +56,63 @@ class Lookup:
     def rows_at(self, positions: Array, start: int) -> Array:
         """The rows that have any of these ascending positions."""
         if self._stored is None:
-            return (
-                positions[slice(*np.searchsorted(positions, [start, start + self.n_rows]))] - start
-            )
+            return positions[slice(*positions.searchsorted((start, start + self.n_rows)))] - start
         rows = np.searchsorted(self._stored, positions).clip(max=self.n_rows - 1)
         return rows[self._stored[rows] == positions]
 
-    def candidates(self, where: Filter | None, start: int, monitor: Monitor) -> Array | None:
-        """Ascending rows that include all those which pass; None if only a scan would tell."""
+    def candidates(self, where: Filter | None, start: int, monitor: Monitor) -> Candidates | None:
+        """None if only a scan would tell."""
         match where:
             case And(parts):
-                found = (self.candidates(part, start, monitor) for part in parts)
-                return next((rows for rows in found if rows is not None), None)
+                found = filter(None, (self.candidates(part, start, monitor) for part in parts))
+                return next((Candidates(some.rows, False) for some in found), None)
             case OneOf(_, values, False) if not len(values):
-                return np.empty(0, np.int64)
+                return Candidates(np.empty(0, np.int64), True)
             case OneOf(column, values, False) if column == ID and self.has(ID):
-                return self._with_ids(values, monitor)
+                return Candidates(self._with_ids(where, monitor), not _is_text(values))
             case OneOf(column, values, False) if column in (ID, POSITION):
-                return self.rows_at(values.to_numpy(), start)
-            case Range() if np.isfinite(ends := np.array(extent(where))).all():
+                return Candidates(self.rows_at(values.to_numpy(), start), True)
+            case Range() if math.isfinite((ends := extent(where))[0]):
                 if self._stored is None:
-                    return np.arange(*(ends.clip(start, start + self.n_rows) - start))
-                return np.arange(*np.searchsorted(self._stored, ends))
+                    first, last = (min(max(end - start, 0), self.n_rows) for end in ends)
+                else:
+                    first, last = self._stored.searchsorted(ends)
+                return Candidates(np.arange(first, last), True)
         return None
 
-    def _with_ids(self, ids: Any, monitor: Monitor) -> Array:
+    def _with_ids(self, where: OneOf, monitor: Monitor) -> Array:
         """And perhaps others, whose ids have the same hash."""
         assert self.table is not None
-        with monitor.slow_step(), self._sorting:
-            if self._by_id is None:
-                keys = _keys(self.table[ID])
-                order = np.argsort(keys)
-                self._by_id = keys[order], order
-        (keys, order), wanted = self._by_id, np.sort(_keys(ids))
-        first = np.searchsorted(keys, wanted)
-        counts = np.searchsorted(keys, wanted, "right") - first
+        if self._by_id is None:
+            with monitor.slow_step(), self._sorting:
+                if self._by_id is None:
+                    order = np.argsort(keys := _keys(self.table[ID]))
+                    self._by_id = keys[order], order
+        (keys, order), wanted = self._by_id, _wanted(where)
+        first = keys.searchsorted(wanted)
+        if not (counts := keys.searchsorted(wanted, "right") - first).any():
+            return order[:0]
         within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
-        return np.unique(order[first.repeat(counts) + within])
+        return np.sort(order[first.repeat(counts) + within])
+
+
+def _is_text(ids: Any) -> bool:
+    return "string" in str(ids.type)
+
+
+@functools.lru_cache(maxsize=4)
+def _wanted(where: OneOf) -> Array:
+    """Each segment is asked for the same."""
+    return np.unique(_keys(where.values))
 
 
 def _keys(ids: Any) -> Array:
     """Equal for equal ids, within one process."""
-    import pyarrow as pa
-
-    if pa.types.is_integer(ids.type):
+    if not _is_text(ids):
         return ids.to_numpy().astype(np.int64)
-    pieces = (ids[at : at + _STEP].to_pylist() for at in range(0, len(ids), _STEP))
+    pieces = (
+        ids[at : at + _STEP].to_numpy(zero_copy_only=False) for at in range(0, len(ids), _STEP)
+    )
     return np.concatenate([np.fromiter(map(hash, texts), np.int64, len(texts)) for texts in pieces])
 
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
+
 from mgknn.storage.versions import Segment, Version
 
 #: Up to so many bytes a segment is small: it fits one message, and a merge that makes it is quick.
@@ -37,12 +39,16 @@ def next_merge(
 ) -> tuple[Segment, ...]:
     """Successive segments, none of them `busy`, that come to a `small` one or else to a larger."""
     segments, rules = version.segments, _AT_REST if at_rest else _WHILE_WRITING
-    lost = [
-        sum(len(run.between(s.start, s.stop)) for run in version.deleted) / s.n_rows
-        for s in segments
-    ]
+    ends, counts = (
+        np.array([(s.start, s.stop) for s in segments]).reshape(-1, 2),
+        [s.n_rows for s in segments],
+    )
+    before = sum((run.positions.searchsorted(ends) for run in version.deleted), 0 * ends)
+    lost = ((before[:, 1] - before[:, 0]) / counts).tolist()
     sizes = [segment.nbytes * (1 - share) for segment, share in zip(segments, lost, strict=True)]
     best: tuple[Segment, ...] = ()
+    if not small and sum(sizes) <= SMALL_BYTES:
+        return best
     for first in range(len(segments)):
         total = largest = 0.0
         for last in range(first, len(segments)):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
-
-import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.arrow import POSITION, VECTOR
@@ -23,6 +22,8 @@ from mgknn.storage.versions import Segment, Version
 
 #: Most bytes of rows that are read at a time.
 _STEP_BYTES = 2**24
+#: Most positions whose rows are counted at a time.
+_MOST_COUNTED = 2**22
 
 
 @dataclass(frozen=True)
@@ -95,26 +96,28 @@ class Snapshot(Protocol):
 
 
 def blocks(
-    snapshot: Snapshot, positions: Array, columns: Sequence[str], monitor: Any
+    snapshot: Snapshot, span: range, columns: Sequence[str], monitor: Any, most: float = math.inf
 ) -> Iterator[Block]:
-    """Rows that are successive in the version, with their positions and those `columns`."""
-    summary, selection = snapshot.summary, Selection((VECTOR, *columns))
+    """The rows at those positions, of which there are at `most` so many; with their positions."""
+    summary, where = snapshot.summary, lookup.between(span.start, span.stop)
     step = max(1, _STEP_BYTES * (summary.n_rows + summary.n_deleted) // max(1, summary.nbytes))
-    for some in np.split(positions, range(step, len(positions), step)) if len(positions) else ():
-        block = snapshot.select(selection, lookup.between(some[0], some[-1] + 1), monitor).block
-        assert block is not None
+    if (count := int(min(len(span), most, summary.n_rows))) > step and len(span) <= _MOST_COUNTED:
+        count = snapshot.select(Selection(), where, monitor).count
+    if count > step:
+        size = min(_MOST_COUNTED, max(step, len(span) * step // (count + count // 8)))
+        for start in span[::size]:
+            yield from blocks(
+                snapshot, range(start, min(start + size, span.stop)), columns, monitor
+            )
+    elif count and (block := snapshot.select(Selection((VECTOR, *columns)), where, monitor).block):
         yield block
-
-
-def positions_between(snapshot: Snapshot, start: int, stop: int, monitor: Any) -> Array:
-    return snapshot.select(Selection((POSITION,)), lookup.between(start, stop), monitor).positions
 
 
 def flattened(snapshot: Snapshot, start: int, stop: int, monitor: Any) -> Iterator[Block]:
     """Those positions' rows as an index that was never written to would have them."""
-    summary, positions = snapshot.summary, positions_between(snapshot, start, stop, monitor)
+    summary = snapshot.summary
     for block in blocks(
-        snapshot, positions, summary.schema.names if summary.schema else (), monitor
+        snapshot, range(start, stop), summary.schema.names if summary.schema else (), monitor
     ):
         table = block.table.select([POSITION])
         if summary.schema:

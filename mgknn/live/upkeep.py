@@ -43,16 +43,19 @@ class Upkeep:
         self._committed_at, self._failed_until = time.monotonic(), {True: 0.0, False: 0.0}
         #: Calls that began on them, and loads of the folder, have one stall timeout to finish.
         self._recent = deque([(self._committed_at, writer.state.version)])
+        #: The versions that merges are reading.
+        self._sources: list[Version] = []
         self._tidying = self._untidy = False
         # A cycle would keep the rows on their device until the next collection.
         committed = weakref.WeakMethod(self._committed)
         writer.on_commit = lambda old: (committed() or id)(old)
         self.tidy_soon()
 
-    def _committed(self, old: Version) -> None:
-        self._committed_at = time.monotonic()
-        self._recent.append((self._committed_at, old))
-        self._start_merges()
+    def _committed(self, old: Version | None) -> None:
+        if old is not None:
+            self._committed_at = time.monotonic()
+            self._recent.append((self._committed_at, old))
+            self._start_merges()
         self.tidy_soon()
 
     def _start_merges(self) -> None:
@@ -119,22 +122,20 @@ class Upkeep:
     def _merge(self, run: Sequence[Segment], level: int, monitor: Monitor) -> None:
         state, began = self._writer.state, time.monotonic()
         source, version = self._host.snapshot(state), state.version
-        positions = snapshot.positions_between(source, run[0].start, run[-1].stop, monitor)
         dropped = np.concatenate([version.deleted_in(segment) for segment in run])
-        with ExitStack() as drafts:
+        span, n_rows = range(run[0].start, run[-1].stop), sum(s.n_rows for s in run) - len(dropped)
+        with ExitStack() as drafts, self._reading(version):
             new, rows = None, {}
-            if n_rows := len(positions):
-                start, stop = int(positions[0]), int(positions[-1]) + 1
+            if n_rows:
                 nbytes = sum(s.nbytes for s in run) * n_rows // (n_rows + len(dropped))
                 columns = version.schema.names if version.schema else ()
-                blocks = snapshot.blocks(source, positions, columns, monitor)
-                blocks = (
-                    map(snapshot.without_positions, blocks) if stop - start == n_rows else blocks
-                )
-                planned = Segment(new_name(), start, stop, n_rows, nbytes)
-                new, rows[planned.name] = changes.new_segment(
-                    self._host, planned, self._while_open(blocks), drafts, monitor
-                )
+                blocks = self._while_open(snapshot.blocks(source, span, columns, monitor, n_rows))
+                blocks = map(snapshot.without_positions, blocks) if len(span) == n_rows else blocks
+                planned = Segment(new_name(), span.start, span.stop, n_rows, nbytes)
+                new, held = changes.new_segment(self._host, planned, blocks, drafts, monitor)
+                rows[new.name] = held
+                if nbytes > policy.SMALL_BYTES:
+                    changes.sort_ids(self._host, new, held, version.schema, monitor)
 
             def step(state: State) -> State | None:
                 after = history.merged(state.version, run, new, dropped)
@@ -147,6 +148,14 @@ class Upkeep:
         result(committed, monitor)
         facts = len(run), self._name, n_rows, len(dropped), time.monotonic() - began
         logger.log(level, "mgknn: compacted %d segments of %s: %d rows, %d dropped, %.2f s", *facts)
+
+    @contextmanager
+    def _reading(self, version: Version) -> Iterator[None]:
+        self._sources.append(version)
+        try:
+            yield
+        finally:
+            self._sources.remove(version)
 
     def _while_open(self, blocks: Iterator[Block]) -> Iterator[Block]:
         for block in blocks:
@@ -172,6 +181,7 @@ class Upkeep:
                     self._recent.popleft()
                 # In this order, a version that is superseded meanwhile is in one of the two.
                 kept = [*self._writer.needed, *(version for _, version in list(self._recent))]
+                kept += self._sources
                 more = self._host.tidy(kept, monitor) or bool(self._recent or self._merging)
                 more = more or now < max(*self._failed_until.values(), self._committed_at + REST)
         except Exception as error:

@@ -12,7 +12,7 @@ import numpy as np
 from mgknn.arrays import Array, beside, to_host
 from mgknn.arrow import ID, POSITION, VECTOR
 from mgknn.filters.tree import Filter, evaluate
-from mgknn.live.lookup import Lookup
+from mgknn.live.lookup import Candidates, Lookup
 from mgknn.live.masks import Masks
 from mgknn.live.selection import Selected, Selection
 from mgknn.search.block import Block
@@ -63,8 +63,8 @@ class Visible:
         self, selection: Selection, searcher: Searcher, start: int, monitor: Monitor
     ) -> Selected:
         lookup, masks = _facts(searcher)
-        if (rows := lookup.candidates(self.where, start, monitor)) is not None:
-            rows = self._passing(lookup, rows, start) if len(rows) else rows
+        if (found := lookup.candidates(self.where, start, monitor)) is not None:
+            rows = self._passing(lookup, found, start) if len(found.rows) else found.rows
         else:
             mask = masks.get(self.where, self.deleted, start, monitor)
             if not selection.columns:
@@ -79,15 +79,16 @@ class Visible:
             vectors = _vectors(searcher, rows) if VECTOR in names else np.empty((len(rows), 0))
             return Selected(count, Block(vectors, {}, _columns(lookup, names, rows, start)))
 
-    def _passing(self, lookup: Lookup, rows: Array, start: int) -> Array:
-        assert self.where is not None
-        positions = lookup.positions_of(rows, start)
-        bits = evaluate(self.where, _Taken(lookup, rows) if lookup.table else None, positions)
-        passing = np.unpackbits(bits, count=len(rows), bitorder="little").astype(bool)
+    def _passing(self, lookup: Lookup, found: Candidates, start: int) -> Array:
+        positions, passing = lookup.positions_of(found.rows, start), np.ones(len(found.rows), bool)
+        if self.where is not None and not found.exact:
+            bits = evaluate(self.where, lookup.table and _Taken(lookup, found.rows), positions)
+            passing = np.unpackbits(bits, count=len(passing), bitorder="little").view(bool)
         for run in self.deleted:
-            nearest = np.searchsorted(run.positions, positions).clip(max=len(run.positions) - 1)
-            passing &= run.positions[nearest] != positions
-        return rows[passing]
+            passing &= (
+                run.positions.take(run.positions.searchsorted(positions), mode="clip") != positions
+            )
+        return found.rows[passing]
 
 
 class _Taken:

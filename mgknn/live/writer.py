@@ -8,10 +8,11 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
+from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
 from mgknn.errors import ClusterError
-from mgknn.live import changes
+from mgknn.live import changes, history
 from mgknn.live.host import Host, State
 from mgknn.live.writes import Receipt, Write
 from mgknn.search.monitor import Monitor
@@ -45,8 +46,8 @@ class Writer:
 
     def __init__(self, host: Host, state: State) -> None:
         self.host, self.state = host, state
-        #: Called with the version that a commit has superseded.
-        self.on_commit: Callable[[Version], object] = id
+        #: Called with the version that a commit has superseded, or with None after a failure.
+        self.on_commit: Callable[[Version | None], object] = id
         #: Why it takes no more writes.
         self.ended: Exception | None = None
         self._queue: deque[tuple[Write | Step, Future[Any]]] = deque()
@@ -93,6 +94,7 @@ class Writer:
                 if isinstance(error, Ousted):
                     self.end(error)
                 outcomes = [error] * len(group)
+                self.on_commit(None)
             for (_, future), outcome in zip(group, outcomes, strict=True):
                 failed = isinstance(outcome, BaseException)
                 (future.set_exception if failed else future.set_result)(outcome)
@@ -111,15 +113,18 @@ class Writer:
                 return group
 
     def _apply(self, works: list[Any], monitor: Monitor) -> list[Any]:
-        """Again, if a commit that was in doubt turns out to have come first."""
-        while True:
-            with ExitStack() as drafts:
-                if isinstance(works[0], Write):
-                    state, outcomes = self._planned(works, drafts, monitor)
-                else:
-                    state, outcomes = works[0](self.state), [None]
-                if state is None or self._commit(state, monitor):
-                    return outcomes
+        if self._in_doubt:
+            # A commit of nothing settles it, and each failure then leaves no more rows behind.
+            nothing = self.state.advanced(history.following(self.state.version), {})
+            self._commit(next(islice(self._in_doubt.values(), 1, None), nothing), monitor)
+        with ExitStack() as drafts:
+            if isinstance(works[0], Write):
+                state, outcomes = self._planned(works, drafts, monitor)
+            else:
+                state, outcomes = works[0](self.state), [None]
+            if state is not None:
+                self._commit(state, monitor)
+        return outcomes
 
     def _planned(
         self, writes: list[Write], drafts: ExitStack, monitor: Monitor
@@ -145,16 +150,19 @@ class Writer:
                 "known whether the write took effect. If it did, it did so whole."
             )
 
-    def _commit(self, state: State, monitor: Monitor) -> bool:
-        """Returns whether this attempt was the one that counts."""
+    def _commit(self, state: State, monitor: Monitor) -> None:
+        """An earlier attempt may turn out to have come first."""
         self._in_doubt[state.version.stamp] = state
         winner = self._in_doubt[self.host.commit(state, monitor)]
         old, self.state, self._in_doubt = self.state.version, winner, {}
         self._note_receipts(winner.version)
         self.on_commit(old)
-        return winner is state
 
     def _note_receipts(self, version: Version) -> None:
-        self._receipts.update({token: Receipt(*each) for token, each in version.receipts.items()})
+        for token in sorted(
+            (t for t in version.receipts if t not in self._receipts),
+            key=version.receipts.__getitem__,
+        ):
+            self._receipts[token] = Receipt(*version.receipts[token])
         while len(self._receipts) > _MOST_RECEIPTS:
             self._forgotten = self._receipts.popitem(last=False)[1].serial

@@ -45,6 +45,14 @@ def _owner(folder: Folder, number: int) -> object:
         return None
 
 
+def _highest(folder: Folder) -> int:
+    return max(map(int, filter(_NUMBER.fullmatch, folder.listing(EPOCHS))), default=0)
+
+
+def latest_owner(folder: Folder) -> object:
+    return _owner(folder, _highest(folder))
+
+
 def are_ours(folder: Folder) -> bool:
     """Whether the subfolder holds nothing else. Training runs keep epochs too."""
     names = (name for name in folder.names(EPOCHS) if name[:1] != ".")
@@ -63,7 +71,7 @@ class Epoch:
         """The next. If `resuming`, only from the same `owner`."""
         content = json.dumps({"owner": owner, "nonce": uuid.uuid4().hex}).encode()
         folder.make(EPOCHS)
-        number = max(map(int, filter(_NUMBER.fullmatch, folder.listing(EPOCHS))), default=0)
+        number = _highest(folder)
         while True:
             if resuming and number and _owner(folder, number) != owner:
                 raise ousted(folder)

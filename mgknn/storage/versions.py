@@ -44,7 +44,7 @@ class Deletions:
     positions: Array = field(compare=False, repr=False)
 
     def between(self, start: int, stop: int) -> Array:
-        return self.positions[slice(*np.searchsorted(self.positions, [start, stop]))]
+        return self.positions[slice(*self.positions.searchsorted((start, stop)))]
 
 
 @dataclass(frozen=True)

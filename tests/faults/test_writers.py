@@ -92,16 +92,21 @@ def test_writes_with_no_folder_follow_the_workers(device):
             return status["state"] == "ok" and len(status["mirrors"]) == 2 and status
 
         index.upsert(traffic.BASE, range(300))
+        lazy = index.search(da.from_array(traffic.BASE[8:9]), 1)[1]
+        index.delete([8])
         lose_for_good(client, nanny_of(index.status()["writer"]))
         client.retire_workers([wait_until(mirrored)["writer"]], close_workers=True)
         assert index.search(traffic.BASE[7:8], 1)[1].tolist() == [[7]]
+        assert lazy.compute(scheduler=client).tolist() == [[8]]
         mirrors = [*map(nanny_of, wait_until(mirrored)["mirrors"])]
         for nanny in mirrors:
             lose_for_good(client, nanny)
         client.cluster.scale(len(client.cluster.workers) + 1)
-        with dask.config.set({"mgknn.recovery-timeout": "3s"}):
-            with pytest.raises(mgknn.DataLostError, match="index's writes"):
-                index.count()
+        with (
+            dask.config.set({"mgknn.recovery-timeout": "3s"}),
+            pytest.raises(mgknn.DataLostError, match="index's writes"),
+        ):
+            index.count()
 
 
 def test_a_served_folder_comes_back_after_every_process_is_killed(tmp_path, device):

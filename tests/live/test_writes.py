@@ -17,6 +17,7 @@ import mgknn
 from mgknn.filters.tree import OneOf
 from mgknn.live import upkeep
 from mgknn.storage.folder import Folder
+from mgknn.storage.log import FolderLog
 from tests.live import traffic
 from tests.oracle import assert_identical
 from tests.service.scraping import scrape
@@ -64,7 +65,8 @@ def test_a_bad_batch_changes_nothing(shop):
     ]:
         with pytest.raises(ValueError, match=cause):
             call()
-    assert shop.upsert(X[:0], []).tolist() == []
+    frame = dd.from_pandas(pd.DataFrame(X), 2)
+    assert shop.upsert(X[:0], []).tolist() == shop.upsert(frame[frame[0] < 0]).tolist() == []
     assert (contents(shop), shop.version) == (before, 0)
 
 
@@ -171,7 +173,51 @@ def test_the_later_of_two_writers_has_the_folder(where_it_runs, tmp_path):
                     first.upsert(X[:1], ["b"])
             second.upsert(X[:1], ["c"])
         assert first.count() == 1
+        assert first.status()["state"] == ("degraded" if where_it_runs.client else "ok")
     assert [row["id"] for row in contents(mgknn.load(tmp_path))] == ["a", "c"]
+
+
+def test_a_commit_that_fails_took_effect_whole_or_not_at_all(tmp_path, monkeypatch):
+    usual = Folder.write_new
+
+    def failing(lands, *arguments):
+        if lands:
+            usual(*arguments)
+        raise OSError("lost")
+
+    with mgknn.Index.create(2, path=tmp_path) as index:
+        for lands, keys in (False, "abc"), (True, "def"):
+            monkeypatch.setattr(Folder, "write_new", lambda *a, lands=lands: failing(lands, *a))
+            for key in keys:
+                with pytest.raises(OSError, match="lost"):
+                    index.upsert(X[:1], [key])
+            assert len(index._shards._live[1].needed) == 3
+            monkeypatch.undo()
+            index.upsert(X[:1], ["xy"[lands]])
+        assert contents(index) == contents(mgknn.load(tmp_path))
+        assert [row["id"] for row in contents(index)] == [*"dxy"]
+
+
+def test_a_writer_that_its_own_forerunner_ousts_is_replaced(shared_cluster, tmp_path):
+    with mgknn.Index.create(2, path=tmp_path, client=shared_cluster(2), device="cpu") as index:
+        index.upsert(X[:1], ["a"])
+        FolderLog.open(Folder(str(tmp_path)), index._shards.id, resuming=True)
+        assert index.upsert(X[:1], ["b"]).tolist() == [1]
+
+
+def test_the_first_write_returns_once_every_handle_knows(shared_cluster):
+    client = shared_cluster(2)
+    with mgknn.Index.build(X, client=client, device="cpu") as owner, ThreadPoolExecutor(1) as pool:
+        owner.publish("first")
+        first, second = (mgknn.attach("first", client=client) for _ in range(2))
+        before = {*catalog_of(client).state.logs}
+        assert owner.count() == 6
+        writing = pool.submit(first.delete, [0])
+        wait_until(lambda: {*catalog_of(client).state.logs} - before)
+        second.delete([5])
+        assert owner.get([5]).num_rows == 0
+        assert writing.result() == 1
+        mgknn.unpublish("first", client=client)
 
 
 def test_segments_are_merged_and_old_files_go(tmp_path, monkeypatch):

@@ -60,7 +60,6 @@ class RemoteShards:
         self._ownership = self.release_with_rows()
 
     def refer_to(self, spec: Spec, *, changes: bool = False) -> None:
-        # `read` looks at these in the other order.
         self._versions = Versions(self.link, spec.id) if changes else None
         self.id, self.spec = spec.id, spec
         self.rows = RemoteRows(spec, self.link.scheduler, self.link.limits, link=self.link)
@@ -127,10 +126,11 @@ class RemoteShards:
         self, function: Callable[[Any], T], first: Summary, deadline: Deadline, lasting: bool
     ) -> T:
         self._check_unwritten(deadline)
-        rows, versions = self.rows, self._versions
+        with self._changing:
+            rows, versions = self.rows, self._versions
         if versions is None:
             return function(RemoteSnapshot.first(rows, first))
-        rows, head = self.rows, versions.head(rows.claim, deadline)
+        head = versions.head(rows.claim, deadline)
         if not lasting:
             try:
                 return function(versions.snapshots.of(head, rows, rows.lease))

@@ -36,7 +36,7 @@ class Folders:
     async def serve(self, name: str, folder: str, device: str) -> Exception | None:
         """Returns why it could not, if it could not."""
         log = self._state.logs.get(self._names.index_of(name) or "")
-        if log and log.spec.origin == folder and not log.hopeless:
+        if log and log.spec.origin == folder and not (log.hopeless or log.ousted):
             return None
         if (key := (name, folder)) not in self._opening:
             task = self._opening[key] = calls.in_background(

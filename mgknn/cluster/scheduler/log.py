@@ -34,6 +34,8 @@ class Log:
     first: Version | None
     #: The ids of its large segments, by name.
     segments: dict[str, str] = field(default_factory=dict)
+    #: The index that it began as, if it was fitted.
+    fitted: str = ""
     pins: dict[str, Pin] = field(default_factory=dict)
     #: Whether the handle that fitted it knows that it changes, and so will release it as such.
     claimed: bool = False
@@ -47,6 +49,8 @@ class Log:
     #: Why the last worker could not be its writer, and whether no other could either.
     error: Exception | None = None
     hopeless: bool = False
+    #: Whether someone else has taken its folder. Its writer still answers for the last version.
+    ousted: bool = False
     #: With no folder, the members that each have every write that has returned.
     mirrors: tuple[str, ...] = ()
     mend_at: float = 0.0

@@ -48,6 +48,7 @@ class Logs:
     ) -> None:
         self._scheduler, self._state, self._lifetimes = scheduler, state, lifetimes
         self._watchdog, self._fits, self._names, self._disown = watchdog, fits, names, disown
+        self._events = events
         self.appointments = Appointments(scheduler, state, watchdog, events)
         #: For each fitted index that is beginning to change, the wait until every handle knows.
         self._announcing: dict[str, asyncio.Future[Any]] = {}
@@ -65,8 +66,6 @@ class Logs:
             self._begin(entry.spec, header)
         log = state.logs[state.current(index)]
         log.claimed |= owns
-        if announcing := self._announcing.get(log.spec.id):
-            await asyncio.shield(announcing)
         return (
             error
             if isinstance(error := await self.writer(log.spec.id, None), Exception)
@@ -86,7 +85,9 @@ class Logs:
         entry.n_workers, entry.tally = state.entries[fitted].n_workers, state.entries[fitted].tally
         state.define(entry, spec, (), now)
         state.finish(entry, now)
-        state.logs[spec.id] = Log(spec, header, first_version(header, fitted), {fitted: fitted})
+        state.logs[spec.id] = Log(
+            spec, header, first_version(header, fitted), {fitted: fitted}, fitted
+        )
         self._lifetimes.inherit(spec.id, fitted)
         waits = [self._names.redirect(fitted, spec.id), asyncio.sleep(UNWRITTEN_FOR)]
         self._announcing[spec.id] = announcing = asyncio.gather(*waits)
@@ -100,6 +101,8 @@ class Logs:
 
     async def writer(self, index: str, fault: Fault | None) -> str | Exception:
         """Its address. `fault` ended the caller's last attempt."""
+        if announcing := self._announcing.get(index):  # No write returns before every handle knows.
+            await asyncio.shield(announcing)
         state, log = self._state, self._find(index)
         if fault and log.writer and log.writer[1] == fault.worker:
             epoch = log.epoch
@@ -172,9 +175,9 @@ class Logs:
     def forget(self, index: str) -> None:
         if log := self._state.logs.pop(index, None):
             self.appointments.cancel(log)
-            for segment in log.segments.values():
+            for segment in {*log.segments.values(), log.fitted}:
                 life = self._lifetimes.of.get(segment)
-                if life and (life.expires is not None or log_id(segment) == index):
+                if life and (life.expires is not None or segment == log.fitted):
                     self._disown(segment)
 
     # From writers.
@@ -192,6 +195,12 @@ class Logs:
         for name in log.segments.keys() & retired:
             del log.segments[name]
         return {pin.serial for pin in log.pins.values()}
+
+    async def _ousted(self, log: Log) -> None:
+        if not log.ousted:
+            log.ousted, entry = True, self._state.entries[log.spec.id]
+            message = f"another writer has taken {log.spec.origin}; this index takes no more writes"
+            self._events.record("ousted", message, [entry])
 
     async def _begin_segment(self, log: Log, name: str, index: str) -> int | Readiness:
         log.segments[name], kills = index, self._state.entries[log.spec.id].allows_kills

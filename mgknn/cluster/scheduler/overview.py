@@ -31,7 +31,7 @@ def indexes(state: ClusterState, names: Names) -> dict[str, Any]:
             "attributes": types,
             "folder": entry.spec.origin or None,
             "folder_after_restart": names.configured(name),
-            "writable": not header.refusal,
+            "writable": not (header.refusal or (log and log.ousted)),
             "version": now.number,
             "deleted": now.n_deleted,
             "written": now.written,

@@ -113,4 +113,6 @@ def whole_status(entry: Entry, state: ClusterState) -> dict[str, Any]:
     found["mirrors"] = [member.address for member in log.copies(members)]
     if not is_available(entry, state):
         return {**found, "state": "unavailable"}
-    return {**found, "state": "degraded"} if all_copies_missing(entry, state) else found
+    return (
+        {**found, "state": "degraded"} if log.ousted or all_copies_missing(entry, state) else found
+    )

@@ -236,7 +236,7 @@ class Coordinator:
         if (scope := batch.scope) is None:
             return None, {}, None
         leading = scope.leads and (0 in shards or not batch.spec.n_shards)
-        if batch.spec.n_shards and not (scope.deleted or scope.small):
+        if batch.spec.n_shards and not scope.serial:  # Nobody has written to it.
             return Visible(scope.where, ()), {}, None
         follower = self._store.follower(scope.index, self._executors.following)
         return *await follower.resolve(batch, leading), follower.device

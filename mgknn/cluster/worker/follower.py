@@ -75,7 +75,10 @@ class Follower:
             if new := [name for name in lacking if name not in self._fetching]:
                 task = calls.in_background(self._fetch(batch, new), self._tasks)
                 self._fetching.update(dict.fromkeys(new, task))
-            await calls.together(map(asyncio.shield, {self._fetching[name] for name in lacking}))
+            # Another batch's fetch may fail for a version that has gone.
+            await asyncio.wait({self._fetching[name] for name in lacking})
+            if new:
+                task.result()
         self._used.update(dict.fromkeys(names, time.monotonic()))
         visible = Visible(scope.where, tuple(self._parts[name] for name in scope.deleted))
         return visible, {start: self._parts[name] for start, name in small}

@@ -24,7 +24,7 @@ from mgknn.cluster.protocol.readiness import Readiness, failure
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.cluster.writer.mirrors import Mirrors
 from mgknn.inputs.dataset import Description
-from mgknn.live import history, policy
+from mgknn.live import changes, history, policy
 from mgknn.live.host import State
 from mgknn.live.snapshot import Summary
 from mgknn.search.block import Block
@@ -99,11 +99,15 @@ class WorkerHost:
                 self._load(segment, version, monitor)
             block = None if segment.name in self._sharded else self.block(segment, version, monitor)
             rows[segment.name] = self._alive[segment.name] = _Rows(block)
-        self._versions[version.serial] = version
-        if self.log is None:
-            self.pinned(self._run(self.catalog("attend", None, ()), monitor), monitor)
-            self.commit(State(version, rows), monitor)
-        return State(version, rows)
+        if self.log is not None:
+            return State(version, rows)
+        state = (
+            changes.first_state(self, version, rows, monitor)
+            if appointed.first
+            else State(version, rows)
+        )
+        self.commit(state, monitor)
+        return state
 
     def _load(self, segment: Segment, version: Version, monitor: Monitor) -> None:
         assert self.log is not None
@@ -241,19 +245,18 @@ class WorkerHost:
             s.name: self.in_memory(s.name) for s in version.segments if s.name not in self._sharded
         }
 
-    def pinned(self, serials: Iterable[int], monitor: Monitor) -> list[Version]:
+    def _pinned(self, serials: Iterable[int], monitor: Monitor) -> list[Version]:
         found = []
         for serial in serials:
             with suppress(LookupError):
                 found.append(self.version(serial, monitor))
-        self.mirrors.pinned = found
         return found
 
     def tidy(self, kept: Sequence[Version], monitor: Monitor) -> bool:
         """A large segment goes once two rounds have found no use for it."""
         newest = max(kept, key=lambda version: version.serial).serial
         pins = self._run(self.catalog("attend", self.head(kept[0]), ()), monitor)
-        kept = [*kept, *self.pinned(pins, monitor)]
+        kept = [*kept, *self._pinned(pins, monitor)]
         used = {segment.name for version in kept for segment in version.segments}
         unneeded = self._sharded.copy().keys() - used - set(self._alive.keys())
         retired, self._unneeded = unneeded & self._unneeded, unneeded - self._unneeded

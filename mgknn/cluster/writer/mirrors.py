@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import logging
 import pickle
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +22,8 @@ from mgknn.cluster.protocol.faults import PAUSE, Fault, Kind
 from mgknn.cluster.protocol.messages import MESSAGE_BYTES, Attempt
 from mgknn.errors import ClusterError, DataLostError
 from mgknn.storage.versions import Version
+
+logger = logging.getLogger("mgknn")
 
 
 def _file(serial: int) -> str:
@@ -40,8 +44,6 @@ class Mirrors:
         self._has: dict[str, set[str]] = {}
         #: The versions that may be too new for the next sweep to know of.
         self._later: list[Version] = []
-        #: Older versions that a new mirror needs too.
-        self.pinned: Sequence[Version] = ()
 
     async def _call(self, address: str, op: str, *arguments: object) -> Any:
         attempt = Attempt({}, alone=False, connect=min(2, self._link.limits.stall))
@@ -99,6 +101,8 @@ class Mirrors:
                     own = fault.worker == self._link.node.address and fault.kind is Kind.RAISED
                     if own or time.monotonic() - began > limits.recovery + limits.stall:
                         raise ClusterError(f"The write could not be kept: {fault.cause}") from None
+                    if fault.kind is Kind.RAISED:
+                        logger.warning("mgknn: writes are not mirrored there: %s", fault.cause)
                     await asyncio.sleep(PAUSE)
             if targets.keys() != self._recorded:
                 self._recorded = set()
@@ -111,7 +115,10 @@ class Mirrors:
     ) -> None:
         versions = [version]
         if (has := self._has.get(address)) is None:
-            has, versions = await self._change(address, {}, listing=True), [*self.pinned, version]
+            has, versions = (
+                await self._change(address, {}, listing=True),
+                [*await self._pinned(), version],
+            )
         files: dict[str, bytes] = {}
         for name, part in self._parts(versions, small):
             # Another attempt may have left a version under the same name.
@@ -124,6 +131,14 @@ class Mirrors:
         await self._change(address, files)
         has.update(files)
         self._has[address] = has
+
+    async def _pinned(self) -> list[Version]:
+        """The older versions that a new mirror needs too."""
+        found = []
+        for serial in await self._catalog("attend", None, ()):
+            with suppress(LookupError):
+                found.append(await self.version(serial))
+        return found
 
     @staticmethod
     def _parts(

@@ -17,6 +17,7 @@ from mgknn.live.upkeep import Upkeep
 from mgknn.live.writer import Writer
 from mgknn.live.writes import Receipt, Write
 from mgknn.search.monitor import Monitor
+from mgknn.storage import epochs
 from mgknn.storage.epochs import Ousted
 from mgknn.storage.versions import Version
 
@@ -94,8 +95,17 @@ class Writers:
             if self._running.get(index) is running:
                 raise
             raise Fault(Kind.MOVED) from None
-        if isinstance(reply, Ousted):  # It may be by this index's own next writer.
-            await running.host.catalog("attend", None, ())
+        if isinstance(reply, Ousted):
+            log = running.host.log
+            if (
+                log
+                and await self._answer("read", lambda _: epochs.latest_owner(log.folder)) == index
+            ):
+                # By the next writer of this very index, or by an earlier one that was held up.
+                if self._running.get(index) is running:
+                    self._end(index)
+                raise Fault(Kind.MOVED)
+            await running.host.catalog("ousted")
         return reply
 
     async def _head(self, running: _Running, known: str | None) -> tuple[Head | None, int]:
