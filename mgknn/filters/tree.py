@@ -114,6 +114,16 @@ class Range(Filter):
         }
         self._seal(self.column, *sorted(bounds))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A scalar is pickled as a Python value, which not every time has. An array is not."""
+        import pyarrow as pa
+
+        return _range, (self.column, [(operator, pa.repeat(b, 1)) for operator, b in self.bounds])
+
+
+def _range(column: str, bounds: list[tuple[str, Any]]) -> Range:
+    return Range(column, tuple((operator, array[0]) for operator, array in bounds))
+
 
 @dataclass(frozen=True, eq=False)
 class IsNull(Filter):
