@@ -7,12 +7,13 @@ ARG EXTRAS=cuda12
 COPY pyproject.toml README.md LICENSE /source/
 COPY mgknn /source/mgknn
 RUN python -m venv /opt/venv \
-    && /opt/venv/bin/pip install --no-cache-dir "/source${EXTRAS:+[$EXTRAS]}"
+    && /opt/venv/bin/pip install --no-cache-dir "/source[http${EXTRAS:+,$EXTRAS}]"
 
 FROM python:3.12-slim
 COPY --from=build /opt/venv /opt/venv
 COPY deploy/cluster.sh deploy/dask.yaml deploy/trusted-fabric.yaml /opt/mgknn/
-RUN useradd --uid 10001 --no-create-home mgknn
+# A new volume takes this folder's mode, so any user can keep collections in it.
+RUN useradd --uid 10001 --no-create-home mgknn && mkdir -m 1777 /collections
 USER 10001
 # Shards' working copies and compiled kernels go under /tmp, so the rest can be read-only.
 ENV PATH=/opt/venv/bin:$PATH \

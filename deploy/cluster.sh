@@ -11,6 +11,7 @@ Usage:
   cluster.sh all [OPTIONS]                a scheduler and workers on this host
   cluster.sh scheduler [OPTIONS]          a scheduler only
   cluster.sh workers ADDRESS [OPTIONS]    workers only, for the scheduler at ADDRESS
+  cluster.sh http ADDRESS --http FOLDER   the HTTP service only, for that scheduler
 
 Options:
   --tls DIR              where the roles' files are [./tls]; "all" makes them if they are missing
@@ -20,6 +21,10 @@ Options:
   --metrics HOST:PORT    the scheduler's /metrics, which has no TLS [127.0.0.1:8787]
   --cpu N                N CPU workers [one worker a GPU; with no GPU, 2 CPU workers]
   --trusted-fabric KIND  nccl or ucx: faster, and not encrypted; read trusted-fabric.yaml first
+  --http FOLDER          with "all" or "http": serve the collections in FOLDER; see docs/http.md
+  --http-port PORT       [6333]
+  --http-processes N     how many share that port [1]
+  --https DIR            where tls.crt and tls.key are, for HTTP's clients [no TLS]
 
 It runs until it is stopped, and starts again whatever exits. Set PYTHON to choose the interpreter.
 END
@@ -98,18 +103,18 @@ settings_for() {
 keep_running() {
   local role=$1 child='' status first=yes
   shift
+  [ "$1" != dask ] || set -- "$@" --protocol "$protocol" --no-dashboard
   trap 'kill "$child" 2>/dev/null || true; wait; exit' TERM
   while true; do
-    DASK_ROOT_CONFIG=$scratch/$role DASK_CONFIG=$scratch/$role-last \
-      "$PYTHON" -m dask "$@" --protocol "$protocol" --no-dashboard &
+    DASK_ROOT_CONFIG=$scratch/$role DASK_CONFIG=$scratch/$role-last "$PYTHON" -m "$@" &
     child=$!
     wait "$child" && status=0 || status=$?
     # An error at the very start, such as a port in use, would only repeat.
     if [ "$first" = yes ] && ((SECONDS < 30 && status > 0 && status < 128)); then
-      fail "'dask $1' could not start; see above"
+      fail "'$1 $2' could not start; see above"
     fi
     first=no
-    echo "cluster.sh: 'dask $1' has exited, and is started again" >&2
+    echo "cluster.sh: '$1 $2' has exited, and is started again" >&2
     sleep 1
   done
 }
@@ -121,7 +126,7 @@ scheduler() {
 print(dict(pair.split("=", 1) for pair in sys.argv[1:]))' "${served[@]}")
     export DASK_MGKNN__SERVE
   fi
-  keep_running scheduler scheduler --preload mgknn.preload --host "${host:-127.0.0.1}" \
+  keep_running scheduler dask scheduler --preload mgknn.preload --host "${host:-127.0.0.1}" \
     --port "$port" --dashboard-address "$metrics" &
   scheduler_job=$!
 }
@@ -145,9 +150,21 @@ print(driver.gpu_count())') || fail "the workers were not started"
     export CUDA_VISIBLE_DEVICES=
   fi
   # Their HTTP servers cannot be turned off, and have no TLS.
-  keep_running worker "${launcher[@]}" "$address" ${host:+--host "$host"} \
+  keep_running worker dask "${launcher[@]}" "$address" ${host:+--host "$host"} \
     --dashboard-address 127.0.0.1:0 --death-timeout 60 &
   workers_job=$!
+}
+
+# It is a client of the cluster, and takes its API keys from the environment.
+http() {
+  local options=(--scheduler "$address" --host "${host:-127.0.0.1}" --port "$http_port") n
+  settings_for client
+  [ "$http_processes" = 1 ] || options+=(--share-port)
+  [ -z "$https" ] || options+=(--tls-cert "$https/tls.crt" --tls-key "$https/tls.key")
+  for ((n = 0; n < http_processes; n++)); do
+    keep_running client mgknn http "${options[@]}" -- "$collections" &
+    http_jobs+=" $!"
+  done
 }
 
 installed() {
@@ -156,7 +173,9 @@ installed() {
 
 stop() {
   trap '' INT TERM HUP
-  # Workers first, while they can still take their leave of the scheduler.
+  # HTTP drains while the cluster still answers, and workers take their leave of the scheduler.
+  for job in $http_jobs; do kill "$job" 2>/dev/null || true; done
+  for job in $http_jobs; do wait "$job" || true; done
   for job in $workers_job $scheduler_job; do
     kill "$job" 2>/dev/null || true
     wait "$job" || true
@@ -176,11 +195,12 @@ serve() {
 command=${1:---help}
 shift || true
 tls=tls served=() address='' host='' port=8786 metrics=127.0.0.1:8787 cpu='' fabric=''
+collections='' http_port=6333 http_processes=1 https=''
 case $command in
   -h | --help) usage && exit ;;
   certificates | all | scheduler) ;;
-  workers)
-    [[ ${1:-} == *://* ]] || fail "workers needs the scheduler's address, such as tls://head:8786"
+  workers | http)
+    [[ ${1:-} == *://* ]] || fail "$command needs the scheduler's address, such as tls://head:8786"
     address=$1
     shift
     ;;
@@ -197,16 +217,21 @@ while [ $# -gt 0 ]; do
     --metrics) [[ $2 == ?*:?* ]] || fail "--metrics takes HOST:PORT, not '$2'"; metrics=$2 ;;
     --cpu) [[ $2 =~ ^[1-9][0-9]*$ ]] || fail "--cpu takes a number of workers, not '$2'"; cpu=$2 ;;
     --trusted-fabric) [[ $2 =~ ^(nccl|ucx)$ ]] || fail "the fabric is nccl or ucx"; fabric=$2 ;;
+    --http) [[ $command =~ ^(all|http)$ ]] || fail "--http goes with all or http"; collections=$2 ;;
+    --http-port) [[ $2 =~ ^[1-9][0-9]*$ ]] || fail "$1 takes a number, not '$2'"; http_port=$2 ;;
+    --http-processes) [[ $2 =~ ^[1-9][0-9]*$ ]] || fail "$1 takes a number"; http_processes=$2 ;;
+    --https) https=$2 ;;
     *) fail "unknown option '$1'; see --help" ;;
   esac
   shift 2
 done
+[[ $command != http || -n $collections ]] || fail "http needs --http FOLDER"
 [[ $tls == /* ]] || tls=$PWD/$tls
 protocol=tls
 [ "$fabric" != ucx ] || protocol=ucx
 [[ ${address:-$protocol://} == $protocol://* ]] || fail "the address must begin with $protocol://"
 
-scratch=$(mktemp -d) scheduler_job='' workers_job=''
+scratch=$(mktemp -d) scheduler_job='' workers_job='' http_jobs=''
 trap stop EXIT
 trap 'exit 0' INT TERM HUP
 if [ "$command" = certificates ]; then
@@ -222,6 +247,7 @@ if [ "$command" = all ]; then
   # Workers must tell the others an address, which "every interface" is not.
   [ "$host" != 0.0.0.0 ] || fail "give --host one of this machine's addresses"
 fi
-[ "$command" = workers ] || scheduler
-[ "$command" = scheduler ] || workers
+[[ ! $command =~ ^(all|scheduler)$ ]] || scheduler
+[[ ! $command =~ ^(all|workers)$ ]] || workers
+[ -z "$collections" ] || http
 wait -n

@@ -1,6 +1,7 @@
 # One host. From this folder:
 #   ./cluster.sh certificates
 #   OWNER=$(id -u) INDEX=/data/products.index NAME=products docker compose up --build
+# For the HTTP service too, on port 6333, also set MGKNN_API_KEY and COMPOSE_PROFILES=http.
 name: mgknn
 
 x-common: &common
@@ -21,6 +22,9 @@ x-common: &common
       read_only: true
     - type: volume
       target: /tmp
+    - type: volume
+      source: collections
+      target: /collections
 
 services:
   scheduler:
@@ -64,7 +68,43 @@ services:
               count: all
               capabilities: [gpu]
 
+  http:
+    <<: *common
+    profiles: [http]
+    command:
+      - http
+      - tls://scheduler:8786
+      - --tls
+      - /run/secrets
+      - --http
+      - /collections
+      - --host
+      - 0.0.0.0
+      - --http-processes
+      - ${HTTP_PROCESSES:-4}
+    secrets: [client.yaml]
+    depends_on: [scheduler, workers]
+    # Longer than a request may take.
+    stop_grace_period: 70s
+    # It does not start without one of these.
+    environment: [MGKNN_API_KEY, MGKNN_READ_ONLY_API_KEY]
+    # This has no TLS. Before you set HTTP_LISTEN, mount a certificate and add --https.
+    ports: ["${HTTP_LISTEN:-127.0.0.1}:6333:6333"]
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - from urllib.request import urlopen; urlopen("http://127.0.0.1:6333/readyz")
+      interval: 10s
+      start_period: 5m
+
+volumes:
+  collections:
+
 secrets:
+  client.yaml:
+    file: tls/client.yaml
   scheduler.yaml:
     file: tls/scheduler.yaml
   worker.yaml:

@@ -1,8 +1,10 @@
 # For the Dask operator. It needs the image from deploy/Dockerfile in your registry, a claim named
-# "indexes" that every pod can read, and a secret for each role:
+# "indexes" that every pod can read, one named "collections" that every pod can write, and secrets:
 #   deploy/cluster.sh certificates
 #   kubectl create secret generic mgknn-scheduler --from-file=tls/scheduler.yaml
 #   kubectl create secret generic mgknn-worker --from-file=tls/worker.yaml
+#   kubectl create secret generic mgknn-client --from-file=tls/client.yaml
+#   kubectl create secret generic mgknn-keys --from-literal=MGKNN_API_KEY="$(openssl rand -hex 32)"
 #   kubectl apply -f deploy/kubernetes.yaml
 apiVersion: kubernetes.dask.org/v1
 kind: DaskCluster
@@ -62,6 +64,7 @@ spec:
           volumeMounts: &mounts
             - {name: tls, mountPath: /run/tls, readOnly: true}
             - {name: indexes, mountPath: /indexes, readOnly: true}
+            - {name: collections, mountPath: /collections}
             - {name: scratch, mountPath: /tmp}
       volumes:
         - name: tls
@@ -69,6 +72,9 @@ spec:
         - &indexes
           name: indexes
           persistentVolumeClaim: {claimName: indexes, readOnly: true}
+        - &collections
+          name: collections
+          persistentVolumeClaim: {claimName: collections}
         - &scratch
           name: scratch
           emptyDir: {}
@@ -112,6 +118,7 @@ spec:
         - name: tls
           secret: {secretName: mgknn-worker, defaultMode: 288}
         - *indexes
+        - *collections
         - *scratch
 ---
 # For clients. It has an endpoint only while every published index can answer.
@@ -138,6 +145,8 @@ spec:
     - from:
         - podSelector:
             matchLabels: {dask.org/cluster-name: mgknn}
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: mgknn-http}
 ---
 # Other pods reach only the scheduler, and only if they are labelled.
 apiVersion: networking.k8s.io/v1
@@ -162,3 +171,87 @@ spec:
             matchLabels: {app.kubernetes.io/name: dask-kubernetes-operator}
       ports:
         - {port: 8787}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: mgknn-http
+spec:
+  replicas: 4
+  selector:
+    matchLabels: &http {app.kubernetes.io/name: mgknn-http}
+  template:
+    metadata:
+      labels: *http
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # The pause below, and then as long as a request may take.
+      terminationGracePeriodSeconds: 75
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: http
+          image: registry.example/mgknn:0.1.0
+          # This has no TLS. End that at an ingress, or mount a TLS secret and add --https.
+          args:
+            - http
+            - tls://mgknn-scheduler:8786
+            - --tls
+            - /run/tls
+            - --http
+            - /collections
+            - --host
+            - 0.0.0.0
+          envFrom:
+            - secretRef: {name: mgknn-keys}
+          ports:
+            - {name: http, containerPort: 6333}
+          startupProbe:
+            httpGet: {path: /livez, port: http}
+            periodSeconds: 2
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /livez, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          # Requests still arrive until the service has heard that the pod is going.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, "5"]
+          resources:
+            requests: {cpu: "1", memory: 2Gi}
+            limits: {memory: 8Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tls, mountPath: /run/tls, readOnly: true}
+            - {name: collections, mountPath: /collections}
+            - {name: scratch, mountPath: /tmp}
+      volumes:
+        - name: tls
+          secret: {secretName: mgknn-client, defaultMode: 288}
+        - name: collections
+          persistentVolumeClaim: {claimName: collections}
+        - name: scratch
+          emptyDir: {}
+---
+# For applications, which need only an API key.
+apiVersion: v1
+kind: Service
+metadata:
+  name: mgknn-http
+spec:
+  selector: {app.kubernetes.io/name: mgknn-http}
+  ports:
+    - {name: http, port: 6333, targetPort: http}

@@ -7,7 +7,7 @@ import json
 import click
 
 import mgknn
-from mgknn.cli import common
+from mgknn.cli import common, http
 from mgknn.cli.common import connected, data_options, device_option, scheduler_option
 
 _CLUSTER = "The cluster.  [default: DASK_SCHEDULER_ADDRESS]"
@@ -27,6 +27,9 @@ def main() -> None:
 
     For a tls:// cluster, set DASK_CONFIG to its client.yaml.
     """
+
+
+main.add_command(http.http)
 
 
 @main.command()

@@ -1,0 +1,1 @@
+"""The HTTP service, which speaks the core of Qdrant's REST interface."""

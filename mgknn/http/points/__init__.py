@@ -1,0 +1,1 @@
+"""Reading, searching and writing points. All but `joining` runs in threads."""

@@ -1,0 +1,177 @@
+"""Queries, answered together: one search for each filter, and one fetch of the points found."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from mgknn import arrow
+from mgknn.arrays import Array
+from mgknn.errors import DeadlineError
+from mgknn.filters.tree import OneOf
+from mgknn.http import limits, models
+from mgknn.http.collections.view import View, as_float32, normalised
+from mgknn.http.ids import canonical
+from mgknn.http.limits import Rejection
+from mgknn.http.points.reading import DEFAULT_LIMIT, Allowance, Rows, Shown, check_vectors, encoded
+
+#: Searches for up to so many points cost about the same.
+FEW = 32
+
+
+def as_query(search: models.Search) -> models.Query:
+    """From the older form."""
+    fields = msgspec.structs.asdict(search)
+    vector = fields.pop("vector")
+    if isinstance(vector, models.NamedVector):
+        return models.Query(query=vector.vector, using=vector.name, **fields)
+    return models.Query(query=vector, **fields)
+
+
+def _parts(query: models.Query) -> tuple[list[float] | models.Id | None, models.Mmr | None]:
+    given = query.query
+    return (given.nearest, given.mmr) if isinstance(given, models.Nearest) else (given, None)
+
+
+def depth(query: models.Query) -> int:
+    """How many of the nearest points it needs."""
+    limit = query.limit or DEFAULT_LIMIT
+    if mmr := _parts(query)[1]:
+        return mmr.candidates_limit or limit
+    return limit + (query.offset or 0)
+
+
+def needs_vectors(query: models.Query) -> bool:
+    return bool(query.with_vector or _parts(query)[1])
+
+
+def likeness(query: models.Query) -> Hashable:
+    """Queries that agree in this are searched as one batch."""
+    return msgspec.json.encode(query.filter), (max(depth(query), FEW) - 1).bit_length()
+
+
+class _Search:
+    """One query on its way."""
+
+    def __init__(self, view: View, query: models.Query) -> None:
+        self.query, self.shown, self.depth = query, Shown(view, query, False), depth(query)
+        given, self.mmr = _parts(query)
+        most = limits.MMR_CANDIDATES if self.mmr else limits.POINTS
+        limits.check(self.depth, most, "candidates" if self.mmr else "points in offset and limit")
+        #: The point that it starts from, which is left out of its result.
+        self.origin = canonical(given) if isinstance(given, int | str) else None
+        self.vector = as_float32(given) if isinstance(given, list) else None
+        self.scores, self.positions = np.empty(0), np.empty(0, np.int64)
+        if given is not None:
+            view.check_vector_name(query.using or "")
+        elif query.score_threshold is not None:
+            raise Rejection("score_threshold needs a query.")
+        if self.vector is not None:
+            view.check_width(len(self.vector))
+
+    def keep(self, view: View, scores: Array, positions: Array, own: int) -> None:
+        kept = (positions >= 0) & (positions != own)
+        if (threshold := self.query.score_threshold) is not None:
+            kept &= scores > threshold if view.larger_is_nearer else scores < threshold
+        self.scores, self.positions = scores[kept][: self.depth], positions[kept][: self.depth]
+
+    def points(self, view: View, rows: Rows, at: Array, left: Allowance) -> list[dict[str, Any]]:
+        start = self.query.offset or 0
+        stop, order = start + (self.query.limit or DEFAULT_LIMIT), np.arange(len(at))
+        if self.mmr and len(at):
+            order = _diversified(view, self.scores, rows.vectors[at], self.mmr, stop)
+        points = rows.points(at[order[start:stop]].tolist(), self.shown, left)
+        for point, score in zip(points, self.scores[order[start:stop]].tolist(), strict=True):
+            point["version"], point["score"] = 0, score
+        return points
+
+
+def _diversified(view: View, scores: Array, vectors: Array, mmr: models.Mmr, count: int) -> Array:
+    """By maximal marginal relevance. Qdrant takes Euclid's distance squared here."""
+    diversity, distance = 0.5 if mmr.diversity is None else mmr.diversity, view.distance
+    power, vectors = 2 if distance == "Euclid" else 1, vectors.astype(np.float64)
+    vectors = normalised(vectors) if distance == "Cosine" else vectors
+    relevance = scores if view.larger_is_nearer else -(scores**power)
+    chosen, likeness = [0], np.full(len(scores), -np.inf)
+    while len(chosen) < min(count, len(scores)):
+        if view.cancelled.is_set():
+            raise DeadlineError("The request was cancelled.")
+        last = vectors[chosen[-1]]
+        similar = (
+            vectors @ last if view.larger_is_nearer else -(abs(vectors - last) ** power).sum(1)
+        )
+        likeness = np.maximum(likeness, similar)
+        merit = (1 - diversity) * relevance - diversity * likeness
+        merit[chosen] = -np.inf
+        chosen.append(int(merit.argmax()))
+    return np.array(chosen)
+
+
+def _start_from_points(view: View, searches: list[_Search]) -> dict[models.Id | None, int]:
+    """Give each search by id its vector. Returns the positions of those points."""
+    if not (ids := [each.origin for each in searches if each.origin is not None]):
+        return {}
+    rows = Rows(view, view.ids.among(ids), payload=False, vector=True)
+    at = {found: row for row, found in enumerate(rows.ids)}
+    for search in searches:
+        if search.origin is not None:
+            if search.origin not in at:
+                raise Rejection(f"Not found: no point with id {search.origin}.", 404)
+            search.vector = rows.vectors[at[search.origin]]
+    return dict(zip(rows.ids, rows.table[arrow.POSITION].to_pylist(), strict=True))
+
+
+def _rank(view: View, searches: list[_Search]) -> None:
+    own = _start_from_points(view, searches)
+    batches: dict[Hashable, list[_Search]] = defaultdict(list)
+    for search in searches:
+        if search.vector is not None:
+            batches[likeness(search.query)].append(search)
+        else:  # With no query, the points go by id.
+            where = view.where(search.query.filter)
+            table = view.index._select(where, [arrow.POSITION], search.depth)
+            search.positions, search.scores = table[arrow.POSITION].to_numpy(), np.ones(len(table))
+    for batch in batches.values():
+        k = max(each.depth + (each.origin is not None) for each in batch)
+        queries = np.array([each.vector for each in batch])
+        found = view.nearest(queries, k, view.where(batch[0].query.filter))
+        for search, scores, positions in zip(batch, *found, strict=True):
+            search.keep(view, scores, positions, own.get(search.origin, -1))
+
+
+def fetch(view: View, positions: Array, payload: bool, vector: bool) -> tuple[Rows, Array]:
+    """The points at some positions, and the row of each position among them."""
+    rows = Rows(view, OneOf(arrow.POSITION, pa.array(positions, pa.int64())), payload, vector)
+    return rows, np.searchsorted(rows.table[arrow.POSITION].to_numpy(), positions)
+
+
+def answer(view: View, queries: Sequence[models.Query]) -> list[msgspec.Raw]:
+    """For each query, its points as JSON."""
+    if not queries:
+        return []
+    searches, vector = [_Search(view, q) for q in queries], any(map(needs_vectors, queries))
+    limits.check(total := sum(each.depth for each in searches), limits.HITS, "points in a reply")
+    check_vectors(view, total * vector + sum(each.origin is not None for each in searches))
+    _rank(view, searches)
+    positions, left = [each.positions for each in searches], Allowance()
+    rows, at = fetch(
+        view, np.concatenate(positions), any(s.shown.payload for s in searches), vector
+    )
+    parts = np.split(at, np.cumsum([*map(len, positions)])[:-1])
+    return [encoded(s.points(view, rows, at, left)) for s, at in zip(searches, parts, strict=True)]
+
+
+def answer_each(view: View, queries: Sequence[models.Query]) -> list[msgspec.Raw | Rejection]:
+    """The queries of different clients: a bad one fails alone."""
+    try:
+        return [*answer(view, queries)]
+    except Rejection as rejection:
+        if len(queries) == 1:
+            return [rejection]
+    half = len(queries) // 2
+    return answer_each(view, queries[:half]) + answer_each(view, queries[half:])

@@ -1,0 +1,95 @@
+"""Upserts, deletions and changes to payloads. Each is one write to the index."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from mgknn.arrays import Array
+from mgknn.filters.tree import And, Filter
+from mgknn.http import limits, models
+from mgknn.http.collections.view import View, as_float32, normalised
+from mgknn.http.limits import Rejection
+from mgknn.http.payloads import derived
+from mgknn.http.payloads.edits import Edit
+from mgknn.http.payloads.keys import Path
+
+_decode_vector = msgspec.json.Decoder(list[float] | dict[str, list[float]]).decode
+
+
+def _text(raw: msgspec.Raw) -> str:
+    return "{}" if (text := str(raw, "utf-8")) == "null" else text
+
+
+def _matrix(view: View, raws: Sequence[msgspec.Raw], name: str) -> Array:
+    """A vector at a time, which holds the GIL only briefly, and few Python numbers at once."""
+    pack, rows = struct.Struct(f"{view.width}f").pack, bytearray()
+    for raw in raws:
+        try:
+            given = _decode_vector(raw)
+        except msgspec.ValidationError as error:
+            raise Rejection(
+                "A vector must be a list of numbers. Sparse vectors, multivectors and inference "
+                f"are not supported. {error}"
+            ) from None
+        if not (named := given if isinstance(given, dict) else {name: given}):
+            raise Rejection("A point without a vector is not supported.")
+        for each, numbers in named.items():
+            view.check_vector_name(each)
+            view.check_width(len(numbers))
+            rows += pack(*numbers)
+    matrix = as_float32(np.frombuffer(rows, np.float32).reshape(len(raws), view.width))
+    return normalised(matrix) if view.distance == "Cosine" else matrix
+
+
+def upsert(view: View, asked: models.Upsert) -> None:
+    name, points, batch = "", asked.points, asked.batch
+    if points is not None and batch is None:
+        ids, vectors = [point.id for point in points], [point.vector for point in points]
+        payloads = [point.payload for point in points]
+    elif batch is not None and points is None:
+        named = batch.vectors if isinstance(batch.vectors, dict) else {"": batch.vectors}
+        for name in named:
+            view.check_vector_name(name)
+        ids, vectors = batch.ids, named.get(name, [])
+        payloads = [msgspec.Raw(b"{}")] * len(ids) if batch.payloads is None else batch.payloads
+        if not len(ids) == len(vectors) == len(payloads):
+            raise Rejection("A batch needs as many ids as vectors and as payloads.")
+    else:
+        raise Rejection("An upsert takes exactly one of points and batch.")
+    # Of points with one id, the last counts.
+    if rows := {view.ids.encode(each): row for row, each in enumerate(ids)}:
+        matrix = _matrix(view, [vectors[row] for row in rows.values()], name)
+        schema = view.index._read(lambda fixed: fixed._described.schema)
+        texts = [_text(payloads[row]) for row in rows.values()]
+        table = derived.table(texts, {*(schema.names if schema else ())}, limits.PAYLOAD_VALUES)
+        view.index.upsert(matrix, pa.array(rows, view.ids.held), table)
+
+
+def _selected(view: View, asked: models.Selection) -> Filter:
+    if (asked.points is None) == (asked.filter is None):
+        raise Rejection("Give exactly one of points and filter.")
+    if asked.points is not None:
+        return view.ids.among(asked.points)
+    return view.where(asked.filter) or And(())
+
+
+def delete(view: View, asked: models.Selection) -> None:
+    view.index.delete(where=_selected(view, asked))
+
+
+def edit(view: View, asked: models.Selection, change: Edit) -> None:
+    changed = view.index._update(_selected(view, asked), change)
+    if (missing := len({*map(view.ids.encode, asked.points or ())}) - changed) > 0:
+        raise Rejection(f"Not found: {missing} of the points. The others have been changed.", 404)
+
+
+def set_payload(view: View, asked: models.SetPayload, key: Path | None) -> None:
+    """With no key, not even the empty one, the payload is replaced."""
+    text = _text(asked.payload)
+    derived.table([text], (), limits.PAYLOAD_VALUES)  # A bad one should not get to the writer.
+    edit(view, asked, Edit(replacement=text) if key is None else Edit(patch=text, key=key))
