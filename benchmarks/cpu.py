@@ -1,6 +1,6 @@
 """Time search on the CPU beside faiss and scikit-learn, with the same threads.
 
-    python benchmarks/cpu.py
+    python benchmarks/cpu.py [--filters]
 
 Each contender has its own process, because importing faiss can leave scikit-learn one thread. They
 take turns, so that the machine's pace drifts alike for all.
@@ -8,8 +8,10 @@ take turns, so that the machine's pace drifts alike for all.
 
 import functools
 import importlib.util
+import itertools
 import math
 import multiprocessing
+import sys
 import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
@@ -65,12 +67,44 @@ def seconds(*case):
     return timeit.timeit(search, number=1)
 
 
+def filtered(name, share, n_queries):
+    """On the first shape, with a scattered filter that both have ready as a bitmap."""
+    search, passing = (
+        prepared(name, *SHAPES[0]),
+        np.random.default_rng(1).random(SHAPES[0][0]) < share,
+    )
+    options = {"where": passing}
+    if name != "mgknn":
+        from faiss import IDSelectorBitmap, SearchParameters
+
+        bits = np.packbits(passing, bitorder="little")
+        options = {"params": SearchParameters(sel=(chosen := IDSelectorBitmap(bits)))}
+        assert chosen.is_member(int(passing.argmax()))
+    time.sleep(0.2)
+    once = functools.partial(search.func, search.args[0][:n_queries], K, **options)
+    return min(timeit.repeat(once, number=1, repeat=30 if n_queries == 1 else 2))
+
+
+def filters():
+    print("| Passing | Queries | mgknn, ms | faiss-cpu, ms |\n|--:|--:|--:|--:|")
+    with ExitStack() as stack:
+        processes = {name: stack.enter_context(_fresh()) for name in ("mgknn", "faiss-cpu")}
+        for case in itertools.product([0.9, 0.5, 0.1, 0.01], [1, 256]):
+            times = (
+                pool.submit(filtered, name, *case).result() for name, pool in processes.items()
+            )
+            print("| {:.0%} | {} |".format(*case), *(f"{t * 1e3:.1f} |" for t in times), flush=True)
+
+
+def _fresh():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def main():
     print(f"| Rows x width | Contender | ms, best of {RUNS} | mgknn's time over it |")
     print("|---|---|--:|--:|")
-    fresh = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(fresh()) for name in CONTENDERS}
+        processes = {name: stack.enter_context(_fresh()) for name in CONTENDERS}
         for n_rows, width in SHAPES:
             best = dict.fromkeys(CONTENDERS, math.inf)
             for name in [*CONTENDERS] * RUNS:
@@ -82,4 +116,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    filters() if "--filters" in sys.argv else main()

@@ -20,14 +20,15 @@ def table(status: dict[str, Any]) -> str:
     for address, worker in status["workers"].items():
         serving = [shard for shard in shards if address in shard["serving"]]
         served = [shard["rows"] for shard in serving if address not in shard["cached"]]
-        spare = sum(address in shard["copies"] for shard in shards) - len(served)
+        idle = (s for s in shards if address not in s["serving"] or address in s["cached"])
+        spare = sum(address in shard["copies"] for shard in idle)
         counts = len(served), f"{sum(stop - start for start, stop in served):,}", spare
         cells = address, worker["device"] or "", worker["state"], *counts
         rows.append(_row("td", (*cells, format_bytes(worker["cached_bytes"]))))
     groups = len(status["groups"])
     caption = (
         f"mgknn.Index: {status['rows']:,} rows of {status['width']:,}, {status['metric']}, "
-        f"in {len(shards)} shard{'s' * (len(shards) > 1)}{f' and {groups} groups' * (groups > 1)}: "
+        f"in {len(shards)} shard{'s' * (len(shards) != 1)}{f' and {groups} groups' * (groups > 1)}: "
         f"{status['state']}"
     )
     return f"<table><caption>{escape(caption)}</caption>{''.join(rows)}</table>"

@@ -89,9 +89,10 @@ class Lookup:
                     order = np.argsort(keys := _keys(self.table[ID]))
                     self._by_id = keys[order], order
         (keys, order), wanted = self._by_id, _wanted(where)
-        first = keys.searchsorted(wanted)
-        if not (counts := keys.searchsorted(wanted, "right") - first).any():
-            return order[:0]
+        there = keys.take(first := keys.searchsorted(wanted), mode="clip") == wanted
+        if not len(first := first[there]):
+            return first
+        counts = keys.searchsorted(wanted[there], "right") - first
         within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
         return np.sort(order[first.repeat(counts) + within])
 
@@ -103,7 +104,8 @@ def _is_text(ids: Any) -> bool:
 @functools.lru_cache(maxsize=4)
 def _wanted(where: OneOf) -> Array:
     """Each segment is asked for the same."""
-    return np.unique(_keys(where.values))
+    keys = np.sort(_keys(where.values))
+    return keys[np.append(True, keys[1:] != keys[:-1])]
 
 
 def _keys(ids: Any) -> Array:

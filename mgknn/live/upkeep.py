@@ -14,6 +14,7 @@ from functools import partial
 
 import numpy as np
 
+from mgknn.errors import CLOSED
 from mgknn.live import changes, history, policy, snapshot
 from mgknn.live.host import State
 from mgknn.live.writer import Writer, result
@@ -80,7 +81,8 @@ class Upkeep:
         except Exception as error:
             limits = self._limits()
             self._failed_until[small] = time.monotonic() + (REST if small else limits.recovery)
-            if not self._writer.ended:
+            # On a cluster, the writer may be the last to hear that the index is closed.
+            if not (self._writer.ended or CLOSED in str(error)):
                 logger.warning(
                     "mgknn: could not compact %s, and will try again: %s", self._name, error
                 )

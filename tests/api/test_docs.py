@@ -24,7 +24,7 @@ METHODS = {
 PUBLIC = NAMES | METHODS
 
 
-@pytest.mark.parametrize("page", ["api.md", "from-sklearn.md", "from-cuml.md"])
+@pytest.mark.parametrize("page", ["api.md", "writes.md", "from-sklearn.md", "from-cuml.md"])
 def test_pages(page, shared_cluster):
     with shared_cluster(2).as_current():
         names = {"client": shared_cluster(2)}

@@ -1,6 +1,7 @@
 """What writes promise: whole or not at all, seen by every handle, and kept in the folder."""
 
 import asyncio
+import gc
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -301,4 +302,5 @@ def test_every_handle_sees_each_write(shared_cluster, device):
         wait_until(lambda: all(scrape(counted).total(name, index="shop") for name in series))
         mgknn.unpublish("shop", client=client)
     del old, handles, index
+    gc.collect()
     wait_until(lambda: not catalog_of(client).state.logs and indexes_on_workers(client) <= before)

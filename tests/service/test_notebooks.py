@@ -12,7 +12,7 @@ nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbfor
 traitlets = pytest.importorskip("traitlets.config")
 
 
-@pytest.mark.parametrize("name", ["1-quick-start", "2-service", "3-segfault"])
+@pytest.mark.parametrize("name", ["1-quick-start", "2-service", "3-segfault", "4-catalogue"])
 def test_it_runs(name, tmp_path):
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
     # For the kernel's interpreter, and the mgknn command.

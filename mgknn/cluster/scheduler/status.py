@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import pairwise
 from typing import Any
 
 from mgknn.cluster.scheduler import cache, routes
 from mgknn.cluster.scheduler.entry import Entry
+from mgknn.cluster.scheduler.log import Log
 from mgknn.cluster.scheduler.membership import Member, Members
 from mgknn.cluster.scheduler.state import ClusterState
 
@@ -90,6 +92,19 @@ def all_copies_missing(entry: Entry, state: ClusterState) -> int:
     return missing
 
 
+def _small_segments(log: Log, members: Members, copies: list[str | None]) -> list[dict[str, Any]]:
+    """Each as a shard, which the workers that have searched the index serve."""
+    if log.head is None:
+        return []
+    small = {start for start, _ in log.head.small}
+    starts = sorted(
+        [*small, *(each.start for each in log.head.sharded), log.head.summary.n_positions]
+    )
+    serving = [m.address for m in members.values() if m.up and m.holding(log.spec.id).device]
+    where = {"copies": [*filter(None, copies)], "serving": serving, "cached": []}
+    return [{"rows": span, **where} for span in pairwise(starts) if span[0] in small]
+
+
 def whole_status(entry: Entry, state: ClusterState) -> dict[str, Any]:
     """As `status`, of an index that may have segments."""
     found, members = status(entry, state.members), state.members
@@ -111,6 +126,8 @@ def whole_status(entry: Entry, state: ClusterState) -> dict[str, Any]:
     found["events"] = sorted(found["events"], key=lambda event: event["time"])[-100:]
     found["writer"] = log.writer[1] if log.writer and log.has_writer(members) else None
     found["mirrors"] = [member.address for member in log.copies(members)]
+    found["shards"] += _small_segments(log, members, found["mirrors"] or [found["writer"]])
+    found["shards"].sort(key=lambda shard: shard["rows"])
     if not is_available(entry, state):
         return {**found, "state": "unavailable"}
     return (

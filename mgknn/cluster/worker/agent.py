@@ -52,7 +52,12 @@ async def enrol(limits: Limits, dask_worker: Any) -> None:
     folder = Path(dask_worker.local_directory, "mgknn")
     if dask_worker.nanny:
         nanny = Channel(dask_worker, dask_worker.nanny, limits)
-        folder = Path(await nanny.run(entry_points.NANNY_FOLDER))
+        try:
+            folder = Path(await nanny.run(entry_points.NANNY_FOLDER))
+        except Fault:
+            if dask_internals.is_running(dask_worker):
+                raise
+            return  # They are closing, and Dask would log a traceback.
     async with _enrolling.setdefault(dask_worker, asyncio.Lock()):
         if PLUGIN not in dask_worker.plugins:
             opened = await asyncio.to_thread(_open, folder)

@@ -59,7 +59,7 @@ class Spool:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+        self._folder, self._lock, self._making = folder, threading.Lock(), threading.Lock()
         for leftover in folder.glob("*/*.part"):
             leftover.unlink()
         self._held = {
@@ -110,9 +110,10 @@ class Spool:
         """A transfer's file, which goes if anything fails."""
         path = self._path(key, transfer)
         try:
-            path.parent.mkdir(exist_ok=True)
-            if key[0] not in self._held:
-                self._note(key[0])
+            with self._making:
+                path.parent.mkdir(exist_ok=True)
+                if key[0] not in self._held:
+                    self._note(key[0])
             yield path
         except BaseException as error:
             self.discard(key, transfer)
@@ -181,13 +182,17 @@ class Spool:
             self._note(key[0], lost=[key[1]])
 
     def forget(self, index: str) -> None:
-        with _deleting(self._folder / index):
-            shutil.rmtree(self._folder / index)
+        folder = self._folder / index
+        shutil.rmtree(folder, ignore_errors=True)
+        # A late write may have added to it, or may make it again. Then it is reported anew.
+        with self._making:
+            with _deleting(folder):
+                shutil.rmtree(folder)
+            with self._lock:
+                self._held.pop(index, None)
+                self._changed.add(index)
         for path in [path for path in list(self._arriving) if path.parent.name == index]:
             self._arriving.pop(path, None)
-        with self._lock:
-            self._held.pop(index, None)
-            self._changed.add(index)
 
     @contextmanager
     def _reading(self, spec: Spec, shard: int, monitor: Monitor | None) -> Iterator[Path]:
