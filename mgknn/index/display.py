@@ -25,11 +25,10 @@ def table(status: dict[str, Any]) -> str:
         counts = len(served), f"{sum(stop - start for start, stop in served):,}", spare
         cells = address, worker["device"] or "", worker["state"], *counts
         rows.append(_row("td", (*cells, format_bytes(worker["cached_bytes"]))))
-    groups = len(status["groups"])
+    groups, plural = len(status["groups"]), "s" * (len(shards) != 1)
     caption = (
         f"mgknn.Index: {status['rows']:,} rows of {status['width']:,}, {status['metric']}, "
-        f"in {len(shards)} shard{'s' * (len(shards) != 1)}{f' and {groups} groups' * (groups > 1)}: "
-        f"{status['state']}"
+        f"in {len(shards)} shard{plural}{f' and {groups} groups' * (groups > 1)}: {status['state']}"
     )
     return f"<table><caption>{escape(caption)}</caption>{''.join(rows)}</table>"
 
