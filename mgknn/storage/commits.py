@@ -12,7 +12,7 @@ import numpy as np
 
 from mgknn.storage import parts, records
 from mgknn.storage.folder import Folder
-from mgknn.storage.shardfiles import Blob, npy_pieces, using
+from mgknn.storage.shardfiles import Blob, npy_pieces, using, worth_retrying
 from mgknn.storage.versions import Deletions, Segment, Version
 
 FORMAT = "mgknn-version"
@@ -112,7 +112,7 @@ def read(
     folder: Folder, log: str, serial: int, layouts: records.Layouts
 ) -> tuple[Version, list[Entry]]:
     """Raises `Missing` if the manifest is, and `Vanished` for a file that it names."""
-    with records.parsing(folder.show(name := path(log, serial))):
+    with worth_retrying(), records.parsing(folder.show(name := path(log, serial))):
         if folder.leads_outside(name):
             raise records.Unusable("is a link to a file outside the index's folder.")
         body = records.verified(folder.read(name), FORMAT)

@@ -74,7 +74,8 @@ class Draft:
 def save(folder: Folder, header: Header, fill: Callable[[Draft], Sequence[SavedShard]]) -> Contents:
     """`fill` writes every row. Whatever goes wrong, the earlier version or this one is whole."""
     description = manifest.describe(header)
-    if (others := replacing.others(folder)) and not manifest.is_index(folder):
+    subfolders, others = replacing.look(folder)
+    if others and not subfolders and not manifest.is_index(folder):
         raise FileExistsError(
             f"{folder.url} holds other files, such as {min(others)}. Save to a new or empty "
             "folder, or over a saved index."

@@ -55,8 +55,10 @@ def latest_owner(folder: Folder) -> object:
 
 def are_ours(folder: Folder) -> bool:
     """Whether the subfolder holds nothing else. Training runs keep epochs too."""
-    names = (name for name in folder.names(EPOCHS) if name[:1] != ".")
-    return all(map(_NUMBER.fullmatch, names)) and not folder.has(EPOCHS)
+    try:
+        return all(_NUMBER.fullmatch(name) or name[0] == "." for name in folder.listing(EPOCHS))
+    except NotADirectoryError:
+        return False
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import inspect
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,6 +49,12 @@ def bound(files: Any, n_bytes: int = 0) -> dict[str, Any]:
     return {"timeout": Limits.current().recovery * (1 + n_bytes / _BYTES_PER_TIMEOUT)}
 
 
+def at_once(files: Any) -> dict[str, Any]:
+    """Keywords to read a small file by one request. s3fs would first ask for its size."""
+    options = inspect.signature(files._cat_file).parameters if is_object_store(files) else ()
+    return {"max_concurrency": 1} if "max_concurrency" in options else {}
+
+
 def is_taken(error: OSError) -> bool:
     """Whether an exclusive creation found its file there. Not every store names the condition."""
     reply = getattr(error.__cause__, "response", None)
@@ -73,22 +80,27 @@ def naming(action: str, url: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as raised:  # Those of botocore, for one, share no base with OSError.
-        error = _revealed(raised)
-        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        kind, code = OSError, getattr(error, "errno", None) or errno.EIO
-        if isinstance(error, FileNotFoundError):
-            # s3fs has one error for a missing key and a missing bucket.
-            reply = getattr(error.__cause__, "response", None)
-            code = errno.ENOENT
-            if not (isinstance(reply, dict) and reply["Error"].get("Code") == "NoSuchBucket"):
-                kind, cause = Missing, "No such file or folder"
-        elif isinstance(error, PermissionError) and "://" in url:
-            code = errno.EACCES
-            cause = f"Permission denied ({cause}). Check the credentials and their rights."
-        elif isinstance(error, TimeoutError) and "://" in url:
-            code = errno.ETIMEDOUT
-            cause = "The store did not answer in time. Check it, or raise mgknn.recovery-timeout."
-        raise kind(code, f"Could not {action} {url}: {cause}") from None
+        # A variable for it would make a cycle, and keep the callers' rows until a collection.
+        raise _named(action, url, raised) from None
+
+
+def _named(action: str, url: str, raised: Exception) -> OSError:
+    error = _revealed(raised)
+    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    kind, code = OSError, getattr(error, "errno", None) or errno.EIO
+    if isinstance(error, FileNotFoundError):
+        # s3fs has one error for a missing key and a missing bucket.
+        reply = getattr(error.__cause__, "response", None)
+        code = errno.ENOENT
+        if not (isinstance(reply, dict) and reply["Error"].get("Code") == "NoSuchBucket"):
+            kind, cause = Missing, "No such file or folder"
+    elif isinstance(error, PermissionError) and "://" in url:
+        code = errno.EACCES
+        cause = f"Permission denied ({cause}). Check the credentials and their rights."
+    elif isinstance(error, TimeoutError) and "://" in url:
+        code = errno.ETIMEDOUT
+        cause = "The store did not answer in time. Check it, or raise mgknn.recovery-timeout."
+    return kind(code, f"Could not {action} {url}: {cause}")
 
 
 class RangeReader(io.RawIOBase):

@@ -16,6 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 from mgknn.storage.filesystems import (
     Missing,
     RangeReader,
+    at_once,
     bound,
     is_object_store,
     is_taken,
@@ -136,7 +137,7 @@ class Folder:
             if self.is_local and not span:
                 with open(path, "rb", buffering=0) as file:
                     return file.read()
-            ends = {"start": span.start, "end": span.stop} if span else {}
+            ends = {"start": span.start, "end": span.stop} if span else at_once(files)
             data = bytes(files.cat_file(path, **ends, **bound(files, len(span or ()))))
             if not span or len(data) <= len(span):
                 return data

@@ -160,11 +160,9 @@ def highest(folder: Folder, log: str) -> int:
 
 
 def fetch(folder: Folder) -> bytes:
-    if not folder.has(NAME):
-        raise FileNotFoundError(
-            f"No saved index is at {folder.url}: {folder.show(NAME)} is missing."
-        )
-    return folder.read(NAME)
+    with suppress(Missing, NotADirectoryError, IsADirectoryError):
+        return folder.read(NAME)
+    raise FileNotFoundError(f"No saved index is at {folder.url}: {folder.show(NAME)} is missing.")
 
 
 def parse(folder: Folder, text: bytes) -> Manifest:

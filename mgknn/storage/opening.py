@@ -12,7 +12,7 @@ from mgknn.storage.contents import Header
 from mgknn.storage.epochs import Epoch
 from mgknn.storage.folder import Folder
 from mgknn.storage.manifest import Manifest
-from mgknn.storage.shardfiles import Vanished
+from mgknn.storage.shardfiles import Vanished, worth_retrying
 from mgknn.storage.versions import Version
 
 
@@ -22,7 +22,8 @@ def new(folder: Folder, header: Header, owner: str) -> tuple[Epoch, Manifest]:
     empty = manifest.parse(folder, text)
     _check_vacant(folder)
     epoch = _take(folder, owner, False)
-    _check_vacant(folder)  # An earlier epoch's holder may just have finished.
+    if folder.has(manifest.NAME):  # An earlier epoch's holder has just finished.
+        _check_vacant(folder)
     return epoch, empty
 
 
@@ -33,7 +34,7 @@ def existing(folder: Folder, owner: str, resuming: bool) -> tuple[Epoch, Manifes
 
 
 def _check_vacant(folder: Folder) -> None:
-    if not (others := replacing.others(folder)):
+    if not (others := replacing.look(folder)[1]):
         return
     if manifest.NAME in others and manifest.is_index(folder):
         raise FileExistsError(
@@ -80,7 +81,8 @@ def _check_unique(folder: Folder, saved: Version) -> None:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    chunks = [chunk for part in parts.flattened(saved) for chunk in part.ids().chunks]
+    with worth_retrying():
+        chunks = [chunk for part in parts.flattened(saved) for chunk in part.ids().chunks]
     ids, counts = pc.value_counts(pa.chunked_array(chunks, saved.schema.field(ID).type)).flatten()
     if count := len(repeated := ids.filter(pc.greater(counts, 1))):
         which = ", ".join(map(repr, repeated.sort()[:3].to_pylist())) + ", ..." * (count > 3)

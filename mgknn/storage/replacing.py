@@ -18,14 +18,15 @@ from mgknn.storage.filesystems import Missing
 from mgknn.storage.folder import Folder
 
 
-def others(folder: Folder) -> set[str]:
-    """The names in it that are no subfolders of ours. Raises `FileExistsError` if it is a file."""
+def look(folder: Folder) -> tuple[set[str], set[str]]:
+    """Our subfolders, and the other names but the epochs. Raises `FileExistsError` for a file."""
     names = {name for name in folder.names() if name[:1] != "." and name != "lost+found"}
     if not names and folder.has():
         raise FileExistsError(f"{folder.url} is a file, but a saved index is a folder.")
-    if any(map(manifest.SUBFOLDER.fullmatch, names)):
-        return {name for name in names - {epochs.EPOCHS} if not manifest.SUBFOLDER.fullmatch(name)}
-    return names - {epochs.EPOCHS} if epochs.EPOCHS in names and epochs.are_ours(folder) else names
+    subfolders = set(filter(manifest.SUBFOLDER.fullmatch, names))
+    if epochs.EPOCHS in names and (subfolders or epochs.are_ours(folder)):
+        names.remove(epochs.EPOCHS)
+    return subfolders, names - subfolders
 
 
 def earlier_subfolders(folder: Folder, check: Callable[[], None]) -> set[str]:
@@ -63,8 +64,11 @@ def replace_manifest(
             in_doubt = True
             folder.move(pending, manifest.NAME)
     except BaseException as error:
+        if not in_doubt:
+            with suppress(OSError):
+                _remove_subfolder(folder, subfolder)
         # A store may carry out a request after the client has given up on it.
-        if folder.is_local or not in_doubt or isinstance(error, Refusal):
+        elif folder.is_local or isinstance(error, Refusal):
             sweep(folder, {subfolder})
         raise
 

@@ -33,6 +33,10 @@ class Vanished(Refusal):
     """A file is missing. A writer or a save may have replaced it, so a newer version may load."""
 
 
+class _Unreachable(Refusal):
+    """The disk or the store failed, and the file may be sound."""
+
+
 def read_npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """The shape, whether the values lie by columns, and their type. Leaves `file` at the first."""
     old = np.lib.format.read_magic(file) == (1, 0)
@@ -53,7 +57,17 @@ def using(folder: Folder, path: str) -> Iterator[None]:
             "it was opened? On a cluster, every worker must see the folder under this path."
         ) from None
     except (OSError, ValueError, EOFError, TypeError, LookupError, NotImplementedError) as error:
-        raise Refusal(f"{folder.show(path)} cannot be used: {error}") from None
+        kind = _Unreachable if getattr(error, "errno", None) else Refusal
+        raise kind(f"{folder.show(path)} cannot be used: {error}") from None
+
+
+@contextmanager
+def worth_retrying() -> Iterator[None]:
+    """Inside, a file that a disk or a store fails to give is an `OSError`, as a manifest is."""
+    try:
+        yield
+    except _Unreachable as error:
+        raise OSError(str(error)) from None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from mgknn.search.monitor import Monitor
 from mgknn.storage import contents, manifest
 from mgknn.storage.folder import Folder
 from tests.oracle import assert_exact, assert_identical
-from tests.service.reading import read
+from tests.service.reading import at_hand, read
+from tests.service.replay import Replay
 from tests.service.s3 import Failure, environment, use, using
 from tests.service.writers import WITH_IDS, WRITERS
 
@@ -45,44 +46,49 @@ def rows_at(url=URL):
 
 
 def assert_tidy(s3):
-    used = {f"index/{part.files[0].path}" for part in manifest.read(Folder(URL)).parts}
-    assert set(s3.objects()) == {"index/manifest.json", *used}
+    used = {f"index/{part.shard.files[0].path}" for part in manifest.read(at_hand(s3)).parts}
+    assert {key for key in s3.objects() if "/epochs/" not in key} == {"index/manifest.json", *used}
+
+
+def saved_rows(s3):
+    return rows_at(at_hand(s3).url)
 
 
 @pytest.mark.parametrize("on_cluster", [False, True], ids=["in-process", "cluster"])
 def test_each_request_of_a_save_fails_in_turn(s3, request, on_cluster):
     (old := build(OLD)).save(URL)
     before, outcomes, leftovers = s3.objects(), set(), set()
+    assert rows_at() == OLD.tolist()
     with build(NEW, request.getfixturevalue("cluster") if on_cluster else None) as index:
-        s3.watch()
-        index.save(URL)
-        whole = s3.requests
+        replay, since = Replay(s3, lambda: index.save(URL)), None
+        whole = replay.requests
         if on_cluster:  # Between these two the workers ask; the rest is as in process.
-            marker, pending = (
-                r
-                for r in whole
-                if r.method == "PUT" and "/shards-" in r.path and not r.path.endswith(".npy")
+            *_, swept, pending = (
+                r.number
+                for r in whole[: next(r.number for r in whole if r.is_copy)]
+                if r.path.endswith("manifest.json") and r.method != "HEAD"
             )
-            whole = [r for r in whole[marker.number + 1 : pending.number] if "/shards-" in r.path]
+            whole = whole[(since := swept + 1) : pending]
         for each in whole:
             # To lose the reply to a request that changes nothing is to fail it.
             failures = [Failure((403, 503)[each.number % 2])]
             failures += [Failure(503, after=True)] * (each.method not in ("GET", "HEAD"))
             for failure in failures:
-                s3.reset(before)
-                s3.watch(lambda r, n=each.number, f=failure: f if r.number == n else None)
-                try:
-                    index.save(URL)
-                    returned = True
-                except OSError as error:
-                    assert URL in str(error)  # noqa: PT017
-                    returned = False
-                s3.watch()
-                is_new = (found := rows_at()) == NEW.tolist()
+                with replay.failing(each.number, failure, since):
+                    try:
+                        index.save(URL)
+                        returned = True
+                    except OSError as error:
+                        assert URL in str(error)  # noqa: PT017
+                        returned = False
+                is_new = (found := saved_rows(s3)) == NEW.tolist()
                 assert is_new or (found == OLD.tolist() and not returned), (each, failure)
                 outcomes.add((returned, is_new))
                 # One further save for each kind of state that is left.
-                left = is_new, *sorted((k in before, k[-8:]) for k in s3.objects())
+                left = (
+                    is_new,
+                    *sorted((k in before, k[-8:]) for k in s3.objects() if "/epochs/" not in k),
+                )
                 if left not in leftovers:
                     leftovers.add(left)
                     old.save(URL)
@@ -112,14 +118,14 @@ def test_a_copy_that_lands_late_finds_its_rows(s3):
     with pytest.raises(OSError, match="Could not replace"):
         build(NEW).save(URL)
     (late,) = (v for k, v in s3.objects().items() if "shards-" in k and k.endswith(".json"))
-    s3.watch(lambda r: Failure(503) if r.method == "PUT" else None)
+    s3.watch(lambda r: Failure(503) if r.method == "PUT" and "/shards-" in r.path else None)
     with pytest.raises(OSError, match="Could not write"):
         build(OTHER).save(URL)
     s3.put({"index/manifest.json": late})
     assert rows_at() == NEW.tolist()
 
 
-@pytest.mark.parametrize("moment", ["unfinished", ".npy", "manifest.json", "copy"])
+@pytest.mark.parametrize("moment", ["000000000002", ".npy", "manifest.json", "copy"])
 def test_the_loser_of_two_saves_is_told(s3, moment):
     build(OLD).save(URL)
     later, once = build(OTHER), threading.Lock()
@@ -135,8 +141,8 @@ def test_the_loser_of_two_saves_is_told(s3, moment):
     except ValueError as error:
         assert "save to it has begun" in str(error)  # noqa: PT017
         assert rows_at() == OTHER.tolist()
-    else:  # Its first write came after all of the other's.
-        assert (moment, rows_at()) == ("unfinished", NEW.tolist())
+    else:  # Its first write, the epoch, came after all of the other's.
+        assert (moment, rows_at()) == ("000000000002", NEW.tolist())
     assert_tidy(s3)
 
 
@@ -154,14 +160,15 @@ def test_workers_that_lose_to_another_save_say_so(s3, cluster):
     assert rows_at() == OTHER.tolist()
 
 
-@pytest.mark.parametrize(("digit", "wins"), [("0", True), ("f", False)])
-def test_of_two_saves_that_begin_together_one_goes_on(s3, digit, wins):
+@pytest.mark.parametrize(("epoch", "wins"), [(2, True), (3, False)])
+def test_of_two_saves_that_begin_together_one_goes_on(s3, epoch, wins):
     build(OLD).save(URL)
-    rival = f"index/shards-{digit * 16}/unfinished"
-    s3.watch(lambda r: s3.put({rival: b""}) if r.method == "PUT" and "unfin" in r.path else None)
-    with nullcontext() if wins else pytest.raises(ValueError, match="another save"):
+    pending = f"index/shards-{'0' * 16}/manifest.json"
+    rival = {f"index/epochs/{epoch:012}": b"{}", pending: b"{}"}
+    s3.watch(lambda r: s3.put(rival) if r.method == "PUT" and r.path.endswith("002") else None)
+    with nullcontext() if wins else pytest.raises(ValueError, match="a later save"):
         build(NEW).save(URL)
-    assert (rival in s3.objects(), rows_at()) == (not wins, (NEW if wins else OLD).tolist())
+    assert (pending in s3.objects(), rows_at()) == (not wins, (NEW if wins else OLD).tolist())
 
 
 def test_a_load_without_rights_names_the_cause(s3, cluster, cli):
@@ -209,7 +216,7 @@ def test_patterns_in_a_url_are_text(s3, cluster, cli):
             cli(f"search {url} q.npy -k 1 -o s3://bucket/a1/r{name[1:]}.npz")
             with np.load(io.BytesIO(s3.objects()[f"a1/r{name[1:]}.npz"])) as result:
                 assert result["positions"].ravel().tolist() == [*range(6)]
-            assert len({key.split("/")[1] for key in s3.objects() if key[:2] == name[:2]}) == 2
+            assert len({key.split("/")[1] for key in s3.objects() if key[:2] == name[:2]}) == 3
     with mgknn.load(url, client=cluster) as loaded:
         assert_exact(NEW, OLD, 3, loaded.search(OLD, 3))
     assert s3.objects().items() >= siblings.items()
