@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import json
+from typing import Any
 
 import click
 
 import mgknn
-from mgknn.cli import common, http
+from mgknn.cli import common, http, serving, writing
 from mgknn.cli.common import connected, data_options, device_option, scheduler_option
 
-_CLUSTER = "The cluster.  [default: DASK_SCHEDULER_ADDRESS]"
+#: How often a search starts again because a writer replaced the files that it was reading.
+_RESTARTS = 3
 
 
 @click.group(cls=common.Group)
@@ -30,6 +31,12 @@ def main() -> None:
 
 
 main.add_command(http.http)
+main.add_command(writing.upsert)
+main.add_command(writing.delete)
+main.add_command(serving.serve)
+main.add_command(serving.unpublish)
+main.add_command(serving.status)
+main.add_command(serving.info)
 
 
 @main.command()
@@ -58,6 +65,7 @@ def build(
     p: float | None,
     columns: tuple[str, ...],
     id_column: str | None,
+    attributes: tuple[str, ...],
     header: bool | None,
     scheduler: str | None,
 ) -> None:
@@ -72,9 +80,12 @@ def build(
       A matrix  .npy  .fvecs  .ivecs  .bvecs  .fbin  .u8bin  .i8bin
       Words     .txt  .vec  (GloVe, word2vec and fastText)
 
+    Building over an index replaces it, and ousts a cluster that writes to it.
+
     \b
     Examples:
       mgknn build embeddings/ products.index --metric cosine --id-column sku
+      mgknn build shop.csv shop.index --id-column sku --attribute price
       mgknn build 'parts/*.npy' base.index --scheduler tls://head:8786
     """
     from mgknn.cli import sources
@@ -83,7 +94,8 @@ def build(
     from mgknn.storage import draft
     from mgknn.storage.folder import Folder, absolute
 
-    table, folder = sources.data(data, columns, id_column, header), Folder(absolute(index))
+    table = sources.data(data, columns, id_column, header, attributes)
+    folder = Folder(absolute(index))
     contents = table.contents(common.chosen_metric(metric, p) or sources.EUCLIDEAN)
     n_rows, monitor = contents.header.described.n_rows, Deadline(None)
     with connected(scheduler) as client:
@@ -96,23 +108,26 @@ def build(
 
 
 @main.command()
-@click.argument("data_or_index")
-@click.argument("queries")
+@click.argument("inputs", nargs=-1, metavar="[DATA_OR_INDEX] QUERIES")
 @click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Neighbours.")
 @click.option(
     "-o", "--output", required=True, metavar="RESULT", help="A .parquet, .csv or .npz file."
 )
+@common.name_option("Search this published index, in place of DATA_OR_INDEX.")
+@common.where_option
 @data_options
 @device_option
 def search(
-    data_or_index: str,
-    queries: str,
+    inputs: tuple[str, ...],
     k: int,
     output: str,
+    name: str | None,
+    where: tuple[str, ...],
     metric: str | None,
     p: float | None,
     columns: tuple[str, ...],
     id_column: str | None,
+    attributes: tuple[str, ...],
     header: bool | None,
     scheduler: str | None,
     device: str,
@@ -124,90 +139,48 @@ def search(
     distances, positions, ids and query_ids. Ids appear where the inputs have them. Queries,
     ranks and positions count from 0. For inner_product, a distance is the product.
 
+    If fewer than k rows pass --where, or are left in an index that was written to, a table has only
+    those, and an .npz is padded with the position -1 and the distance inf.
+
     \b
     Examples:
       mgknn search base.npy queries.npy -k 100 -o result.npz
       mgknn search products.index new.parquet -o similar.csv
+      mgknn search --name products new.parquet --where 'price < 20' -o cheap.csv
       mgknn search sift.hdf5 sift.hdf5 -o result.npz    # test among train
     """
-    from mgknn.cli import results, searching, sources
+    from mgknn.cli import conditions, results, searching, sources
     from mgknn.storage.folder import absolute
 
+    if len(inputs) != (2 if name is None else 1):
+        usage = "Give DATA_OR_INDEX and QUERIES, or else --name and QUERIES."
+        raise click.UsageError(usage, click.get_current_context())
     chosen, url = common.chosen_metric(metric, p), absolute(output)
-    rows, table = sources.rows_and_queries(
-        data_or_index, queries, chosen, columns, id_column, header
-    )
-    sources.check_apart(url, rows, asked := table.contents(rows.header.metric))
-    with connected(scheduler) as client:
-        results.write(url, searching.batches(rows, asked, k, client, device))
-    click.echo(f"Wrote {k} neighbours for each of {sources.summary(table)} to {url}")
 
+    def question(rows: Any, table: Any) -> searching.Question:
+        sources.check_apart(url, asked := table.contents(rows.metric))
+        return searching.Question(asked, k, conditions.parse(where, rows.described))
 
-@main.command()
-@click.argument("index")
-@click.option("--name", required=True, help="What clients attach to.")
-@scheduler_option(_CLUSTER)
-@device_option
-@click.option("--replicas", type=click.IntRange(min=1), default=2, show_default=True)
-def serve(index: str, name: str, scheduler: str | None, device: str, replicas: int) -> None:
-    """Load the saved INDEX on a cluster and publish it, then exit.
-
-    It replaces whatever has the name, in one step. To have it back after the scheduler restarts,
-    list it in the scheduler's mgknn.serve setting.
-
-    \b
-    Example:
-      mgknn serve /data/products.index --name products --scheduler tls://head:8786
-    """
-    from mgknn.cli.overview import after_restart, differences
-    from mgknn.cluster.client.handle import call_catalog
-    from mgknn.cluster.protocol.catalog_keys import check_name
-
-    check_name(name)
-    with (
-        connected(common.required(scheduler)) as client,
-        mgknn.load(index, client=client, device=device, replicas=replicas) as loaded,
-    ):
-        assert client is not None
-        old = call_catalog(client, "overview")["indexes"].get(name, {})
-        loaded.publish(name)
-        new = call_catalog(client, "overview")["indexes"].get(name, {})
-    click.echo(f"Serving {index} as {name!r}")
-    if changes := "; ".join(differences(old, new)):
-        click.echo(f"Warning: {name!r} has changed for its clients: {changes}.", err=True)
-    if note := after_restart(new):
-        click.echo(f"Warning: {note}", err=True)
-
-
-@main.command()
-@click.argument("names", nargs=-1)
-@scheduler_option(_CLUSTER)
-@click.option("--json", "as_json", is_flag=True, help="Print every detail, as JSON.")
-def status(names: tuple[str, ...], scheduler: str | None, as_json: bool) -> None:
-    """Show the published indexes, or those in NAMES.
-
-    It exits with 1 if one of them is missing, still loading or unable to answer, so it serves as a
-    readiness probe.
-
-    \b
-    Examples:
-      mgknn status --scheduler tls://head:8786
-      mgknn status products --json
-    """
-    from mgknn.cli.overview import can_answer, describe
-    from mgknn.cluster.client.handle import call_catalog
-
-    with connected(common.required(scheduler)) as client:
-        assert client is not None
-        overview = call_catalog(client, "overview")
-    if names:
-        absent = {"state": "missing", "reason": "Nothing is published under this name."}
-        overview["indexes"] = {name: overview["indexes"].get(name, absent) for name in names}
-    click.echo(json.dumps(overview, indent=2) if as_json else describe(overview))
-    if failing := [name for name, index in overview["indexes"].items() if not can_answer(index)]:
-        raise common.Failure(
-            f"Unable to answer: {', '.join(map(repr, failing))}.", common.UNHEALTHY
-        )
+    if name is not None:
+        with common.attached(name, scheduler) as index, index._frozen() as fixed:
+            sources.check_metric(rows := fixed._header(), chosen, repr(name))
+            table = sources.queries(inputs[0], rows, repr(name), columns, id_column, header)
+            results.write(url, (asked := question(rows, table)).in_index(fixed, repr(name)))
+    else:
+        options = chosen, columns, id_column, header, attributes
+        for restarts in range(_RESTARTS + 1):
+            files, table = sources.rows_and_queries(inputs[0], inputs[1], *options)
+            sources.check_apart(url, files)
+            asked = question(rows := files.header, table)
+            try:
+                with connected(scheduler) as client:
+                    results.write(url, asked.in_files(files, client, device))
+                break
+            except ValueError:
+                if restarts == _RESTARTS or not sources.has_changed(files):
+                    raise
+    count = f"{'up to ' * asked.may_fall_short(rows)}{k}"
+    click.echo(f"Wrote {count} neighbours for each of {sources.summary(table)} to {url}")
 
 
 @main.command()

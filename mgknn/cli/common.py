@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ from mgknn.search.metrics import Metric
 
 if TYPE_CHECKING:
     from distributed import Client
+
+    from mgknn.index.index import Index
 
 #: Exit codes. Click itself gives 2 for a wrong option.
 UNHEALTHY, BAD_INPUT, CLUSTER_FAILED, INTERRUPTED = 1, 2, 3, 130
@@ -68,30 +71,60 @@ device_option = click.option(
 )
 
 
-def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    options = [
-        click.option("--metric", help="euclidean (the default), cosine, inner_product, ..."),
-        click.option("-p", type=float, help="The power of the minkowski metric."),
-        click.option(
-            "--column",
-            "columns",
-            multiple=True,
-            metavar="NAME",
-            help="A column or array of the vectors; repeat it for more. [default: the one matrix "
-            "or column of lists, else all but the ids]",
-        ),
-        click.option("--id-column", metavar="NAME", help="The column or array with your own ids."),
-        click.option(
-            "--header/--no-header",
-            default=None,
-            help="Whether the first line of each CSV file names its columns. Without names, they "
-            "are 0, 1, ...  [default: told from the file]",
-        ),
-        scheduler_option("Work on this cluster, whose workers must see the files."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+def name_option(meaning: str) -> Decorator:
+    return click.option("--name", help=meaning)
+
+
+where_option = click.option(
+    "--where",
+    multiple=True,
+    metavar="CONDITION",
+    help="Such as 'price < 20' or 'brand in [a, b]', or JSON as in Python's where=. Repeat it for "
+    "more that must hold too.",
+)
+
+
+def _all(*options: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda c, option: option(c), options[::-1], command)
+
+
+column_options = _all(
+    click.option(
+        "--column",
+        "columns",
+        multiple=True,
+        metavar="NAME",
+        help="A column or array of the vectors; repeat it for more. [default: the one matrix "
+        "or column of lists, else all but the ids and attributes]",
+    ),
+    click.option("--id-column", metavar="NAME", help="The column or array with your own ids."),
+    click.option(
+        "--attribute",
+        "attributes",
+        multiple=True,
+        metavar="NAME",
+        help="A column or array of the rows to filter by; repeat it for more.",
+    ),
+    click.option(
+        "--header/--no-header",
+        default=None,
+        help="Whether the first line of each CSV file names its columns. Without names, they "
+        "are 0, 1, ...  [default: told from the file]",
+    ),
+)
+data_options = _all(
+    click.option("--metric", help="euclidean (the default), cosine, inner_product, ..."),
+    click.option("-p", type=float, help="The power of the minkowski metric."),
+    column_options,
+    scheduler_option("Work on this cluster, whose workers must see the files."),
+)
+
+
+def check_one(folder: str | None, name: str | None) -> None:
+    if (folder is None) == (name is None):
+        raise click.UsageError(
+            "Give either the folder INDEX or --name.", click.get_current_context()
+        )
 
 
 def chosen_metric(name: str | None, p: float | None) -> Metric | None:
@@ -121,3 +154,12 @@ def connected(address: str | None) -> Iterator[Client | None]:
 
     with connect.connect(address) as client:
         yield client
+
+
+@contextmanager
+def attached(name: str, address: str | None) -> Iterator[Index]:
+    """What is published; of an estimator, its index."""
+    from mgknn.index.publishing import attach
+
+    with connected(required(address)) as client, attach(name, client=client) as handle:
+        yield getattr(handle, "index_", handle)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from dask.utils import format_bytes
 
-_HEADINGS = "NAME", "STATE", "KIND", "ROWS", "WIDTH", "METRIC", "SHARDS", "COPIES MISSING"
+_HEADINGS = (
+    *("NAME", "STATE", "KIND", "ROWS", "WIDTH", "METRIC", "SHARDS", "COPIES MISSING"),
+    *("VERSION", "DELETED", "WRITTEN", "FOLDER"),
+)
 #: What a client relies on, by the key of its entry in the overview.
 _CONTRACT = {"kind": "kind", "width": "width", "metric": "metric", "p": "p", "ids": "kind of ids"}
 
@@ -17,11 +21,24 @@ def can_answer(index: dict[str, Any]) -> bool:
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """What attached clients would notice in the `new` index, besides its rows."""
-    return [
+    changes = [
         f"its {what} is {new[key] or 'none'}, where it was {old[key] or 'none'}"
         for key, what in _CONTRACT.items()
         if key in old and key in new and old[key] != new[key]
     ]
+    if old.get("writable") and new.get("writable") is False:
+        changes.append("it takes no writes without --writable")
+    if lost := [
+        name for name in old.get("attributes", ()) if name not in new.get("attributes", [name])
+    ]:
+        changes.append(
+            f"it lacks the attribute{'s' * (len(lost) > 1)} {', '.join(map(repr, lost))}"
+        )
+    return changes
+
+
+def moment(seconds: float | None) -> str:
+    return "never" if seconds is None else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def after_restart(index: dict[str, Any]) -> str | None:
@@ -49,11 +66,12 @@ def describe(overview: dict[str, Any]) -> str:
     notes = []
     for name, index in overview["indexes"].items():
         if "reason" in index:
-            facts: list[object] = [""] * 6
+            facts: list[object] = [""] * (len(_HEADINGS) - 2)
             notes.append(f"{name}: {index['reason']}")
         else:
             facts = [index[key] for key in ("kind", "rows", "width", "metric")]
-            facts += [len(index["shards"]), index["copies_missing"]]
+            facts += [len(index["shards"]), index["copies_missing"], index["version"]]
+            facts += [index["deleted"], moment(index["written"]), index["folder"] or "none"]
             latest = index["events"][-3:] if index["state"] != "ok" else []
             notes += [f"{name}: {note}" for note in (_groups(index), after_restart(index)) if note]
             notes += [f"{name}: {event['message']}" for event in latest]

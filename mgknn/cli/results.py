@@ -49,7 +49,7 @@ def write(url: str, batches: Iterable[Batch]) -> None:
 
 
 def _neighbours(batches: Iterable[Batch]) -> Iterator[Any]:
-    """Arrow tables with one row a neighbour, ready for a join."""
+    """Arrow tables with one row a neighbour, ready for a join. Padding is left out."""
     start = 0
     for batch in batches:
         count, k = batch["positions"].shape
@@ -60,7 +60,7 @@ def _neighbours(batches: Iterable[Batch]) -> Iterator[Any]:
         for column in "position", "id", "distance":
             if f"{column}s" in batch:
                 table[column] = batch[f"{column}s"].ravel()
-        yield pa.table(table)
+        yield pa.table(table).filter(table["position"] >= 0)
         start += count
 
 

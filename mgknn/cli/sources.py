@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from mgknn.arrow import ID
 from mgknn.search.metrics import Metric
 from mgknn.storage import manifest
 from mgknn.storage.contents import Contents, Header
@@ -36,15 +37,23 @@ def _open(path: str, header: bool | None, *names: str | None) -> Dataset:
 
 
 def data(
-    path: str, names: Sequence[str], id_column: str | None, header: bool | None = None
+    path: str,
+    names: Sequence[str],
+    id_column: str | None,
+    header: bool | None = None,
+    attributes: Sequence[str] = (),
 ) -> Table:
-    return _open(path, header, *names, id_column).table(names, id_column)
+    return _open(path, header, *names, id_column, *attributes).table(
+        names, id_column, False, attributes
+    )
 
 
 def summary(table: Table) -> str:
     """Names the columns, so that a stray one among them is noticed."""
     layout = table.layout
     made = f" from {columns.listing(table.columns)}" * bool(table.columns)
+    if kept := [f"{f.name!r} ({f.type})" for f in layout.schema or () if f.name != ID]:
+        made += f", with {', '.join(kept)},"
     return f"{table.n_rows} rows of {layout.width} {layout.dtype}{made}"
 
 
@@ -55,30 +64,89 @@ def rows_and_queries(
     names: Sequence[str],
     id_column: str | None,
     header: bool | None,
+    attributes: Sequence[str] = (),
 ) -> tuple[Contents, Table]:
     """The options are for the rows if those are in a file with columns, and then for the queries
     where they fit. Otherwise they are for the queries."""
     if _is_index(rows_path):
-        rows, spent = _saved(rows_path, metric), False
+        rows, spent = manifest.read(Folder(absolute(rows_path))), False
+        check_metric(rows.header, metric, rows.url)
     else:
-        source = _open(rows_path, header, *names, id_column)
+        source = _open(rows_path, header, *names, id_column, *attributes)
         spent = source.first.schema.names != [""]
-        table = source.table(names, id_column) if spent else source.table((), None)
-        rows = table.contents(metric or EUCLIDEAN)
-    id_name, width = rows.header.described.id_name, rows.header.described.width
-    queries = _open(path, header, *names, id_column, id_name)
-    if not _has(first := queries.first, names) and spent:
+        given = (names, id_column) if spent else ((), None)
+        rows = source.table(*given, False, attributes).contents(metric or EUCLIDEAN)
+    return rows, queries(path, rows.header, rows.url, names, id_column, header, spent)
+
+
+def queries(
+    path: str,
+    rows: Header,
+    shown: str,
+    names: Sequence[str],
+    id_column: str | None,
+    header: bool | None,
+    spent: bool = False,
+) -> Table:
+    """`spent` says that the options were for the rows, so that the queries need not fit them."""
+    known = rows.described
+    source = _open(path, header, *names, id_column, id_name := _id_name(rows))
+    if not _has(first := source.first, names) and spent:
         names = ()
     if id_name is not None and id_column in (None, id_name):
-        id_column = id_name if _has_ids(first, id_name, width) else None
-    table = queries.table(_query_columns(rows.header, first, names), id_column, True)
+        id_column = id_name if _has_ids(first, id_name, known.width) else None
+    table = source.table(_same_columns(rows, first, names, True), id_column, True, index=known)
+    _check_width(table, "queries", known.width, shown)
+    return table
+
+
+def new_rows(
+    path: str,
+    rows: Header,
+    shown: str,
+    names: Sequence[str],
+    id_column: str | None,
+    attributes: Sequence[str],
+    header: bool | None,
+) -> Table:
+    """For an index, whose columns are found by name."""
+    known = rows.described
+    kept = [name for name in getattr(known.schema, "names", ()) if name != ID]
+    id_name = _id_name(rows) if id_column is None else id_column
+    first = (source := _open(path, header, *names, id_name, *kept, *attributes)).first
+    if id_column is None and first.id_column is not None:
+        id_name = first.id_column
+    elif id_column is None and id_name is not None and not _has(first, [id_name]):
+        raise ValueError(
+            f"{shown} has ids, but {first.url} has no column {id_name!r}. Name the ids' column "
+            "with --id-column."
+        )
+    names = _same_columns(rows, first, names, False)
+    table = source.table(names, id_name, False, attributes, known)
+    _check_width(table, "rows", known.width, shown)
+    return table
+
+
+def ids_in(path: str, id_column: str | None, rows: Header) -> list[str]:
+    name = (_id_name(rows) or ID) if id_column is None else id_column
+    return _open(path, None, name).ids(name)
+
+
+def _id_name(rows: Header) -> str | None:
+    """An index that was made in Python has no column that its ids came from."""
+    known = rows.described
+    return (
+        ID if known.id_name is None and ID in getattr(known.schema, "names", ()) else known.id_name
+    )
+
+
+def _check_width(table: Table, what: str, width: int, shown: str) -> None:
     if table.layout.width != width:
         made = f" ({columns.listing(table.columns)})" * bool(table.columns)
         raise ValueError(
-            f"The queries in {table.url} have {table.layout.width} values each{made}, but the rows "
-            f"of {rows.url} have {width}."
+            f"The {what} in {table.url} have {table.layout.width} values each{made}, but the rows "
+            f"of {shown} have {width}."
         )
-    return rows, table
 
 
 def _has(file: DataFile, names: Sequence[str]) -> bool:
@@ -95,16 +163,18 @@ def _has_ids(file: DataFile, name: str, width: int) -> bool:
     return is_spare and can_hold_ids(file.id_field(*columns.spelt(file.schema, name)).type)
 
 
-def _query_columns(rows: Header, queries: DataFile, names: Sequence[str]) -> Sequence[str]:
+def _same_columns(
+    rows: Header, file: DataFile, names: Sequence[str], queries: bool
+) -> Sequence[str]:
     """Those that the rows came from, by name, so that their order cannot differ."""
-    spelt = partial(columns.spelt, queries.schema)
+    spelt = partial(columns.spelt, file.schema)
     known = tuple(map(str, rows.feature_names or ()))
     if names and {*spelt(*names)} != {*spelt(*known)}:
         return names
-    lists = {field.name for field in queries.schema if columns.is_vector(field.type)}
+    lists = {field.name for field in file.schema if columns.is_vector(field.type)}
     if (column := rows.described.column) is not None and spelt(column)[0] in lists:
-        return queries.conventional(queries=True) or (column,)
-    by_name = _has(queries, known) or (queries.is_named and not lists)
+        return file.conventional(queries) or (column,)
+    by_name = _has(file, known) or (file.is_named and not lists)
     return known if by_name else ()
 
 
@@ -116,11 +186,14 @@ def check_apart(url: str, *inputs: Contents) -> None:
                 raise ValueError(f"The result would overwrite or join the input {source}.")
 
 
-def _saved(path: str, metric: Metric | None) -> Contents:
-    saved = manifest.read(Folder(absolute(path)))
-    if metric and metric != saved.header.metric:
+def check_metric(rows: Header, metric: Metric | None, shown: str) -> None:
+    if metric and metric != rows.metric:
         raise ValueError(
-            f"{saved.url} was built with the {saved.header.metric.name} metric. Leave out "
-            "--metric and -p, or build it again."
+            f"{shown} was built with the {rows.metric.name} metric. Leave out --metric and -p, or "
+            "build it again."
         )
-    return saved
+
+
+def has_changed(rows: Contents) -> bool:
+    """Whether it is a saved index that a writer or a save has since replaced files of."""
+    return _is_index(rows.url) and manifest.read(Folder(rows.url)).parts != rows.parts

@@ -63,10 +63,10 @@ def is_taken(error: OSError) -> bool:
 
 
 def _revealed(error: BaseException) -> BaseException:
-    """Over HTTP, fsspec says "not found" whatever went wrong."""
-    cause = error.__cause__
+    """Asked about a file over HTTP, fsspec says "not found" whatever went wrong."""
+    cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
     from_http = type(cause).__module__.startswith("aiohttp") or isinstance(cause, TimeoutError)
-    if not (isinstance(error, FileNotFoundError) and cause and from_http):
+    if not (cause and from_http):
         return error
     status = getattr(cause, "status", None)
     return error if status == 404 else PermissionError(cause) if status in (401, 403) else cause

@@ -152,8 +152,8 @@ def test_columns_are_matched_by_name(cli, data):
         assert result["query_ids"].tolist() == [7] * 20
     assert "from 'c', 'a'" in cli("search index q.parquet -o again.npz --column a --column c")
     assert_identical(found_in("again.npz"), found_in("found.npz"))
-    with pytest.raises(ValueError, match="has no ids"):
-        mgknn.load("index").search(Q[:, :2], return_ids=True)
+    _, positions, ids = mgknn.load("index").search(Q[:, :2], return_ids=True)
+    assert ids.tolist() == positions.tolist()
 
 
 def test_compressed_names_unnoted_row_labels_and_a_link_in_the_path(cli):
@@ -171,7 +171,7 @@ def test_a_failed_save_keeps_the_rows_whatever_became_of_the_manifest(cli, spoil
     (manifest := Path("index/manifest.json")).write_bytes(spoil(manifest.read_bytes()))
     before = set(Path("index").rglob("*"))
     cli("build nan.npy index", code=2)
-    assert set(Path("index").rglob("*")) == before
+    assert set(Path("index").rglob("*")) == {*before, Path("index/epochs/000000000002")}
 
 
 def test_decimal_ids_are_integers_and_numbered_columns_match(cli):
@@ -258,7 +258,9 @@ def bad_files(cli, data):
 
 def test_errors_are_one_line_and_change_nothing(cli, bad_files, client):
     def everything():
-        return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+        """But for the epochs, of which a build takes one before it reads the rows."""
+        paths = (path for path in Path().rglob("*") if path.parent != Path("index/epochs"))
+        return {path: path.read_bytes() for path in paths if path.is_file()}
 
     before, remote = everything(), f"--scheduler {client.scheduler.address}"
     for line, cause in {
@@ -324,11 +326,16 @@ def test_serve_and_status(cli, client, data):
     (X, Q), where = data, f"--scheduler {client.scheduler.address}"
     assert "Nothing is published" in cli(f"status {where}")
     mgknn.KNeighborsRegressor().fit(X, range(300)).save("index")
+    np.save("q.npy", Q)
     cli(f"serve index --name 'a b' {where}")
     assert_exact(X, Q, 5, mgknn.attach("a b", client=client).kneighbors(Q))
     with dask.config.set({"scheduler-address": client.scheduler.address}):
         row = cli("status").splitlines()[-1].split()
-    assert row == ["a", "b", "ok", "KNeighborsRegressor", "300", "8", "euclidean", "4", "0"]
+    assert row[:9] == ["a", "b", "ok", "KNeighborsRegressor", "300", "8", "euclidean", "4", "0"]
+    assert row[9:] == ["0", "0", "never", os.path.abspath("index")]
+    cli(f"search --name 'a b' q.npy -o found.npz {where}")
+    assert_exact(X, Q, 10, found_in("found.npz"))
+    assert "estimator" in cli(f"upsert q.npy --name 'a b' {where}", code=2)
     overview = json.loads(cli(f"status 'a b' --json {where}"))
     assert overview["indexes"]["a b"]["workers"].keys() == client.nthreads().keys()
     assert "Unable to answer: 'other'" in cli(f"status 'a b' other {where}", code=1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from mgknn.arrays import Array
+from mgknn.inputs.cells import as_cells
 from mgknn.inputs.matrices import stored_type
 from mgknn.storage.readers import columns
-from mgknn.storage.readers.table import Batch, DataFile, IdSink, reading, with_ids
+from mgknn.storage.readers.table import Batch, DataFile, Sink, reading, with_sink
 
 
 class Stored(Protocol):
@@ -40,6 +41,8 @@ def _value_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def _field(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     if dtype.kind in "SUT" and len(shape) == 1:
         return pa.field(name, pa.large_string())
+    if dtype.kind in "bM" and len(shape) == 1:
+        return pa.field(name, _column(np.empty(0, dtype)).type)
     if dtype.kind not in "biuf" or not shape or 0 in shape[1:]:
         what = "pickled objects" if dtype.kind == "O" else dtype
         return columns.unusable(name, f"{what} of shape {shape}")
@@ -50,6 +53,8 @@ def _field(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
 
 
 def _column(values: Array) -> Any:
+    if values.dtype.kind in "bM" and values.ndim == 1:  # They may be attributes.
+        return as_cells(values, "An array")
     if values.dtype.kind not in "biuf":
         return pa.array(values.tolist(), pa.large_string())
     with np.errstate(over="ignore"):
@@ -113,16 +118,16 @@ class Arrays(DataFile):
         matrices = {field.name for field in self.schema if columns.is_list(field.type)}
         return ("test" if queries else "train",) if matrices >= {"train", "test"} else ()
 
-    def choose(self, id_column: str | None) -> tuple[str, ...]:
+    def choose(self, others: Collection[str | None]) -> tuple[str, ...]:
         if not any(columns.is_list(field.type) for field in self.schema):
             found = columns.listing(self.schema.names) or "no arrays"
             raise ValueError(f"{self.url} has no matrix of numbers. It has {found}.")
-        return super().choose(id_column)
+        return super().choose(others)
 
-    def pieces(self, names: Sequence[str], step: int, ids: IdSink | None) -> Iterator[_Rows]:
+    def pieces(self, names: Sequence[str], step: int, sink: Sink | None) -> Iterator[_Rows]:
         origin = 0
         for block in self._blocks:
-            arrays = {name: block[name] for name in with_ids(names, ids)}
+            arrays = {name: block[name] for name in with_sink(names, sink)}
             n_rows, together = block[names[0]].shape[0], block[names[0]].chunk_rows or 1
             for name in (name for name, array in arrays.items() if array.shape[0] != n_rows):
                 raise ValueError(
@@ -131,10 +136,10 @@ class Arrays(DataFile):
                 )
             size = max(1, step // together) * together if together <= 4 * step else step
             whole = _Rows(self.url, arrays, size, origin, range(origin, origin := origin + n_rows))
-            if ids:
-                only_ids = replace(whole, arrays={ids.name: block[ids.name]}, step=2**18)
-                for batch in only_ids.batches(whole.origin, origin):
-                    ids.add(batch)
+            if sink:
+                narrow = replace(whole, arrays={n: block[n] for n in sink.names}, step=2**18)
+                for batch in narrow.batches(whole.origin, origin):
+                    sink.add(batch)
             if any(array.chunk_rows is None for array in arrays.values()):
                 size = max(1, n_rows)
             for start in range(0, n_rows, size):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,10 @@ def noted(name: str, kind: Any, holds: str) -> Any:
 
 def unusable(name: str, holds: str) -> Any:
     return noted(name, pa.null(), holds)
+
+
+def is_unusable(field: Any) -> bool:
+    return bool(pa.types.is_null(field.type) and _HOLDS in (field.metadata or {}))
 
 
 def holds(field: Any) -> str:
@@ -97,7 +101,8 @@ def _spelling(schema: Any, name: str) -> str:
 def field_type(schema: Any, name: str, url: str) -> Any:
     if len(schema) == 1 and not schema[0].name and name:
         raise ValueError(
-            f"{url} holds one matrix and no columns, so --column and --id-column do not apply."
+            f"{url} holds one matrix and no columns, so --column, --id-column and --attribute "
+            "do not apply."
         )
     if (count := len(schema.get_all_field_indices(name))) != 1:
         raise ValueError(
@@ -120,9 +125,9 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(shown if len(shown) <= 8 else [*shown[:5], "...", *shown[-2:]])
 
 
-def choose(schema: Any, id_column: str | None, url: str) -> tuple[str, ...]:
+def choose(schema: Any, others: Collection[str | None], url: str) -> tuple[str, ...]:
     """The one list of numbers if there is such a column, else every column."""
-    others = {id_column, *row_labels(schema)}
+    others = {*others, *row_labels(schema)}
     fields = [field for field in schema if field.name not in others]
     if not fields:
         raise ValueError(f"{url} has no column that could hold vectors.")
@@ -151,7 +156,8 @@ def row_type(schema: Any, names: Sequence[str], url: str) -> np.dtype[Any]:
         if (dtype := number_type(kind)) is None:
             raise ValueError(
                 f"Column {name!r} of {url} holds {holds(schema.field(name))}, not numbers or lists "
-                "of numbers. Name the vectors' columns with --column, or the ids' with --id-column."
+                "of numbers. Name the vectors' columns with --column, or this one with --id-column "
+                "or --attribute."
             )
         if is_list(kind) and len(names) > 1:
             raise ValueError(f"Column {name!r} of {url} holds lists, so it must be chosen alone.")

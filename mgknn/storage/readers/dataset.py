@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +20,7 @@ from mgknn.search.block import Block
 from mgknn.search.metrics import Metric
 from mgknn.storage import contents
 from mgknn.storage.contents import Contents, Header
-from mgknn.storage.readers import columns, formats, idsurvey, listing, vectors
+from mgknn.storage.readers import attributes, columns, formats, idsurvey, listing, vectors
 from mgknn.storage.readers.delimited import Hints
 from mgknn.storage.readers.table import Batch, Piece, reading
 
@@ -33,17 +33,23 @@ class Layout:
     dtype: np.dtype[Any]
     #: Of the blocks' tables.
     schema: Any = None
-    #: The column that holds the ids.
-    id_name: str | None = None
+    #: The column that each of its fields comes from.
+    sources: tuple[str, ...] = ()
+
+    @property
+    def id_name(self) -> str | None:
+        return self.sources[0] if self.sources and self.schema[0].name == ID else None
 
     @property
     def step(self) -> int:
         return max(1, contents.STEP_BYTES // (self.width * self.dtype.itemsize))
 
     def table(self, batch: Batch) -> Any:
-        if self.id_name is None:
-            return None
-        return pa.table({ID: idsurvey.column(batch, self.id_name, self.schema.field(ID).type)})
+        found = {
+            f.name: (idsurvey.column if f.name == ID else attributes.column)(batch, source, f.type)
+            for f, source in zip(self.schema or (), self.sources, strict=True)
+        }
+        return pa.table(found) if found else None
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,39 @@ class Table:
         return Contents(self.url, Header(metric, known, feature_names=names), self.parts)
 
 
+class _Survey:
+    """Learns the types of the ids and the attributes."""
+
+    def __init__(
+        self,
+        id_name: str | None,
+        names: dict[str, str],
+        known: Any,
+        repeats: idsurvey.Repeats | None,
+    ) -> None:
+        types = {field.name: field.type for field in known or ()}
+        self._each: dict[str, idsurvey.IdSurvey | attributes.AttributeSurvey] = {}
+        if id_name is not None:
+            self._each[ID] = idsurvey.IdSurvey(id_name, repeats, types.get(ID))
+        self._each |= {n: attributes.AttributeSurvey(at, types.get(n)) for n, at in names.items()}
+        self.id_name, self.names = id_name, tuple(each.name for each in self._each.values())
+
+    def add(self, batch: Batch) -> None:
+        for each in self._each.values():
+            each.add(batch)
+
+    def schema(self) -> Any:
+        return pa.schema({name: each.type() for name, each in self._each.items()})
+
+
+class _IdList:
+    def __init__(self, name: str) -> None:
+        self.id_name, self.names, self.texts = name, (name,), list[str]()
+
+    def add(self, batch: Batch) -> None:
+        self.texts += idsurvey.as_text(batch, self.id_name).to_pylist()
+
+
 class Dataset:
     """The files that have rows. `first` stands for them all when columns are chosen."""
 
@@ -103,47 +142,79 @@ class Dataset:
             raise ValueError(f"{url} has no rows.")
         self.first = self._files[0]
 
-    def table(self, names: Sequence[str], id_column: str | None, queries: bool = False) -> Table:
-        """With no `names`, the columns are chosen by convention or by their types."""
-        spelt = partial(columns.spelt, self.first.schema)
-        id_column = self.first.id_column if id_column is None else spelt(id_column)[0]
-        for file in self._files if id_column is not None else ():
-            columns.field_type(file.schema, str(id_column), file.url)
-            idsurvey.check_type(file.id_field(str(id_column)), file.url)
+    def table(
+        self,
+        names: Sequence[str],
+        id_column: str | None,
+        queries: bool = False,
+        attribute_names: Sequence[str] = (),
+        index: Description | None = None,
+    ) -> Table:
+        """With no `names`, the columns are chosen by convention or by their types. `index` is what
+        the rows are queries of or are to be written to."""
+        known, spelt = index and index.schema, partial(columns.spelt, self.first.schema)
+        id_column = self.first.id_column if id_column is None else self._id_column(id_column)
+        expected = {spelt(f.name)[0]: f.name for f in known or () if f.name != ID}
+        given = spelt(*attribute_names)
+        others = {id_column, *given, *expected}
         named = bool(names) or self.first.is_named
-        names = spelt(*names) or self.first.conventional(queries) or self._chosen(id_column)
+        names = spelt(*names) or self.first.conventional(queries) or self._chosen(others)
+        found = [] if queries else [n for n in expected if any(f.may_have(n) for f in self._files)]
+        # By its name in the index, each attribute's column.
+        kept = {expected.get(name, name): name for name in (*found, *given)}
+        attributes.check([*kept.values()], [*names, id_column], self._files)
         types = {columns.row_type(file.schema, names, file.url) for file in self._files}
         layout = Layout(names, self._width(names), stored_type(np.result_type(*types), self.url))
         with ExitStack() as stack:
             repeats = None if queries else idsurvey.Repeats(stack)
-            survey = None if id_column is None else idsurvey.IdSurvey(id_column, repeats)
+            survey = _Survey(id_column, kept, None if queries else known, repeats)
             pieces = [
                 (file.url, piece)
                 for file in self._files
-                for piece in file.pieces(names, layout.step, survey)
+                for piece in file.pieces(names, layout.step, survey if survey.names else None)
             ]
-            if survey and repeats:
-                self._warn_of(*repeats.found())
+            if repeats and id_column is not None:
+                self._report(*repeats.found(), refuse=index is not None)
         if not pieces:
             raise ValueError(f"{self.url} has no rows.")
-        if survey:
-            layout = replace(layout, schema=pa.schema({ID: survey.type()}), id_name=survey.name)
+        if survey.names:
+            layout = replace(layout, schema=survey.schema(), sources=survey.names)
+        # Only a format that need not have a key in its first rows gets this far without it.
+        for name in set(given).difference(*(file.schema.names for file in self._files)):
+            if layout.schema.field(expected.get(name, name)).type == pa.null():
+                columns.field_type(self.first.schema, name, self.first.url)
         parts = [_Part(url, piece, layout) for url, piece in pieces]
         return Table(self.url, layout, parts, names if named and any(names) else ())
 
-    def _warn_of(self, count: int, examples: list[str]) -> None:
-        if count:
-            which = columns.listing(examples) + ", ..." * (count > len(examples))
-            warnings.warn(
-                f"In {self.url}, {count} id{' is' if count == 1 else 's are'} on more than one "
-                f"row: {which}. All the rows are kept.",
-                stacklevel=1,
-            )
+    def ids(self, column: str) -> list[str]:
+        """That column alone, as text."""
+        found = _IdList(self._id_column(column))
+        for file in self._files:
+            for _ in file.pieces(found.names, 2**16, found):
+                pass
+        return found.texts
 
-    def _chosen(self, id_column: str | None) -> tuple[str, ...]:
-        names = self.first.choose(id_column)
+    def _id_column(self, name: str) -> str:
+        (name,) = columns.spelt(self.first.schema, name)
+        for file in self._files:
+            columns.field_type(file.schema, name, file.url)
+            idsurvey.check_type(file.id_field(name), file.url)
+        return name
+
+    def _report(self, count: int, examples: list[str], refuse: bool) -> None:
+        if not count:
+            return
+        which = columns.listing(examples) + ", ..." * (count > len(examples))
+        ids = f"{count} id{' is' if count == 1 else 's are'}"
+        problem = f"In {self.url}, {ids} on more than one row: {which}."
+        if refuse:
+            raise ValueError(f"{problem} Keep one row for each.")
+        warnings.warn(f"{problem} All the rows are kept.", stacklevel=1)
+
+    def _chosen(self, others: Collection[str | None]) -> tuple[str, ...]:
+        names = self.first.choose(others)
         for file in self._files[1:]:
-            if odd := sorted(set(file.choose(id_column)) ^ set(names)):
+            if odd := sorted(set(file.choose(others)) ^ set(names)):
                 raise ValueError(
                     f"{file.url} and {self.first.url} differ in {columns.listing(odd)}. Name the "
                     "vectors' columns with --column."

@@ -57,6 +57,9 @@ class _Dialect(Parser):
     def split(self, data: bytes) -> list[bytes]:
         return [*filter(None, self._record.findall(data))] if b'"' in data else super().split(data)
 
+    def spelling(self) -> str:
+        return self.decimal_point
+
     def is_hollow(self, text: bytes) -> bool:
         return not text.strip(b' \t\r\n"' + self.separator.encode())
 
@@ -184,8 +187,6 @@ def _field(name: str, cells: Sequence[str], line: int) -> Any:
 
 
 class Delimited(TextFile):
-    untyped = True
-
     def __init__(self, url: str, hints: Hints) -> None:
         self.url = url
         dialect = _Dialect(_separator(sample(url, Syntax())))
@@ -235,8 +236,11 @@ class Delimited(TextFile):
     def id_field(self, name: str) -> Any:
         return pa.field(name, pa.string())
 
-    def choose(self, id_column: str | None) -> tuple[str, ...]:
+    def attribute_field(self, name: str) -> Any:
+        return super().attribute_field(name).with_type(pa.string())
+
+    def choose(self, others: Collection[str | None]) -> tuple[str, ...]:
         schema = self.schema
         while len(schema) > 1 and _ROW_LABELS.fullmatch(schema[0].name):
             schema = schema.remove(0)
-        return columns.choose(schema, id_column, self.url)
+        return columns.choose(schema, others, self.url)

@@ -41,7 +41,7 @@ def check_type(field: Any, url: str) -> None:
         )
 
 
-def _as_text(batch: Batch, name: str) -> Any:
+def as_text(batch: Batch, name: str) -> Any:
     column = batch.column(name)
     if (given := batch.records.column(name)).type == pa.uuid():
         column = pa.array(map(str, given.to_pylist()), pa.string())
@@ -50,7 +50,7 @@ def _as_text(batch: Batch, name: str) -> Any:
 
 def column(batch: Batch, name: str, kind: Any) -> Any:
     """As the type that the survey found."""
-    return _as_text(batch, name) if kind == pa.large_string() else batch.column(name).cast(kind)
+    return as_text(batch, name) if kind == pa.large_string() else batch.column(name).cast(kind)
 
 
 class Repeats:
@@ -102,17 +102,19 @@ class Repeats:
 
 
 class IdSurvey:
-    def __init__(self, name: str, repeats: Repeats | None) -> None:
-        self.name, self._repeats = name, repeats
+    def __init__(self, name: str, repeats: Repeats | None, known: Any) -> None:
+        """`known` is the ids' type in the index that the rows are for, if there is one."""
+        self.name, self._repeats, self._known = name, repeats, known
         self._given: set[Any] = set()
         #: The integer types that hold every id so far.
         self._fitting = [pa.int64(), pa.uint64()]
 
-    def add(self, batch: Batch, untyped: bool = False) -> None:
+    def add(self, batch: Batch) -> None:
         if not len(batch.records):
             return
-        kind, texts = batch.records.column(self.name).type, _as_text(batch, self.name)
+        kind, texts = batch.records.column(self.name).type, as_text(batch, self.name)
         self._given.add(columns.plain(kind))
+        untyped = batch.decimal_point and self._known != pa.large_string()
         if _is_integer(kind) or (
             untyped and pc.all(pc.match_substring_regex(texts, _INTEGER)).as_py()
         ):

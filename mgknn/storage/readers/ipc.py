@@ -17,11 +17,11 @@ from mgknn.storage.readers import columns
 from mgknn.storage.readers.table import (
     Batch,
     DataFile,
-    IdSink,
+    Sink,
     check_single,
     joined,
     reading,
-    with_ids,
+    with_sink,
 )
 
 _MAGIC = b"ARROW1"
@@ -102,16 +102,16 @@ class Arrow(DataFile):
             if self._numbers:
                 check_single(source, url, _MAGIC, _unexplained(source))
 
-    def pieces(self, names: Sequence[str], step: int, ids: IdSink | None) -> Iterator[_Batches]:
-        """The rows are counted in one column, a narrow one if there is any."""
+    def pieces(self, names: Sequence[str], step: int, sink: Sink | None) -> Iterator[_Batches]:
+        """The rows are counted in the sink's columns, or else in one, a narrow one if any is."""
         index, numbers = self.schema.get_field_index, self._numbers
-        fields = tuple(sorted(map(index, with_ids(names, ids))))
+        fields = tuple(sorted(map(index, with_sink(names, sink))))
         narrow = (i for i, field in enumerate(self.schema) if not columns.is_list(field.type))
-        counted = index(ids.name) if ids else next(narrow, fields[0])
+        counted = tuple(sorted(map(index, sink.names))) if sink else (next(narrow, fields[0]),)
         first = start = stop = 0
-        for number, batch in enumerate(_Batches(self.url, (counted,), numbers).batches(0, 0), 1):
-            if ids:
-                ids.add(batch)
+        for number, batch in enumerate(_Batches(self.url, counted, numbers).batches(0, 0), 1):
+            if sink:
+                sink.add(batch)
             stop = batch.stop
             if numbers and stop - start >= step:
                 yield _Batches(self.url, fields, numbers[first:number], range(start, stop))

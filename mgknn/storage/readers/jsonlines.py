@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,10 +12,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
+from mgknn.inputs.cells import as_cells
 from mgknn.storage.readers import columns
 from mgknn.storage.readers.text import Parser, TextFile, parsed, sample
 
 _WHOLE_DOCUMENT = re.compile(rb"\s*(\[\s*\{|[\[{]\s*$)")
+_NO_RECORD = (
+    "it is not a whole JSON record like the first. JSON has no NaN, comments or trailing commas."
+)
 
 
 @dataclass(frozen=True)
@@ -25,9 +30,34 @@ class _Json(Parser):
     keys: frozenset[str] = frozenset()
 
     def parse(self, texts: Sequence[bytes], schema: Any) -> Any:
+        """A column of the null type gets the type that its values have."""
+        if not (open_ended := [field.name for field in schema or () if field.type == pa.null()]):
+            return self._by_arrow(texts, schema)
+        # Arrow infers the types of all the keys or of none, and one that is not wanted may vary.
+        records = [self._record(text, schema) for text in texts]
+        found = {n: as_cells([each.get(n) for each in records], f"key {n!r}") for n in open_ended}
+        if not (rest := pa.schema(field for field in schema if field.name not in found)):
+            return pa.table(found)
+        table = replace(self, keys=frozenset())._by_arrow(texts, rest)
+        return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | found)
+
+    def _record(self, text: bytes, schema: Any) -> dict[str, Any]:
+        try:
+            record = json.loads(text)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise ValueError(_NO_RECORD)
+        if self._is_strict(schema) and (odd := record.keys() - {*schema.names}):
+            raise ValueError(f"it has the unexpected field {min(odd)!r}.")
+        return record
+
+    def _is_strict(self, schema: Any) -> bool:
+        return bool(self.keys) and self.keys <= set(schema.names)
+
+    def _by_arrow(self, texts: Sequence[bytes], schema: Any) -> Any:
         data = b"".join(b'{"":%b}\n' % text for text in texts) if self.bare else b"".join(texts)
-        strict = self.keys and self.keys <= set(schema.names)
-        others = "infer" if schema is None else "error" if strict else "ignore"
+        others = "infer" if schema is None else "error" if self._is_strict(schema) else "ignore"
         try:
             return pyarrow.json.read_json(
                 pa.BufferReader(data),
@@ -37,10 +67,7 @@ class _Json(Parser):
         except pa.ArrowInvalid as error:
             if re.search(r"Column\(|unexpected field|convert", str(error)):
                 raise
-            raise ValueError(
-                "it is not a whole JSON record like the first. JSON has no NaN, comments or "
-                f"trailing commas. ({error})"
-            ) from None
+            raise ValueError(f"{_NO_RECORD} ({error})") from None
 
 
 def _widest(kind: Any) -> Any:
@@ -77,8 +104,15 @@ class JsonLines(TextFile):
         scalars = not any(columns.is_list(field.type) for field in self.schema)
         self.parser = replace(parser, keys=frozenset(fields if scalars else ()))
 
-    def choose(self, id_column: str | None) -> tuple[str, ...]:
-        return columns.choose(self._as_written, id_column, self.url)
+    def choose(self, others: Collection[str | None]) -> tuple[str, ...]:
+        return columns.choose(self._as_written, others, self.url)
+
+    def may_have(self, name: str) -> bool:
+        """A key may first appear long after the sample."""
+        return self.is_named
+
+    def attribute_field(self, name: str) -> Any:
+        return pa.field(name, pa.null()) if self.is_named else super().attribute_field(name)
 
     def id_field(self, name: str) -> Any:
         """Arrow would read a large integer as a float."""

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mgknn.storage.folder import Folder
-from mgknn.storage.readers.table import Batch, DataFile, IdSink, check_single, reading, with_ids
+from mgknn.storage.readers.table import Batch, DataFile, Sink, check_single, reading, with_sink
 
 MAGIC = b"PAR1"
 
@@ -96,17 +96,17 @@ class Parquet(DataFile):
                 return int(counts[0] // group.num_rows)
         return None
 
-    def pieces(self, names: Sequence[str], step: int, ids: IdSink | None) -> Iterator[_RowGroups]:
+    def pieces(self, names: Sequence[str], step: int, sink: Sink | None) -> Iterator[_RowGroups]:
         """Small row groups go together, which spares reading the file's footer for each."""
         first, edges = 0, self._edges
-        if ids:
-            for batch in _RowGroups(self.url, (ids.name,), 2**16, 0, edges).batches(0, edges[-1]):
-                ids.add(batch)
+        if sink:
+            for batch in _RowGroups(self.url, sink.names, 2**16, 0, edges).batches(0, edges[-1]):
+                sink.add(batch)
         step = max(1, step // 4)  # Arrow takes several times their size to decode the rows.
         for stop in range(1, len(edges)):
             n_rows = edges[stop] - edges[first]
             if n_rows >= step or (n_rows and stop == len(edges) - 1):
                 yield _RowGroups(
-                    self.url, with_ids(names, ids), step, first, edges[first : stop + 1]
+                    self.url, with_sink(names, sink), step, first, edges[first : stop + 1]
                 )
                 first = stop

@@ -6,7 +6,7 @@ import importlib.util
 import struct
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from tokenize import TokenError
@@ -37,6 +37,8 @@ class Batch:
     start: int
     #: For text, the line on which each row begins.
     lines: Sequence[int] = ()
+    #: Only if the format writes numbers and text alike, and so gives ids and attributes as text.
+    decimal_point: str | None = None
 
     @property
     def stop(self) -> int:
@@ -70,13 +72,17 @@ class Piece(Protocol):
         """Successive ones that include those rows, unless the file has changed."""
 
 
-class IdSink(Protocol):
-    """Is shown all of a file's ids."""
+class Sink(Protocol):
+    """Is shown all of a file's ids and attributes."""
 
-    name: str
+    @property
+    def id_name(self) -> str | None: ...
 
-    def add(self, batch: Batch, untyped: bool = False) -> None:
-        """`untyped` says that the format writes integers and text alike."""
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Their columns, at least one."""
+
+    def add(self, batch: Batch) -> None: ...
 
 
 class DataFile(ABC):
@@ -95,25 +101,37 @@ class DataFile(ABC):
         """The columns that a convention gives to the rows, or to the queries."""
         return ()
 
-    def choose(self, id_column: str | None) -> tuple[str, ...]:
-        """The vectors' columns, by their types."""
-        return columns.choose(self.schema, id_column, self.url)
+    def choose(self, others: Collection[str | None]) -> tuple[str, ...]:
+        """The vectors' columns, by their types. `others` hold something else."""
+        return columns.choose(self.schema, others, self.url)
 
     def id_field(self, name: str) -> Any:
         """How a column is read if it holds the ids."""
         return self.schema.field(name)
+
+    def may_have(self, name: str) -> bool:
+        return name in self.schema.names
+
+    def attribute_field(self, name: str) -> Any:
+        """How a column is read if it is an attribute. Raises `ValueError` if it cannot be one."""
+        columns.field_type(self.schema, name, self.url)
+        if columns.is_unusable(field := self.schema.field(name)):
+            raise ValueError(
+                f"Column {name!r} of {self.url} holds {columns.holds(field)}, which cannot be read."
+            )
+        return field
 
     def width(self, name: str) -> int | None:
         """The length of a column's lists, if that is known without reading one."""
         return columns.fixed_width(self.schema.field(name).type)
 
     @abstractmethod
-    def pieces(self, names: Sequence[str], step: int, ids: IdSink | None) -> Iterator[Piece]:
-        """All its rows, in those columns and the ids'. `step` rows may be in memory at once."""
+    def pieces(self, names: Sequence[str], step: int, sink: Sink | None) -> Iterator[Piece]:
+        """All its rows, in those columns and the sink's. `step` rows may be in memory at once."""
 
 
-def with_ids(names: Sequence[str], ids: IdSink | None) -> tuple[str, ...]:
-    return tuple(dict.fromkeys([*names, *([ids.name] if ids else [])]))
+def with_sink(names: Sequence[str], sink: Sink | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*names, *(sink.names if sink else ())]))
 
 
 @contextmanager

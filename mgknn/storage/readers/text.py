@@ -23,7 +23,7 @@ import pyarrow as pa
 from mgknn.errors import Refusal
 from mgknn.storage import contents
 from mgknn.storage.folder import Folder
-from mgknn.storage.readers.table import Batch, DataFile, IdSink, reading, with_ids
+from mgknn.storage.readers.table import Batch, DataFile, Sink, reading
 
 #: A pattern that Python and Arrow read alike.
 NUMBER = r"(?i:[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf|infinity))"
@@ -53,6 +53,10 @@ class Syntax:
 
 
 class Parser(Syntax, ABC):
+    def spelling(self) -> str | None:
+        """Its decimal point, if the format writes numbers and text alike."""
+        return None
+
     @abstractmethod
     def parse(self, texts: Sequence[bytes], schema: Any) -> Any:
         """An Arrow table of those columns. A `ValueError` says what is wrong, but not where."""
@@ -128,7 +132,7 @@ def parsed(url: str, records: Sequence[Record], parse: Callable[[Sequence[bytes]
 
 def _batch(url: str, records: Sequence[Record], parser: Parser, schema: Any, start: int) -> Batch:
     table = parsed(url, records, partial(parser.parse, schema=schema))
-    return Batch(url, table, start, [record.line for record in records])
+    return Batch(url, table, start, [record.line for record in records], parser.spelling())
 
 
 @dataclass(frozen=True)
@@ -152,8 +156,6 @@ class _Span:
 
 class TextFile(DataFile):
     parser: Parser
-    #: Whether the format writes integers and text alike.
-    untyped = False
 
     def _begin(self, body: Sequence[Record]) -> None:
         """`body` is the sample without its header."""
@@ -163,10 +165,13 @@ class TextFile(DataFile):
     def check_end(self, n_rows: int, last: Record | None) -> None:
         """Once all the rows have been seen."""
 
-    def pieces(self, names: Sequence[str], step: int, ids: IdSink | None) -> Iterator[_Span]:
-        types = {name: self.schema.field(name).type for name in with_ids(names, ids)}
-        only_ids = {ids.name: self.id_field(ids.name).type} if ids else {}
-        url, parser, schema = self.url, self.parser, pa.schema(types | only_ids)
+    def pieces(self, names: Sequence[str], step: int, sink: Sink | None) -> Iterator[_Span]:
+        id_name, others = (sink.id_name, sink.names) if sink else (None, ())
+        shown = {
+            n: (self.id_field if n == id_name else self.attribute_field)(n).type for n in others
+        }
+        types = {name: self.schema.field(name).type for name in names}
+        url, parser, schema = self.url, self.parser, pa.schema(types | shown)
         at, hollow, last = 0, 0, None
         for chunk in _chunks(url, parser, max(64, contents.STEP_BYTES // 16), *self._start):
             records = []
@@ -184,8 +189,8 @@ class TextFile(DataFile):
                 records.append(last := record)
             if not records:
                 continue
-            if ids:
-                ids.add(_batch(url, records, parser, pa.schema(only_ids), at), self.untyped)
+            if sink:
+                sink.add(_batch(url, records, parser, pa.schema(shown), at))
             span = range(records[0].offset, records[-1].offset + len(records[-1].text))
             yield _Span(
                 url, parser, schema, span, records[0].line, range(at, at := at + len(records))

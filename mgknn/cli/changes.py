@@ -1,0 +1,104 @@
+"""What ``mgknn upsert`` and ``mgknn delete`` do, to a folder or to a published index."""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+import mgknn
+from mgknn.arrow import ID
+from mgknn.cli import common, sources
+from mgknn.errors import OF_ESTIMATOR
+from mgknn.index.index import Index
+from mgknn.inputs.attributes import fitted
+from mgknn.progress import Progress
+from mgknn.storage import manifest
+from mgknn.storage.contents import Contents, Header, regrouped
+from mgknn.storage.folder import Folder, absolute
+
+
+@dataclass(frozen=True)
+class Target:
+    shown: str
+    header: Header
+    #: For a folder this ousts its writer, so it comes after all that can be checked without.
+    open: Callable[[], AbstractContextManager[Index]]
+
+
+@contextmanager
+def target(path: str | None, name: str | None, scheduler: str | None) -> Iterator[Target]:
+    common.check_one(path, name)
+    if path is None:
+        with common.attached(str(name), scheduler) as index:
+            index._check_writable()
+            with index._frozen() as fixed:
+                header = fixed._header()
+            yield Target(repr(name), header, lambda: nullcontext(index))
+        return
+    saved = manifest.read(Folder(absolute(path)))
+    if saved.header.model:
+        raise ValueError(OF_ESTIMATOR)
+    with common.connected(scheduler) as client:
+        # Nothing is searched, and the folder is the durable copy.
+        load = partial(mgknn.load, path, writable=True, client=client, device="cpu", replicas=1)
+        yield Target(saved.url, saved.header, load)
+
+
+def upsert(to: Target, rows: Contents) -> int:
+    """Returns the index's version afterwards."""
+    known, done = rows.header.described, 0
+    if known.schema is not None:  # An id of the wrong kind need not wait for the index.
+        _check_ids(known.schema, to.header.described.schema)
+    with to.open() as index, Progress(None, "mgknn upsert") as progress:
+        try:
+            for block in regrouped(rows.excerpt(0, known.n_rows).blocks(progress)):
+                columns = {n: block.table[n] for n in known.schema.names} if known.schema else {}
+                index.upsert(block.rows, columns.pop(ID, None), columns or None)
+                progress.progress(done := done + len(block), known.n_rows)
+        except BaseException:
+            if done:
+                warnings.warn(f"The first {done} rows of {rows.url} were written.", stacklevel=1)
+            raise
+        return index.version
+
+
+def _check_ids(given: Any, known: Any) -> None:
+    if known is not None and ID in given.names and ID in known.names:
+        example = "" if given.field(ID).type == pa.large_string() else 0
+        fitted(pa.table({ID: pa.array([example], given.field(ID).type)}), known)
+
+
+def ids_to_delete(
+    rows: Header, given: Sequence[str], path: str | None, id_column: str | None
+) -> list[Any] | None:
+    """In the kind that the index has. None if neither `given` nor `path` names any."""
+    if not given and path is None:
+        return None
+    texts = [*given]
+    if path == "-" or (path and id_column is None and path.lower().endswith(".txt")):
+        texts += _lines(path)
+    elif path is not None:
+        texts += sources.ids_in(path, id_column, rows)
+    schema = rows.described.schema
+    if schema is not None and ID in schema.names and schema.field(ID).type == pa.large_string():
+        return [*dict.fromkeys(texts)]
+    for odd in (text for text in texts if not re.fullmatch(r"\s*[-+]?[0-9]+\s*", text)):
+        raise ValueError(f"The index's ids are integers, unlike {odd[:40]!r}.")
+    return [*dict.fromkeys(map(int, texts))]
+
+
+def _lines(path: str) -> list[str]:
+    data = sys.stdin.buffer.read() if path == "-" else Folder(absolute(path)).read("")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save the file as UTF-8.") from None
+    return [line for line in re.split("[\r\n]+", text) if line.strip()]
