@@ -1,5 +1,6 @@
 """The format on disk: what is refused, and what every release must go on opening."""
 
+import datetime as dt
 import hashlib
 import json
 import re
@@ -7,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import mgknn
@@ -15,6 +17,8 @@ from tests.support import indexes_on_workers, wait_until
 
 #: Written by version 0.1.0. Never write it again.
 FIXTURE = Path(__file__).with_name("version-1")
+#: One index twice: with a log, and as it was then saved. Never write these again either.
+SECOND = FIXTURE.with_name("version-2")
 
 
 def checksum(body):
@@ -49,8 +53,27 @@ def test_version_1_ids_open(cli):
         assert found["distances"].tolist() == [[79.75, 72.5]]
 
 
+@pytest.mark.parametrize("name", ["log", "saved"])
+def test_version_2_opens(place, tmp_path, name):
+    with mgknn.load(SECOND / name, **place.options) as index:
+        assert (index.version, index.count(), index.count([("tags", "==", "odd")])) == (2, 23, 11)
+        found = [each.tolist() for each in index.search([[7.25, 1]], 3, return_ids=True)]
+        assert found == [[[1.25, 2.75, 3.25]], [[24, 9, 5]], [["é7", "é9", "é5"]]]
+        assert index.get(["é6", "é7", "é9"]).drop_columns("vector").to_pydict() == {
+            "id": ["é7", "é9"],
+            "position": [24, 9],
+            "price": [None, 13.5],
+            "tags": [None, ["odd"]],
+            "day": [dt.date(2026, 1, 2), None],
+        }
+    copy = shutil.copytree(SECOND / name, tmp_path / name)
+    with mgknn.load(copy, writable=True, **place.options) as index:
+        assert index.upsert([[0, 0]], ["é9"]).tolist() == [26]
+    assert mgknn.load(copy).count() == 23
+
+
 def test_the_files_can_be_read_without_mgknn(data, tmp_path, small_files):
-    mgknn.Index.build(data[0]).save(tmp_path)
+    mgknn.Index.build(data[0], ids=(ids := [f"é{n}" for n in range(300)])).save(tmp_path)
     body = json.loads((tmp_path / "manifest.json").read_text())
     listed = [shard["files"]["rows"] for shard in body["shards"]]
     assert body["sha256"] == checksum(body)
@@ -58,6 +81,9 @@ def test_the_files_can_be_read_without_mgknn(data, tmp_path, small_files):
         assert hashlib.sha256((tmp_path / file["path"]).read_bytes()).hexdigest() == file["sha256"]
     rows = np.concatenate([np.load(tmp_path / file["path"], allow_pickle=False) for file in listed])
     assert_identical([rows], [data[0]])
+    paths = (tmp_path / shard["files"]["table"]["path"] for shard in body["shards"])
+    tables = [pa.ipc.open_file(path.read_bytes()).read_all() for path in paths]
+    assert pa.concat_tables(tables).to_pydict() == {"id": ids}
 
 
 def _link_outside(path):
