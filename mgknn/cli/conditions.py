@@ -14,7 +14,7 @@ from mgknn.filters import where
 from mgknn.filters.tree import And, Filter
 from mgknn.inputs.dataset import Description
 
-_QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*'"""
+_QUOTED = r""""(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-f]{4})*"|'[^']*'"""
 #: With no spaces or operators, so that two conditions never pass for one value.
 _ITEM = rf"""{_QUOTED}|[^\s,\[\]()"'<>=!&|]+"""
 _CONDITION = re.compile(
@@ -33,22 +33,31 @@ def parse(texts: Sequence[str], described: Description) -> Filter | None:
 
 
 def _read(text: str, schema: Any) -> Any:
+    if not text.startswith("[") and (match := _CONDITION.fullmatch(text)):
+        return [_condition(match, schema)]
     problem = ""
     try:
-        if text.startswith("["):
-            if found := json.loads(text):
-                return found
-        elif match := _CONDITION.fullmatch(text):
-            column, operator = _unquoted(match["column"]), " ".join(match["operator"].split())
-            items = re.findall(_ITEM, match["one"] or match["many"])
-            values = [_value(item, _holds_text(schema, column)) for item in items]
-            return [(column, operator.lower(), values[0] if match["one"] else values)]
+        if text.startswith("[") and (found := json.loads(text)):
+            return found
     except (ValueError, RecursionError) as error:
         problem = f" ({error})"
     raise ValueError(
         f"--where {text!r} is no condition{problem}. Write one such as 'price < 20' or 'brand in "
         """[acme, "a b"]', and repeat --where for more; or JSON such as '[["price", "<", 20]]'."""
     )
+
+
+def _condition(match: re.Match[str], schema: Any) -> tuple[str, str, Any]:
+    column, operator = _unquoted(match["column"]), " ".join(match["operator"].lower().split())
+    is_text, one = _holds_text(schema, column), match["one"]
+    if not one:
+        return column, operator, [_value(v, is_text) for v in re.findall(_ITEM, match["many"])]
+    if is_text and operator[0] in "<>" and one[0] in "+-.0123456789":
+        raise ValueError(
+            f"The column {column!r} holds text, in which 100 comes before 20. To compare as text, "
+            f'write "{one}" in quotes. Otherwise build it from numbers, or from ISO 8601 dates.'
+        )
+    return column, operator, _value(one, is_text)
 
 
 def _holds_text(schema: Any, column: str) -> bool:

@@ -155,9 +155,10 @@ def test_filtered_searches_are_exact(cli, request, data, small_files, remote):
     for name, rows in ("x", X), ("q", Q):
         table = {"key": ids[: len(rows)], "n": np.arange(len(rows)), "v": list(rows)}
         pq.write_table(pa.table(table), f"{name}.parquet")
-    cli("build x.parquet index --id-column key --attribute n")
-    cli("delete index --where 'n < 100' --where 'n != 7'")
-    options = "--where 'n < 290' --device cpu" + f" --scheduler {cluster}" * remote
+    place = f"--scheduler {cluster}" * remote
+    cli(f"build x.parquet index --id-column key --attribute n {place}")
+    cli(f"delete index --where 'n < 100' --where 'n != 7' {place}")
+    options = f"--where 'n < 290' --device cpu {place}"
     few = """--where '[[["n", "==", 7]], [["id", "in", [3, 600]]]]'"""
     with dask.config.set({"mgknn.shard-size": "2kB"}):
         assert "up to 10" in cli(f"search index q.parquet -o many.npz {options}")
@@ -232,6 +233,7 @@ def test_a_wrong_write_does_not_oust_the_writer(cli, shop):
             "delete index --where []": "is no condition",
             "delete index --where 'cost < 1'": "'cost', which the index lacks",
             "delete index --where 'price < cheap'": "cannot be compared",
+            "delete index --where 'zip < 20'": "holds text, in which 100 comes before 20",
             "delete index --ids-from nameless.csv": "no column named 'sku'",
             "delete plain --id a": "ids are integers, unlike 'a'",
             "info index --name a": "either the folder",
