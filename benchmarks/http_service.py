@@ -128,11 +128,11 @@ def report(place, ports, index, Q, pool, manager, options):
     p99 = np.percentile(times, 99)
     say(f"{options.connections} connections, {rate:,.0f} a second, p99 {p99:.1f} ms")
     rate, with_ids, without = (
-        load(arrow_batches, 4, Q)[0] * len(Q),
+        load(arrow_batches, 8, Q)[0] * len(Q),
         *map(python_rate, [True, False]),
     )
     say(
-        f"Arrow on 4 connections, {rate:,.0f} queries a second: {rate / with_ids:.0%} of Python's "
+        f"Arrow on 8 connections, {rate:,.0f} queries a second: {rate / with_ids:.0%} of Python's "
         f"{with_ids:,.0f} with ids, and {rate / without:.0%} of its {without:,.0f} without"
     )
     for count in 1, 4:

@@ -40,10 +40,6 @@ def _path(key: str) -> Path:
     return path
 
 
-def _real(number: float) -> float:
-    return number if isinstance(number, float) else float(str(number))  # Too large is infinite.
-
-
 class _Compiler:
     """A test of a key looks at the value there, and if that is an array, at its elements."""
 
@@ -151,7 +147,7 @@ def _integer_ends(gt: Any, gte: Any, lt: Any, lte: Any) -> tuple[float, float]:
 
 
 def _float_ends(*bounds: Any) -> tuple[float, float]:
-    gt, gte, lt, lte = (None if bound is None else _real(bound) for bound in bounds)
+    gt, gte, lt, lte = (None if bound is None else values.real(bound) for bound in bounds)
     above = None if gt is None else math.nextafter(gt, math.inf)
     below = None if lt is None else math.nextafter(lt, -math.inf)
     return _tightest([above, gte, -math.inf], [below, lte, math.inf])

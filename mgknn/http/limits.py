@@ -4,7 +4,7 @@ from __future__ import annotations
 
 #: Bytes of a request's line and headers.
 HEAD = 2**16
-#: The bodies in flight may add up to so many of the largest.
+#: The bodies and replies in flight may add up to about so many of the largest body.
 BODIES = 8
 #: Points that a request writes or names, and ``offset + limit``.
 POINTS = 10_000

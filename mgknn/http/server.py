@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import gc
 import ipaddress
 import logging
@@ -23,9 +24,32 @@ _IDLE_SECONDS = 75
 
 
 class _BoundedProtocol(HttpToolsProtocol):
-    """httptools would gather headers without end."""
+    """Uvicorn would gather a request's headers without end, in bytes and in time."""
 
     _unhandled = 0
+    _patience: asyncio.TimerHandle | None = None
+
+    def _expect_headers(self, expected: bool) -> None:
+        if self._patience:
+            self._patience.cancel()
+        if expected:
+            self._patience = self.loop.call_later(_IDLE_SECONDS, self.transport.close)
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_headers(True)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._expect_headers(False)
+        super().connection_lost(exc)
+
+    def on_message_begin(self) -> None:
+        self._expect_headers(True)
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._expect_headers(False)
+        super().on_headers_complete()
 
     def data_received(self, data: bytes) -> None:
         self._unhandled += len(data)
@@ -54,7 +78,10 @@ def listen(host: str, port: int, has_key: bool, share_port: bool) -> socket.sock
             f"Anyone who reaches {host} could read and delete every collection. Set MGKNN_API_KEY, "
             "MGKNN_READ_ONLY_API_KEY or both, or listen on 127.0.0.1."
         )
-    return socket.create_server(address, family=family, reuse_port=share_port)
+    listener = socket.create_server(address, family=family, reuse_port=share_port)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Or a client that stops reading would keep its place.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _IDLE_SECONDS)
+    return listener
 
 
 def configured(
@@ -87,8 +114,8 @@ def configured(
 
 def run(server: uvicorn.Server, listener: socket.socket) -> None:
     """Until SIGTERM or Ctrl-C."""
-    # A search takes the GIL back many times, and would wait 5 ms for a busy event loop each time.
-    sys.setswitchinterval(0.0005)
+    # A search takes the GIL back many times, and beside an upsert would wait 5 ms each time.
+    sys.setswitchinterval(0.001)
     gc.freeze()  # A full collection of all that is imported would stall every request.
     host, port = listener.getsockname()[:2]
     scheme, shown = "https" if server.config.ssl else "http", f"[{host}]" if ":" in host else host

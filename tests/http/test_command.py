@@ -86,6 +86,15 @@ def test_a_deletion_that_was_cut_short_is_finished(tmp_path):
     assert not [*(tmp_path / "collections").iterdir()]
 
 
+def test_a_server_whose_folder_was_taken_over_acknowledges_no_write(tmp_path):
+    with in_thread(tmp_path) as first:
+        points = first.create("c")
+        with in_thread(tmp_path) as second:
+            assert second.at("c").put([1], [[0, 0]]).result
+            assert points.put([2], [[0, 0]]).error(503)
+            assert second.at("c").nearest([0, 0]) == [1]
+
+
 def test_the_catalog_loses_no_change_and_stays_small(tmp_path):
     pytest.importorskip("msgspec")
     from mgknn.http.collections import catalog
@@ -119,7 +128,7 @@ def test_tls_and_a_key_and_then_sigterm_drains(tmp_path):
         site.headers = {"api-key": "the-key"}
         points, body = site.create("c"), b'{"points": [{"id": 1, "vector": [0, 0]}]}'
         writing = site.send(f"PUT {points.path}", body[:5], {"Content-Length": str(len(body))})
-        wait_until(lambda: site.metric("requests_in_flight") == 2)
+        wait_until(lambda: site.metric("requests_in_flight") == 1)
         process.terminate()
 
         def is_closed():

@@ -3,6 +3,7 @@
 import logging
 import socket
 import threading
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -46,8 +47,7 @@ def gate(site, monkeypatch):
 
 
 def wait_for(site, n_requests):
-    """The scrape is under way too."""
-    wait_until(lambda: site.metric("requests_in_flight") == n_requests + 1)
+    wait_until(lambda: site.metric("requests_in_flight") == n_requests)
 
 
 def ask(points, query, **options):
@@ -147,14 +147,13 @@ def test_faults_and_deadlines(site, points, gate):
 
 
 def test_too_many_requests(site, points, gate):
-    asked = [ask(points, [0, 0]) for _ in range(MOST - 1)]
-    wait_for(site, MOST - 1)
-    asked.append(ask(points, [0, 0]))
-    reply = wait_until(lambda: (reply := points.post("count")).status == 429 and reply)
-    assert reply.headers["retry-after"] == "1"
+    asked = [ask(points, [0, 0]) for _ in range(MOST)]
+    wait_for(site, MOST)
+    reply = points.post("count")
+    assert (reply.status, reply.headers["retry-after"]) == (429, "1")
     assert site("GET /livez").status == 200
     gate.open.set()
-    assert [receive(each).status for each in asked].count(200) >= MOST - 1
+    assert {receive(each).status for each in asked} == {200}
 
 
 def test_too_many_bytes(site, points, gate):
@@ -163,7 +162,7 @@ def test_too_many_bytes(site, points, gate):
     assert "131,072" in site(line, None, {"Content-Length": str(2**40)}).error(413)
     assert site(line, iter([padded, b" "])).error(413)
     before = site.metric('requests_total.*query",status="429"')
-    asked = [site.send(line, padded) for _ in range(9)]
+    asked = [site.send(line, padded) for _ in range(10)]
     wait_until(lambda: site.metric('requests_total.*query",status="429"') > before)
     assert points.post("count").result
     gate.open.set()
@@ -174,3 +173,24 @@ def test_headers_do_not_grow_without_end(site):
     with socket.create_connection(("127.0.0.1", site.port), 60) as connection:
         connection.sendall(b"GET / HTTP/1.1\r\nlong: ".ljust(2**16 + 1, b"x"))
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_a_connection_that_sends_no_whole_headers_is_closed(site, monkeypatch):
+    monkeypatch.setattr("mgknn.http.server._IDLE_SECONDS", 0.05)
+    for sent in b"", b"GET / HT":
+        with socket.create_connection(("127.0.0.1", site.port), 60) as connection:
+            connection.sendall(sent)
+            with suppress(ConnectionResetError):
+                assert connection.recv(100) == b""
+
+
+def test_a_reply_that_is_not_read_keeps_its_place(site, points):
+    assert points.put([0], [[0, 0]], [{"long": "x" * 100_000}]).result
+    asked = {"searches": [{"query": [0, 0], "limit": 1, "with_payload": True}] * 400}
+    unread = site.send(f"POST {points.path}/query/batch", asked)
+    with closing(unread), unread.getresponse() as response:
+        assert points.post("scroll").error(429)
+        assert points.post("count").result
+        assert len(response.read()) > 400 * 100_000
+    wait_for(site, 0)
+    assert points.post("scroll").result

@@ -19,7 +19,7 @@ ODD = r'{"z": 1.10, "a.b": {"\"": [1e999, -0, 123456789012345678901234567890]}, 
 
 
 def test_a_payload_comes_back_as_it_was_sent(site, points):
-    body = f'{{"points": [{{"id": 7, "vector": [7, 0], "payload": {ODD}}}]}}'
+    body = f'{{"points": [{{"id": 7, "vector": [\n 7E0 ,\r\n-0\n ], "payload": {ODD}}}]}}'
     assert site(f"PUT {points.path}", body.encode()).result["status"] == "completed"
     assert ODD.encode() in site(f"GET {points.path}/7").body
     assert points.post("payload", points=[7], payload={"new": 2.0}).result
@@ -98,6 +98,17 @@ def test_arrow_gives_what_json_gives(site, name):
         ]
 
 
+def test_an_empty_collection(site, name):
+    points, query = site.create(name), stream(pa.array([[1.0, 2.0]]))
+    reply = site(f"POST {points.path}/query/arrow?with_payload=true", query)
+    assert pa.ipc.open_stream(reply.body).read_all().shape == (0, 5)
+    assert points.put([], []).result
+    assert points.post("delete", points=[1]).result
+    assert points.post("payload", filter={}, payload={"a": 1}).result
+    assert points.post("payload", points=[1], payload={"a": 1}).error(404)
+    assert points.all(offset=1) == []
+
+
 def test_bad_arrow_is_refused(site, points):
     good = stream(pa.array([[1.0, 2.0]] * 500))
     for body, cause in [
@@ -153,6 +164,8 @@ def test_what_is_lacking_or_wrong_is_named(site, points):
         "update_mode": {"points": [point], "update_mode": "insert_only"},
         "update_filter": {"points": [point], "update_filter": {"must": []}},
         "multivectors": {"points": [point, {"id": 8, "vector": [[0, 0]]}]},
+        "list of numbers": {"points": [point, {"id": 8, "vector": [0, "1"]}]},
+        "got 0": {"points": [point, {"id": 8, "vector": []}]},
         "without a vector": {"points": [point, {"id": 8, "vector": {}}]},
         "float32": {"points": [point, {"id": 8, "vector": [1e39, 0]}]},
         "unsigned": {"points": [point, {**point, "id": -1}]},

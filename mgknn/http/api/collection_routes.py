@@ -19,7 +19,7 @@ _AT = "/collections/{name}"
 @routes.add("GET /collections", Access.READ)
 async def get_collections(call: Call) -> Any:
     """List the collections, and the published indexes that fit the protocol."""
-    known = await call.registry.catalog()
+    known = await call.registry.catalog.get()
     others = {*filter(is_name, await call.registry.published())} - {*known.aliases}
     fitting = [name for name in others if await call.registry.exists(name)]
     return {"collections": [{"name": name} for name in sorted({*known.collections, *fitting})]}
@@ -123,6 +123,6 @@ async def update_aliases(call: Call, body: models.ChangeAliases) -> Any:
 @routes.add(f"GET {_AT}/aliases", Access.READ)
 async def get_aliases(call: Call) -> Any:
     """List aliases."""
-    aliases = sorted((await call.registry.catalog()).aliases.items())
+    aliases = sorted((await call.registry.catalog.get()).aliases.items())
     wanted = [(alias, to) for alias, to in aliases if call.path.get("name", to) == to]
     return {"aliases": [{"alias_name": alias, "collection_name": to} for alias, to in wanted]}

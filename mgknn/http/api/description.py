@@ -39,7 +39,7 @@ def openapi(routes: list[Route]) -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         path, text = route.path.replace(":path", ""), {"type": "string"}
-        options = schemas[route.options.__name__]["properties"] if route.access else {}
+        options = schemas[route.options.__name__]["properties"] if route.is_limited else {}
         names = re.findall(r"{(\w+)}", path)
         operation = paths.setdefault(path, {})[route.method.lower()] = {
             "summary": route.handler.__doc__,

@@ -15,9 +15,10 @@ from starlette.types import Receive, Scope, Send
 
 from mgknn.errors import ClusterError, DeadlineError
 from mgknn.http import limits, models
-from mgknn.http.api.guards import Admission, Body, Keys
+from mgknn.http.api.guards import Admission, Keys, Place
 from mgknn.http.api.table import Access, Call, Route, Service
 from mgknn.http.limits import Rejection
+from mgknn.storage.epochs import Ousted
 
 logger = logging.getLogger("mgknn.http")
 
@@ -31,6 +32,13 @@ def as_json(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, _HEADERS.get(status), "application/json")
 
 
+async def _send_and_drain(reply: Response, send: Send) -> None:
+    """The server holds back the last message until the client has taken the rest."""
+    await send({"type": "http.response.start", "status": 200, "headers": reply.raw_headers})
+    await send({"type": "http.response.body", "body": reply.body, "more_body": True})
+    await send({"type": "http.response.body"})
+
+
 def _explained(error: Exception) -> tuple[int, str]:
     if isinstance(error, Rejection):
         return error.status, str(error)
@@ -38,11 +46,11 @@ def _explained(error: Exception) -> tuple[int, str]:
         return HUNG_UP, ""
     if isinstance(error, RecursionError):
         return 400, f"The JSON is nested too deeply: {limits.DEPTH} levels are allowed."
-    if isinstance(error, ValueError):
-        return 400, str(error)
-    if isinstance(error, ClusterError | OSError | MemoryError):
+    if isinstance(error, ClusterError | Ousted | OSError | MemoryError):
         logger.error("%s: %s", type(error).__name__, error)
         return 504 if isinstance(error, DeadlineError) else 503, str(error)
+    if isinstance(error, ValueError):
+        return 400, str(error)
     logger.error("A request failed", exc_info=error)
     return 500, "The server failed. Its log says how."
 
@@ -65,33 +73,35 @@ class Endpoint:
 
         try:
             self.keys.check(request.headers, self.route.access)
-            if self.route.access == Access.ANYONE:  # Probes pass however busy the server is.
+            if not self.route.is_limited:
                 reply = await self.route.handler(Call(self.service, {}, models.Options()))
                 await reply(scope, receive, send)
                 return
-            # The place is kept until the reply is handed over, so that replies are bounded too.
-            with self.admission.place() as body:
-                result = await self._answer(request, body)
-                reply = (
-                    result if isinstance(result, Response) else wrapped(result=result, status="ok")
-                )
-                await reply(scope, receive, send)
+            with self.admission.place() as place:
+                reply = await self._answer(request, place)
+                if not isinstance(reply, Response):
+                    reply = wrapped(result=reply, status="ok")
+                if len(reply.body) <= limits.HEAD:
+                    await reply(scope, receive, send)
+                else:
+                    place.hold(len(reply.body))
+                    await _send_and_drain(reply, send)
         except Exception as error:
             status, message = _explained(error)
             await wrapped(status={"error": message[:_LONGEST_MESSAGE]})(scope, receive, send)
         finally:
             self._record(request, status, time.perf_counter() - began)
 
-    async def _answer(self, request: Request, body: Body) -> Any:
+    async def _answer(self, request: Request, place: Place) -> Any:
         options = self._options(request)
         seconds = min(self.timeout, options.timeout or self.timeout)
         call, arrived = Call(self.service, request.path_params, options), False
         try:
             async with asyncio.timeout(seconds) as deadline:
                 async for chunk in request.stream():
-                    body.add(chunk)
+                    place.add(chunk)
                 arrived = True
-                return await self._unless_hung_up(request, deadline, call, body)
+                return await self._unless_hung_up(request, deadline, call, place)
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -112,7 +122,7 @@ class Endpoint:
         return models.converted({**request.query_params}, self.route.options, "The URL", False)
 
     async def _unless_hung_up(
-        self, request: Request, deadline: asyncio.Timeout, call: Call, body: Body
+        self, request: Request, deadline: asyncio.Timeout, call: Call, place: Place
     ) -> Any:
         async def watch() -> None:
             await request.receive()  # After the body, only a disconnection can come.
@@ -124,11 +134,11 @@ class Endpoint:
             if (kind := self.route.body) is None:
                 return await self.route.handler(call)
             if kind is bytes:
-                return await self.route.handler(call, body.take())
-            if body.size > limits.HEAD:
-                given: object = await asyncio.to_thread(lambda: models.decode(body.take(), kind))
+                return await self.route.handler(call, place.body())
+            if place.size > limits.HEAD:
+                given: object = await asyncio.to_thread(lambda: models.decode(place.body(), kind))
             else:
-                given = models.decode(body.take() or b"{}", kind)
+                given = models.decode(place.body() or b"{}", kind)
             return await self.route.handler(call, given)
         except asyncio.CancelledError:
             if watcher.done():

@@ -48,43 +48,47 @@ class Keys:
 class Admission:
     def __init__(self, most_requests: int, largest_body: int) -> None:
         self._most_requests, self._largest_body = most_requests, largest_body
-        self.requests, self._bytes = 0, 0
+        self.requests, self.bytes = 0, 0
 
     @contextmanager
-    def place(self) -> Iterator[Body]:
+    def place(self) -> Iterator[Place]:
         if self.requests >= self._most_requests:
             raise Rejection(f"{self.requests} requests are under way. Try again shortly.", 429)
         self.requests += 1
-        body = Body(self)
+        place = Place(self)
         try:
-            yield body
+            yield place
         finally:
             self.requests -= 1
-            self._bytes -= body.size
+            self.bytes -= place.size
 
     def check_size(self, size: int) -> None:
         if size > self._largest_body:
             raise Rejection(f"The body is over {self._largest_body:,} bytes. Split it.", 413)
 
-    def reserve(self, size: int, of: int) -> None:
-        """Small bodies always pass, so that uploads shut out no query."""
-        self.check_size(of)
-        if of > limits.HEAD and self._bytes + size > limits.BODIES * self._largest_body:
+    def check_room(self) -> None:
+        if self.bytes >= limits.BODIES * self._largest_body:
             raise Rejection("Too many large requests are under way. Try again shortly.", 429)
-        self._bytes += size
 
 
-class Body:
-    """Counted as it arrives, whatever length was announced."""
+class Place:
+    """The bytes of one request: its body as it arrives, whatever was announced, and its reply."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission, self._chunks, self.size = admission, list[bytes](), 0
 
-    def add(self, chunk: bytes) -> None:
-        self._admission.reserve(len(chunk), self.size + len(chunk))
-        self._chunks.append(chunk)
-        self.size += len(chunk)
+    def hold(self, size: int) -> None:
+        """Small requests always pass, so that uploads shut out no query."""
+        if size and self.size + size > limits.HEAD:
+            self._admission.check_room()
+        self._admission.bytes += size
+        self.size += size
 
-    def take(self) -> bytes:
+    def add(self, chunk: bytes) -> None:
+        self._admission.check_size(self.size + len(chunk))
+        self.hold(len(chunk))
+        self._chunks.append(chunk)
+
+    def body(self) -> bytes:
         chunks, self._chunks = self._chunks, []
         return b"".join(chunks)

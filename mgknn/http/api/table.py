@@ -62,6 +62,11 @@ class Route:
     body: type | None
     options: type[models.Options]
 
+    @property
+    def is_limited(self) -> bool:
+        """Probes and scrapes pass however busy the server is."""
+        return self.access != Access.ANYONE and self.path != "/metrics"
+
 
 class Routes(list[Route]):
     def add(

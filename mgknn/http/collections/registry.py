@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import math
 import threading
-import time
 import uuid
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -14,8 +12,8 @@ from typing import Any, TypeAlias, TypeVar
 
 from mgknn.errors import ClusterError
 from mgknn.http import models
-from mgknn.http.collections import catalog
 from mgknn.http.collections.catalog import Catalog, Record, is_name, not_found
+from mgknn.http.collections.lease import LeasedCatalog
 from mgknn.http.collections.places import Here, OnCluster, published_name
 from mgknn.http.collections.threads import Threads
 from mgknn.http.collections.view import METRICS, View
@@ -30,9 +28,6 @@ T = TypeVar("T")
 #: A collection of the folder, or the name of a published index.
 Target: TypeAlias = Record | str
 
-#: Seconds for which a process trusts the catalog that it read. A change waits as long before it
-#: returns, so that every process then knows of it, at no cost to each request.
-LEASE = 0.25
 #: Seconds between checks that every collection is open.
 UPKEEP = 2.0
 _THREADS = 32
@@ -43,42 +38,27 @@ class Registry:
 
     def __init__(self, place: Here | OnCluster) -> None:
         self._place, self._folder = place, place.folder
-        self._catalog, self._read_at = Catalog(), -math.inf
-        self._reading, self._changing = asyncio.Lock(), asyncio.Lock()
+        self._is_shared = isinstance(place, OnCluster)
+        self.catalog, self._changing = LeasedCatalog(self._folder, self._is_shared), asyncio.Lock()
         self._indexes: dict[Target, asyncio.Task[Index]] = {}
         self._chores: set[asyncio.Task[Any]] = set()
-        # Apart, so that a slow disk holds up no search.
+        # Apart, so that neither a slow disk nor a frozen scheduler holds up a search.
         self._readers, self._writers = Threads(_THREADS, "read"), Threads(_THREADS, "write")
+        self._others = Threads(_THREADS, "open")
         #: Why it is not ready, if it is not.
         self.problem: str | None = "The collections are being opened."
 
-    async def catalog(self) -> Catalog:
-        """With every change that has returned."""
-        if self._read_at < (needed := time.monotonic() - LEASE):
-            async with self._reading:
-                if self._read_at < needed:
-                    await self._read_catalog()
-        return self._catalog
-
-    async def _read_catalog(self) -> None:
-        began = time.monotonic()
-        self._catalog = await asyncio.to_thread(catalog.read, self._folder, self._catalog)
-        self._read_at = began
-
     async def find(self, name: str) -> Target:
-        """Whether a published index exists shows only when it is used."""
-        known = await self.catalog()
+        known = await self.catalog.get()
         name = known.aliases.get(name, name)
-        if name not in known.collections and not (self._is_shared and is_name(name)):
+        if name in known.collections or name in self._indexes:
+            return known.collections.get(name, name)
+        if not is_name(name) or name not in await self.published():
             raise not_found(name)
-        return known.collections.get(name, name)
-
-    @property
-    def _is_shared(self) -> bool:
-        return isinstance(self._place, OnCluster)
+        return name
 
     async def published(self) -> list[str]:
-        return await asyncio.to_thread(self._place.published)
+        return await self._others.run(lambda _: self._place.published())
 
     async def exists(self, name: str) -> bool:
         try:
@@ -138,9 +118,12 @@ class Registry:
                 self._forget(target, opening)
 
         if target not in self._indexes:
-            if isinstance(target, Record) and self._catalog.collections.get(target.name) != target:
+            if (
+                isinstance(target, Record)
+                and self.catalog.latest.collections.get(target.name) != target
+            ):
                 raise not_found(target.name)
-            self._indexes[target] = self._chore(asyncio.to_thread(self._open, target))
+            self._indexes[target] = self._chore(self._others.run(lambda _: self._open(target)))
             self._indexes[target].add_done_callback(forget_failure)
         return self._indexes[target]
 
@@ -167,13 +150,6 @@ class Registry:
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return task
 
-    async def _change(self, edit: Callable[[Catalog], None]) -> None:
-        """To be called while holding `_changing`."""
-        await asyncio.to_thread(catalog.change, self._folder, edit)
-        await asyncio.sleep(LEASE * self._is_shared)
-        async with self._reading:
-            await self._read_catalog()
-
     async def _in_turn(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         await self._changing.acquire()
         task = self._chore(work())
@@ -188,12 +164,12 @@ class Registry:
             Index.create(params.size, metric, path=path, device="cpu").close()
 
         async def create() -> None:
-            (await self.catalog()).check_free(name)
+            (await self.catalog.get()).check_free(name)
             if name in await self.published():
                 raise Rejection(f"A published index {name!r} already exists.", 409)
             await asyncio.to_thread(make)
             try:
-                await self._change(lambda known: known.add(record))
+                await self.catalog.change(lambda known: known.add(record))
             except Rejection:
                 await asyncio.to_thread(self._folder.remove_folder, record.place)
                 raise
@@ -204,11 +180,11 @@ class Registry:
     async def delete(self, name: str) -> bool:
         async def delete() -> bool:
             published = await self.published()
-            if name not in (await self.catalog()).collections:
+            if name not in (await self.catalog.get()).collections:
                 if is_name(name) and name in published:
                     raise _read_only(name)
                 return False
-            await self._change(lambda known: known.drop(name))
+            await self.catalog.change(lambda known: known.drop(name))
             await self._sweep()
             return True
 
@@ -221,16 +197,15 @@ class Registry:
             for action in actions:
                 known.apply(action, published)
 
-        await self._in_turn(lambda: self._change(edit))
+        await self._in_turn(lambda: self.catalog.change(edit))
 
     async def _sweep(self) -> None:
         """Finish every deletion, whichever process began it."""
-        known = await self.catalog()
+        known = await self.catalog.get()
         opened = (each for each in self._indexes if isinstance(each, Record))
         gone = {*known.dropped, *opened} - {*known.collections.values()}
         for record in gone:
-            await self._close(record)
-            await asyncio.to_thread(self._place.withdraw, record)
+            await self._withdraw(record)
             # Only on the catalog's word: a record may also be missing because its disk is.
             if record in known.dropped:
                 await asyncio.to_thread(self._folder.remove_folder, record.place)
@@ -239,7 +214,11 @@ class Registry:
             latest.dropped = [each for each in latest.dropped if each not in known.dropped]
 
         if known.dropped:
-            await asyncio.to_thread(catalog.change, self._folder, edit)
+            await self.catalog.change(edit)
+
+    async def _withdraw(self, record: Record) -> None:
+        await self._close(record)
+        await self._others.run(lambda _: self._place.withdraw(record))
 
     async def _close(self, target: Target) -> None:
         if opening := self._indexes.pop(target, None):
@@ -271,7 +250,7 @@ class Registry:
         for target, opening in opened.items():
             if self._is_shared and published_name(target) not in served:
                 self._forget(target, opening)
-        for record in (await self.catalog()).collections.values():
+        for record in (await self.catalog.get()).collections.values():
             try:
                 with suppress(Rejection):  # It has been deleted meanwhile.
                     await asyncio.shield(self._opening(record))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class View:
         shared = schema is not None and SHARED in schema.names
         return cls(index, target.vector, Ids(), Derived(shared), cancelled)
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.index._described.width
 

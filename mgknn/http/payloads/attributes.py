@@ -62,7 +62,7 @@ class Attributes:
     def payloads(self, table: arrow.Table) -> arrow.Table:
         rows = table.select(self.columns).to_pylist() or [{}] * len(table)
         present = ({k: _plain(v) for k, v in row.items() if v is not None} for row in rows)
-        return pa.array([json.dumps(row, default=str) for row in present], pa.large_string())
+        return pa.array([json.dumps(row, default=str) for row in present], pa.string())
 
     def _find(self, path: Path, kind: str) -> tuple[str, Any] | None:
         """The column with values of that kind at the path, and their type."""

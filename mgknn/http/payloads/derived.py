@@ -15,6 +15,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
@@ -38,6 +39,7 @@ _TYPES = {
     TIME: pa.timestamp("us", "UTC"),
     MARK: pa.int8(),
 }
+_decode = json.JSONDecoder().raw_decode
 _PLAIN = re.compile(r"[\w-]+")
 
 
@@ -70,40 +72,39 @@ class _Walk:
         self.found: dict[tuple[str, str], dict[int, list[Any]]] = defaultdict(dict)
         self._below, self._count, self._most = functools.lru_cache(1024)(_below), 0, most_values
 
-    def add(self, row: int, place: str, value: Any, depth: int) -> None:
-        if isinstance(value, str):
-            if (time := values.microseconds(value)) is not None:
-                self.found[TIME, place].setdefault(row, []).append(time)
-            kind, value = TEXT, _short(value)
-        elif value is None or isinstance(value, bool):
-            kind, value = MARK, values.NULL if value is None else int(value)
-        elif isinstance(value, float):
-            kind = FLOAT
-        elif isinstance(value, int):
-            fits = values.LEAST <= value <= values.GREATEST
-            kind, value = (INTEGER, value) if fits else (FLOAT, float(str(value)))
-        else:
-            self.add_inside(row, place, value, depth + 1)
-            if isinstance(value, list) and not place.endswith("[]"):
-                return
-            kind, value = MARK, values.ARRAY if isinstance(value, list) else values.OBJECT
-        self.found[kind, place].setdefault(row, []).append(value)
-
-    def add_inside(self, row: int, place: str, value: Any, depth: int) -> None:
+    def add(self, row: int, place: str, parent: dict[str, Any] | list[Any], depth: int) -> None:
         limits.check(depth, limits.DEPTH, "levels in a payload")
-        self._count += len(value)
+        self._count += len(parent)
         limits.check(self._count, self._most, "values in the payloads")
-        for step, item in value.items() if isinstance(value, dict) else ((..., v) for v in value):
-            self.add(row, self._below(place, step), item, depth)
+        found, below = self.found, self._below
+        value: Any
+        for step, value in parent.items() if type(parent) is dict else zip(repeat(...), parent):
+            here, given = below(place, step), type(value)
+            if given is str:
+                if (time := values.microseconds(value)) is not None:
+                    found[TIME, here].setdefault(row, []).append(time)
+                kind, value = TEXT, _short(value)
+            elif given is int and values.LEAST <= value <= values.GREATEST:
+                kind = INTEGER
+            elif given is float or given is int:
+                kind, value = FLOAT, values.real(value)
+            elif given is dict or given is list:
+                self.add(row, here, value, depth + 1)
+                if given is list and step is not ...:
+                    continue
+                kind, value = MARK, values.ARRAY if given is list else values.OBJECT
+            else:
+                kind, value = MARK, values.NULL if value is None else int(value)
+            found[kind, here].setdefault(row, []).append(value)
 
 
 def table(texts: Sequence[str], known: Collection[str], most_values: int) -> arrow.Table:
     """The attributes for these payloads, in an index that has the columns `known`."""
     walk, rows = _Walk(most_values), range(len(texts))
     for row, text in enumerate(texts):
-        if not isinstance(payload := json.loads(text), dict):
+        if not isinstance(payload := _decode(text)[0], dict):
             raise Rejection("A payload must be a JSON object.")
-        walk.add_inside(row, "", payload, 1)
+        walk.add(row, "", payload, 1)
     columns, terms = {PAYLOAD: pa.array(texts, pa.string())}, defaultdict[int, list[str]](list)
     n_columns = len(known)
     for (kind, place), found in sorted(walk.found.items(), key=lambda each: -len(each[1])):
@@ -131,7 +132,8 @@ class Derived:
     columns = (PAYLOAD,)
 
     def payloads(self, table: arrow.Table) -> arrow.Table:
-        return table[PAYLOAD].cast(pa.large_string()).fill_null("{}")
+        column = table[PAYLOAD]  # Rows that were written from Python have none.
+        return column.cast(pa.string()).fill_null("{}") if column.null_count else column
 
     def has(self, path: Path, kind: str) -> Filter:
         name = _name(path, kind)

@@ -25,6 +25,11 @@ _TIME = re.compile(
 )
 
 
+def real(number: float) -> float:
+    """An integer that is too large becomes infinite."""
+    return number if isinstance(number, float) else float(str(number))
+
+
 def microseconds(text: str) -> int | None:
     """Since 1970, if it is a date or a time. One with no zone is in UTC."""
     if not (found := _TIME.fullmatch(text)):

@@ -71,7 +71,7 @@ def answer(view: View, body: bytes, options: models.ArrowOptions) -> memoryview:
     scores, positions = view.nearest(queries, options.limit, view.where(given))
     found = positions >= 0
     rows, at = fetch(view, positions[found], options.with_payload, False)
-    integers, uuids = view.ids.split(rows.table[arrow.ID])
+    integers, uuids = view.ids.split(rows.table[arrow.ID].cast(view.ids.held))
     columns = {
         "query": found.nonzero()[0],
         "id": integers.take(at),
@@ -79,7 +79,7 @@ def answer(view: View, body: bytes, options: models.ArrowOptions) -> memoryview:
         "score": scores[found].astype(np.float64),
     }
     if options.with_payload:
-        payloads = view.layout.payloads(rows.table)
+        payloads = view.layout.payloads(rows.table).cast(pa.large_string())
         size = pc.binary_length(payloads).to_numpy()[at].sum()
         limits.check(size, limits.PAYLOAD_BYTES, "bytes of payloads in a reply")
         columns["payload"] = payloads.take(at).cast(pa.string())

@@ -146,8 +146,10 @@ def _rank(view: View, searches: list[_Search]) -> None:
 
 def fetch(view: View, positions: Array, payload: bool, vector: bool) -> tuple[Rows, Array]:
     """The points at some positions, and the row of each position among them."""
-    rows = Rows(view, OneOf(arrow.POSITION, pa.array(positions, pa.int64())), payload, vector)
-    return rows, np.searchsorted(rows.table[arrow.POSITION].to_numpy(), positions)
+    distinct, at = np.unique(positions, return_inverse=True)
+    rows = Rows(view, OneOf(arrow.POSITION, pa.array(distinct, pa.int64())), payload, vector)
+    assert len(rows.table) == len(distinct), "they were found in this very version"
+    return rows, at
 
 
 def answer(view: View, queries: Sequence[models.Query]) -> list[msgspec.Raw]:

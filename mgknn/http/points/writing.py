@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 
 import msgspec
-import numpy as np
 import pyarrow as pa
+from pyarrow import csv
 
 from mgknn.arrays import Array
 from mgknn.filters.tree import And, Filter
@@ -18,31 +17,45 @@ from mgknn.http.payloads import derived
 from mgknn.http.payloads.edits import Edit
 from mgknn.http.payloads.keys import Path
 
-_decode_vector = msgspec.json.Decoder(list[float] | dict[str, list[float]]).decode
+_decode_named = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_ONE_COLUMN = (
+    csv.ReadOptions(column_names=["x"], block_size=2**19),
+    csv.ParseOptions(quote_char=False),
+    csv.ConvertOptions(column_types={"x": pa.float64()}, null_values=[]),
+)
+_NOT_DENSE = (
+    "A vector must be a list of numbers. Sparse vectors and multivectors are not supported."
+)
 
 
 def _text(raw: msgspec.Raw) -> str:
     return "{}" if (text := str(raw, "utf-8")) == "null" else text
 
 
+def _elements(view: View, raw: msgspec.Raw, name: str) -> bytes:
+    """Those of one vector, a line each."""
+    named = _decode_named(text) if (text := bytes(raw)).startswith(b"{") else {name: text}
+    if not named:
+        raise Rejection("A point without a vector is not supported.")
+    for each in named:
+        view.check_vector_name(each)
+    if (text := bytes(named[view.vector])).rfind(b"[") != 0:
+        raise Rejection(_NOT_DENSE)
+    if b"\n" in text or b"\r" in text:
+        text = b"".join(text.split())
+    lines = text[1:-1].strip().replace(b",", b"\n")
+    view.check_width(lines.count(b"\n") + bool(lines))
+    return lines
+
+
 def _matrix(view: View, raws: Sequence[msgspec.Raw], name: str) -> Array:
-    """A vector at a time, which holds the GIL only briefly, and few Python numbers at once."""
-    pack, rows = struct.Struct(f"{view.width}f").pack, bytearray()
-    for raw in raws:
-        try:
-            given = _decode_vector(raw)
-        except msgspec.ValidationError as error:
-            raise Rejection(
-                "A vector must be a list of numbers. Sparse vectors, multivectors and inference "
-                f"are not supported. {error}"
-            ) from None
-        if not (named := given if isinstance(given, dict) else {name: given}):
-            raise Rejection("A point without a vector is not supported.")
-        for each, numbers in named.items():
-            view.check_vector_name(each)
-            view.check_width(len(numbers))
-            rows += pack(*numbers)
-    matrix = as_float32(np.frombuffer(rows, np.float32).reshape(len(raws), view.width))
+    """Numbers are most of an upsert's work. Arrow parses them on every core, without the GIL."""
+    lines = b"\n".join([*(_elements(view, raw, name) for raw in raws), b""])
+    try:
+        numbers = csv.read_csv(pa.py_buffer(lines), *_ONE_COLUMN)[0].to_numpy()
+    except pa.ArrowInvalid:
+        raise Rejection(_NOT_DENSE) from None
+    matrix = as_float32(numbers).reshape(len(raws), view.width)
     return normalised(matrix) if view.distance == "Cosine" else matrix
 
 
