@@ -185,7 +185,8 @@ class Registry:
                     raise _read_only(name)
                 return False
             await self.catalog.change(lambda known: known.drop(name))
-            await self._sweep()
+            with suppress(ClusterError, OSError):  # It is deleted, and the upkeep will try again.
+                await self._sweep()
             return True
 
         return await self._in_turn(delete)
@@ -243,10 +244,14 @@ class Registry:
             await asyncio.sleep(UPKEEP)
 
     async def _open_all(self) -> set[str]:
-        """One collection that cannot be opened does not make the others unready."""
-        await self._in_turn(self._sweep)
+        """One collection that cannot be opened or removed does not make the others unready."""
+        troubles = set()
+        try:
+            await self._in_turn(self._sweep)
+        except OSError as error:
+            troubles.add(str(error))
         opened = {target: task for target, task in self._indexes.items() if task.done()}
-        served, troubles = await self.published(), set()
+        served = await self.published()
         for target, opening in opened.items():
             if self._is_shared and published_name(target) not in served:
                 self._forget(target, opening)
