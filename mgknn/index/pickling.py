@@ -15,7 +15,8 @@ import numpy as np
 import mgknn
 from mgknn import arrow
 from mgknn.arrays import Array
-from mgknn.cluster.client.handle import BorrowedShards, RemoteShards
+from mgknn.cluster.client.borrowed import BorrowedShards, borrow
+from mgknn.cluster.client.handle import RemoteShards
 from mgknn.deadline import Deadline
 from mgknn.index import old_pickles
 from mgknn.index.base import IndexBase
@@ -83,7 +84,7 @@ class PicklingMixin(PickledByPublicName, IndexBase):
             rows = self._rows_and_version(None)
         elif remote and remote.would_block():
             # Dask's event loop could not fetch the rows meanwhile. Such a pickle is never kept.
-            rows = {**self._rows_and_version(None), "borrowed": remote.lend(self._writable)}
+            rows = {**self._rows_and_version(None), "borrowed": borrow(remote, self._writable)}
         else:
             rows = self._read(lambda fixed: fixed._rows_and_version(fixed._whole()), lasting=True)
         index = {

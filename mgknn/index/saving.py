@@ -11,7 +11,8 @@ import dask
 
 from mgknn import settings
 from mgknn.cluster.client import files
-from mgknn.cluster.client.handle import BorrowedShards, RemoteShards
+from mgknn.cluster.client.borrowed import BorrowedShards
+from mgknn.cluster.client.handle import RemoteShards
 from mgknn.cluster.client.rows import RemoteRows
 from mgknn.cluster.protocol.catalog_keys import check_name
 from mgknn.deadline import Deadline

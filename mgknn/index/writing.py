@@ -11,7 +11,7 @@ import numpy as np
 from mgknn import arrow
 from mgknn.arrays import Array, on_gpu, to_host
 from mgknn.cluster.client import fit
-from mgknn.cluster.client.handle import BorrowedShards
+from mgknn.cluster.client.borrowed import BorrowedShards
 from mgknn.deadline import Deadline
 from mgknn.docstrings import filled
 from mgknn.filters.tree import And, Filter

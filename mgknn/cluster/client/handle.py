@@ -9,12 +9,12 @@ import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from distributed import Client, KilledWorker
 
-from mgknn.cluster.client import connect, tasks
+from mgknn.cluster.client import tasks
 from mgknn.cluster.client.link import Link
 from mgknn.cluster.client.rows import RemoteRows
 from mgknn.cluster.client.snapshot import RemoteSnapshot
@@ -194,13 +194,15 @@ class RemoteShards:
             self.link.scheduler
         )
 
-    def lend(self, writable: bool) -> BorrowedShards:
-        """The borrowers cannot be counted, so garbage collection no longer frees the index."""
+    def lend(self, writable: bool) -> tuple[bool, bool]:
+        """The borrowers cannot be counted, so garbage collection no longer frees the index.
+
+        Returns whether this handle made the index, and whether that has a writer.
+        """
         if self._ownership:
             self._ownership.detach()
         self.share(writable)
-        facts = bool(self._ownership), writable, self._versions is not None
-        return BorrowedShards(self.rows, self.spec, self.link.scheduler, *facts)
+        return bool(self._ownership), self._versions is not None
 
     def abandon(self, hold: str | None = None) -> None:
         """Have a failed fit's shards freed, or give up a hold, without waiting."""
@@ -215,79 +217,6 @@ class _Staged:
 
     def __call__(self, host: Any, *arguments: object) -> Any:
         return host.adopt(self.spec, *arguments)
-
-
-@dataclass(frozen=True)
-class BorrowedShards:
-    """A handle within a task. It owns nothing, and pickles as a reference to the rows."""
-
-    rows: RemoteRows
-    spec: Spec
-    scheduler: str
-    #: False for an attached index, which closing only detaches from.
-    closes: bool
-    #: Whether the index takes writes, and whether it had a writer when it was lent.
-    writable: bool
-    changes: bool
-    _handles: list[RemoteShards] = field(default_factory=list, compare=False)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BorrowedShards, (
-            self.rows,
-            self.spec,
-            self.scheduler,
-            self.closes,
-            self.writable,
-            self.changes,
-        )
-
-    def handle(self, deadline: Deadline) -> RemoteShards:
-        if not (self._handles and self._handles[0].link.open):
-            node = connect.in_task(self.scheduler, deadline)
-            client = node if isinstance(node, Client) else connect.resolve(None, use_current=True)
-            assert client is not None
-            (shards := RemoteShards(client, deadline)).refer_to(self.spec, changes=self.changes)
-            shards.share(self.writable)
-            self._handles[:] = [shards]
-        return self._handles[0]
-
-    @property
-    def summary(self) -> Summary | None:
-        return self._handles[0].summary if self._handles else None
-
-    @property
-    def folder(self) -> str | None:
-        return self.spec.origin or None if self.changes else None
-
-    def read(
-        self, function: Callable[[Any], T], first: Summary, deadline: Deadline, lasting: bool
-    ) -> T:
-        if self.writable:
-            return self.handle(deadline).read(function, first, deadline, lasting)
-        return function(RemoteSnapshot.first(self.rows, first))
-
-    def write(self, write: Write, header: Header, deadline: Deadline) -> Receipt:
-        return self.handle(deadline).write(write, header, deadline)
-
-    def compact(self, header: Header, deadline: Deadline) -> None:
-        self.handle(deadline).compact(header, deadline)
-
-    def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
-        return self.handle(deadline).compute(collections, deadline)
-
-    def status(self, first: Summary) -> dict[str, Any]:
-        return self.handle(Deadline(None)).status(first)
-
-    def close(self) -> None:
-        if self.closes:
-            with suppress(ClusterError):
-                self.handle(Deadline(None)).close()
-
-    def would_block(self) -> bool:
-        return dask_internals.on_loop_of_cluster(self.scheduler)
-
-    def lend(self, writable: bool) -> BorrowedShards:
-        return self
 
 
 def call_catalog(client: Client, op: str, *arguments: object) -> Any:
