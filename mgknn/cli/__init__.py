@@ -155,6 +155,9 @@ def search(
     if len(inputs) != (2 if name is None else 1):
         usage = "Give DATA_OR_INDEX and QUERIES, or else --name and QUERIES."
         raise click.UsageError(usage, click.get_current_context())
+    if attributes and (name is not None or sources.is_index(inputs[0])):
+        usage = "--attribute is for a data file. An index has its attributes already."
+        raise click.UsageError(usage, click.get_current_context())
     chosen, url = common.chosen_metric(metric, p), absolute(output)
 
     def question(rows: Any, table: Any) -> searching.Question:

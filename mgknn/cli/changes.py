@@ -6,9 +6,10 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -19,6 +20,7 @@ from mgknn.cli import common, sources
 from mgknn.errors import OF_ESTIMATOR
 from mgknn.index.index import Index
 from mgknn.inputs.attributes import fitted
+from mgknn.inputs.matrices import as_type
 from mgknn.progress import Progress
 from mgknn.storage import manifest
 from mgknn.storage.contents import Contents, Header, regrouped
@@ -47,19 +49,31 @@ def target(path: str | None, name: str | None, scheduler: str | None) -> Iterato
     if saved.header.model:
         raise ValueError(OF_ESTIMATOR)
     with common.connected(scheduler) as client:
-        # Nothing is searched, and the folder is the durable copy.
-        load = partial(mgknn.load, path, writable=True, client=client, device="cpu", replicas=1)
-        yield Target(saved.url, saved.header, load)
+        yield Target(saved.url, saved.header, partial(_opened, path, client))
+
+
+@contextmanager
+def _opened(path: str, client: Any) -> Iterator[Index]:
+    """Nothing is searched, and the folder is the durable copy."""
+    with mgknn.load(path, writable=True, client=client, device="cpu", replicas=1) as index:
+        yield index
+        try:
+            index._compact(wholly=False)  # No writer stays to do it in the background.
+        except (OSError, ValueError, mgknn.ClusterError) as error:
+            warnings.warn(f"The change is made, but not merged: {error}", stacklevel=1)
 
 
 def upsert(to: Target, rows: Contents) -> int:
     """Returns the index's version afterwards."""
     known, done = rows.header.described, 0
-    if known.schema is not None:  # An id of the wrong kind need not wait for the index.
-        _check_ids(known.schema, to.header.described.schema)
-    with to.open() as index, Progress(None, "mgknn upsert") as progress:
+    with Progress(None, "mgknn upsert") as progress, ExitStack() as stack:
+        blocks = regrouped(rows.excerpt(0, known.n_rows).blocks(progress))
+        # A first batch that is refused should cost no writer its folder.
+        as_type((first := next(blocks)).rows, to.header.described.dtype)
+        fitted(first.table, to.header.described.schema)
+        index = stack.enter_context(to.open())
         try:
-            for block in regrouped(rows.excerpt(0, known.n_rows).blocks(progress)):
+            for block in chain([first], blocks):
                 columns = {n: block.table[n] for n in known.schema.names} if known.schema else {}
                 index.upsert(block.rows, columns.pop(ID, None), columns or None)
                 progress.progress(done := done + len(block), known.n_rows)
@@ -68,12 +82,6 @@ def upsert(to: Target, rows: Contents) -> int:
                 warnings.warn(f"The first {done} rows of {rows.url} were written.", stacklevel=1)
             raise
         return index.version
-
-
-def _check_ids(given: Any, known: Any) -> None:
-    if known is not None and ID in given.names and ID in known.names:
-        example = "" if given.field(ID).type == pa.large_string() else 0
-        fitted(pa.table({ID: pa.array([example], given.field(ID).type)}), known)
 
 
 def ids_to_delete(

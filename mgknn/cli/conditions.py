@@ -73,7 +73,7 @@ def _unquoted(item: str) -> str:
 
 def _value(item: str, is_text: bool) -> Any:
     """What has no quotes is read as the column needs it, so that a postcode stays text."""
-    if item in ("null", "None"):
+    if item == "null" or (item == "None" and not is_text):
         return None
     if not is_text:
         for convert in int, float, lambda word: _WORDS[word.lower()]:

@@ -44,6 +44,11 @@ def moment(seconds: float | None) -> str:
 def after_restart(index: dict[str, Any]) -> str | None:
     """A sentence, if a restart of the scheduler would bring back something else."""
     folder, configured = index.get("folder"), index.get("folder_after_restart")
+    if configured and configured == folder and index["writable"] > index["writable_after_restart"]:
+        return (
+            "After a restart of the scheduler it takes no writes, unless the setting "
+            "mgknn.serve gives it as {path: ..., writable: true}."
+        )
     if configured in (None, folder):
         return None
     return (

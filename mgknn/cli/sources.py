@@ -19,7 +19,7 @@ from mgknn.storage.readers.table import DataFile
 EUCLIDEAN = Metric("euclidean")
 
 
-def _is_index(path: str) -> bool:
+def is_index(path: str) -> bool:
     folder = Folder(absolute(path))
     try:
         return manifest.is_index(folder)
@@ -31,7 +31,7 @@ def _is_index(path: str) -> bool:
 
 
 def _open(path: str, header: bool | None, *names: str | None) -> Dataset:
-    if _is_index(path):
+    if is_index(path):
         raise ValueError(f"{absolute(path)} is a saved index, where a data file was expected.")
     return Dataset(absolute(path), Hints(header, {*filter(None, names)}))
 
@@ -68,7 +68,7 @@ def rows_and_queries(
 ) -> tuple[Contents, Table]:
     """The options are for the rows if those are in a file with columns, and then for the queries
     where they fit. Otherwise they are for the queries."""
-    if _is_index(rows_path):
+    if is_index(rows_path):
         rows, spent = manifest.read(Folder(absolute(rows_path))), False
         check_metric(rows.header, metric, rows.url)
     else:
@@ -196,4 +196,4 @@ def check_metric(rows: Header, metric: Metric | None, shown: str) -> None:
 
 def has_changed(rows: Contents) -> bool:
     """Whether it is a saved index that a writer or a save has since replaced files of."""
-    return _is_index(rows.url) and manifest.read(Folder(rows.url)).parts != rows.parts
+    return is_index(rows.url) and manifest.read(Folder(rows.url)).parts != rows.parts

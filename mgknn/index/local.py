@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Self, TypeVar
 
@@ -12,7 +13,7 @@ import dask
 
 from mgknn.cluster.client import connect, fit
 from mgknn.deadline import Deadline
-from mgknn.errors import CLOSED
+from mgknn.errors import CLOSED, DeadlineError
 from mgknn.index.local_host import LocalHost
 from mgknn.index.local_rows import LocalRows, LocalSnapshot, Place
 from mgknn.inputs.lazy import needs_cluster
@@ -116,11 +117,14 @@ class LocalShards:
         receipt: Receipt = writer.result(self._writing(header, deadline)[1].submit(write), deadline)
         return receipt
 
-    def compact(self, header: Header, deadline: Deadline) -> None:
-        self._writing(header, deadline)[2].compact(deadline)
+    def compact(self, wholly: bool, header: Header, deadline: Deadline) -> None:
+        self._writing(header, deadline)[2].compact(wholly, deadline)
 
     def close(self) -> None:
         """Not from a finalizer, which could run while CuPy holds the lock of its memory pool."""
+        if self._live and self.folder and not self.place.closed:
+            with suppress(ValueError, OSError, DeadlineError):  # The next writer can do it.
+                self._live[2].finish(Deadline(Limits.current().stall))
         with self._lock:
             closed, self.place.closed = self.place.closed, True
         every = [self._plain] if self._plain else []

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import dask
+import numpy as np
 
 from mgknn import settings
 from mgknn.cluster.client import files
@@ -21,10 +23,12 @@ from mgknn.errors import ClusterError
 from mgknn.index import display
 from mgknn.index.base import IndexBase
 from mgknn.index.local import LocalShards
-from mgknn.live import snapshot
+from mgknn.live import lookup, snapshot
 from mgknn.live.snapshot import Snapshot
+from mgknn.live.writes import Delete
 from mgknn.storage import contents, draft
 from mgknn.storage.contents import Header
+from mgknn.storage.epochs import Ousted
 from mgknn.storage.folder import Folder, absolute, within
 from mgknn.storage.shardfiles import SavedShard
 
@@ -66,10 +70,16 @@ class SavingMixin(IndexBase):
         <mgknn.Index: 3 x 1, euclidean>
         """
         url, own = absolute(path), self._open().folder
-        if own is None or not (within(url, own) and within(own, url)):
-            with self._call("mgknn save") as deadline:
-                fixed = self._copy(_progress=deadline)._read(lambda fixed: fixed, lasting=True)
-                fixed._save(url, fixed._header(), deadline)
+        with self._call("mgknn save") as deadline:
+            if own and within(url, own) and within(own, url):
+                # A commit of nothing shows that the folder is still there, and still its own.
+                with suppress(Ousted):
+                    self._shards.write(
+                        Delete(lookup.at(np.empty(0, np.int64))), self._header(), deadline
+                    )
+                    return
+            fixed = self._copy(_progress=deadline)._read(lambda fixed: fixed, lasting=True)
+            fixed._save(url, fixed._header(), deadline)
 
     def _save(self, path: object, header: Header, deadline: Deadline) -> None:
         shards, folder = self._open(), Folder(absolute(path))

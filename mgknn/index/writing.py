@@ -197,9 +197,13 @@ class WritingMixin(ReadingMixin):
         >>> index.search([[4]], k=2)[1]
         array([[2, 0]])
         """
+        self._compact(wholly=True)
+
+    def _compact(self, wholly: bool) -> None:
+        """Unless `wholly`, only as far as it would by itself."""
         self._check_writable()
         with self._call("mgknn compact") as deadline:
-            self._shards.compact(self._header(), deadline)
+            self._shards.compact(wholly, self._header(), deadline)
 
     def _check_writable(self) -> None:
         self._open()

@@ -91,34 +91,49 @@ class Upkeep:
                 del self._merging[small]
         self._start_merges()
 
-    def compact(self, monitor: Monitor) -> None:
-        """Leave one segment with no deleted row, but for what is written meanwhile."""
+    def compact(self, wholly: bool, monitor: Monitor) -> None:
+        """Leave one segment with no deleted row, but for what is written meanwhile. Unless
+        `wholly`, do only the merges that would be done at rest."""
         with self._alone(monitor):
             version = self._writer.state.version
-            if len(version.segments) > 1 or version.deleted:
+            if wholly and (len(version.segments) > 1 or version.deleted):
                 self._merge(version.segments, logging.INFO, monitor)
+            for small in () if wholly else (True, False):
+                self._merge_due(small, monitor)
+
+    def finish(self, monitor: Monitor) -> None:
+        """Before the writer ends, do the quick merges. Brief writers would let segments pile up."""
+        with self._alone(monitor, kinds=(True,)):
+            self._merge_due(True, monitor)
+
+    def _merge_due(self, small: bool, monitor: Monitor) -> None:
+        busy = set().union(*list(self._merging.values()))
+        while run := policy.next_merge(self._writer.state.version, busy, small=small, at_rest=True):
+            self._merge(run, logging.DEBUG if small else logging.INFO, monitor)
 
     @contextmanager
-    def _alone(self, monitor: Monitor) -> Iterator[None]:
+    def _alone(self, monitor: Monitor, kinds: Sequence[bool] = (True, False)) -> Iterator[None]:
         with self._lock:
             self._compactions += 1
         try:
-            while not self._take_both():
+            while not self._take(kinds):
                 monitor.step()
                 time.sleep(0.005)
             try:
                 yield
             finally:
-                self._merging.clear()
+                with self._lock:
+                    for small in kinds:
+                        del self._merging[small]
         finally:
             with self._lock:
                 self._compactions -= 1
             self.tidy_soon()
 
-    def _take_both(self) -> bool:
+    def _take(self, kinds: Sequence[bool]) -> bool:
         with self._lock:
-            if free := not self._merging:
-                self._merging.update({True: set(), False: set()})
+            if free := self._merging.keys().isdisjoint(kinds):
+                self._merging.update({small: set() for small in kinds})
             return free
 
     def _merge(self, run: Sequence[Segment], level: int, monitor: Monitor) -> None:

@@ -64,10 +64,11 @@ class FolderLog:
 
     def _fence(self) -> Version:
         """Commit a version that changes nothing. No earlier writer can commit after that."""
-        failed = None
+        failed, taken = None, 0
         while True:
             try:
-                last = self.read(serial := manifest.highest(self.folder, self._log))
+                # A listing can be out of date.
+                last = self.read(serial := max(taken, manifest.highest(self.folder, self._log)))
             except Vanished:  # The last writer may be sweeping still.
                 self._check()
                 if failed == (failed := serial):
@@ -78,6 +79,7 @@ class FolderLog:
             version = replace(last, serial=last.serial + 1, stamp=new_name())
             if self.commit(version) == version.stamp:
                 return version
+            taken = version.serial
 
     def _check(self) -> None:
         """The manifest too, as a store may finish an earlier save's copy of its own at any time."""

@@ -34,7 +34,14 @@ def existing(folder: Folder, owner: str, resuming: bool) -> tuple[Epoch, Manifes
 
 
 def _check_vacant(folder: Folder) -> None:
-    if not (others := replacing.look(folder)[1]):
+    ours, others = replacing.look(folder)
+    if not others:
+        # A `create` that died has committed nothing.
+        for log in (name for name in sorted(ours) if manifest.highest(folder, name)):
+            raise FileExistsError(
+                f"{folder.url} has the writes of an index in {log}, but no {manifest.NAME}. Put "
+                "that back, or delete the folder."
+            )
         return
     if manifest.NAME in others and manifest.is_index(folder):
         raise FileExistsError(
@@ -65,6 +72,11 @@ def _writable(folder: Folder, checked: Manifest | None) -> Manifest:
             )
         if checked and checked.body == found.body:
             return found
+        if found.saved and manifest.highest(folder, found.log) and manifest.fetch(folder) == text:
+            raise ValueError(
+                f"{folder.show(found.log)} has writes that came after {manifest.NAME}, as when a "
+                "backup is copied over a folder. Delete that subfolder to go on from the backup."
+            )
         try:
             # A damaged log, like repeated ids, must not cost its present writer the folder.
             _check_unique(folder, found.saved) if found.saved else manifest.newest(folder)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import pickle
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -219,6 +220,32 @@ def test_the_first_write_returns_once_every_handle_knows(shared_cluster):
         assert owner.get([5]).num_rows == 0
         assert writing.result() == 1
         mgknn.unpublish("first", client=client)
+
+
+def test_a_save_to_its_own_folder_leaves_it_there(where_it_runs, tmp_path):
+    with mgknn.Index.create(2, path=tmp_path / "own", **where_it_runs.options) as index:
+        index.upsert(X[:1], ["a"])
+        index.save(tmp_path / "own")
+        index.upsert(X[:1], ["b"])
+        shutil.rmtree(tmp_path / "own")
+        index.save(tmp_path / "own")
+    assert mgknn.load(tmp_path / "own").count() == 2
+
+
+def test_brief_writers_leave_few_segments_and_a_broken_folder_is_not_written_over(tmp_path):
+    mgknn.Index.build(X).save(folder := tmp_path / "index")
+    shutil.copytree(folder, tmp_path / "backup")
+    for _ in range(3):
+        with mgknn.load(folder, writable=True) as index:
+            assert len(index.status()["shards"]) == 1
+            index.upsert(X[:1])
+    (folder / "manifest.json").unlink()
+    with pytest.raises(FileExistsError, match="has the writes of an index"):
+        mgknn.Index.create(2, path=folder)
+    shutil.copytree(tmp_path / "backup", folder, dirs_exist_ok=True)
+    with pytest.raises(ValueError, match="backup is copied over"):
+        mgknn.load(folder, writable=True)
+    assert mgknn.load(folder).count() == len(X)
 
 
 def test_segments_are_merged_and_old_files_go(tmp_path, monkeypatch):

@@ -76,8 +76,8 @@ class BorrowedShards:
     def write(self, write: Write, header: Header, deadline: Deadline) -> Receipt:
         return self.handle(deadline).write(write, header, deadline)
 
-    def compact(self, header: Header, deadline: Deadline) -> None:
-        self.handle(deadline).compact(header, deadline)
+    def compact(self, wholly: bool, header: Header, deadline: Deadline) -> None:
+        self.handle(deadline).compact(wholly, header, deadline)
 
     def compute(self, collections: list[Any], deadline: Deadline) -> list[Any]:
         return self.handle(deadline).compute(collections, deadline)

@@ -147,8 +147,8 @@ class RemoteShards:
     def write(self, write: Write, header: Header, deadline: Deadline) -> Receipt:
         return self.open_log(header, deadline).write(write, deadline)
 
-    def compact(self, header: Header, deadline: Deadline) -> None:
-        self.open_log(header, deadline).compact(deadline)
+    def compact(self, wholly: bool, header: Header, deadline: Deadline) -> None:
+        self.open_log(header, deadline).compact(wholly, deadline)
 
     def adoption(self, schema: Any) -> Adopt:
         """The write by which another index takes these rows as a segment."""

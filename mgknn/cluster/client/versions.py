@@ -98,5 +98,5 @@ class Versions:
         receipt: Receipt = self._run(send(), deadline)
         return receipt
 
-    def compact(self, deadline: Deadline) -> None:
-        self.note(self._run(self._line.call(self._link.limits, "compact"), deadline))
+    def compact(self, wholly: bool, deadline: Deadline) -> None:
+        self.note(self._run(self._line.call(self._link.limits, "compact", wholly), deadline))

@@ -43,15 +43,15 @@ class Names:
         self.publications: dict[str, Publication] = {}
         #: Names that the scheduler is to serve but cannot yet, and why.
         self.awaited: dict[str, str] = {}
-        #: The folder that the setting ``mgknn.serve`` gives each name. A restart brings it back.
-        self._configured: dict[str, str] = {}
+        #: The folder that the setting ``mgknn.serve`` gives each name, and whether it is writable.
+        self.configured: dict[str, tuple[str, bool]] = {}
         self._fences: set[asyncio.Future[None]] = set()
 
     def index_of(self, name: str) -> str | None:
         return self.publications[name].index if name in self.publications else None
 
-    def expect(self, name: str, folder: str) -> None:
-        self.awaited[name], self._configured[name] = f"{folder} is being loaded.", folder
+    def expect(self, name: str, folder: str, writable: bool = False) -> None:
+        self.awaited[name], self.configured[name] = f"{folder} is being loaded.", (folder, writable)
 
     def explain(self, name: str, problem: str) -> None:
         """Why an awaited name is still not served."""
@@ -120,6 +120,3 @@ class Names:
         # Nothing would ever release the hold of a client that has gone.
         if index in self._state.entries and client in self._scheduler.clients:
             self._lifetimes.hold(index, hold, client)
-
-    def configured(self, name: str) -> str | None:
-        return self._configured.get(name)

@@ -21,6 +21,7 @@ def indexes(state: ClusterState, names: Names) -> dict[str, Any]:
         now = log.head.summary if log and log.head else Summary.first(header)
         types = {field.name: str(field.type) for field in now.schema or ()}
         ids = types.pop(ID, None)
+        configured, writable = names.configured.get(name, (None, False))
         found[name] = {
             "kind": header.model.kind if header.model else "Index",
             "rows": now.n_rows,
@@ -30,7 +31,8 @@ def indexes(state: ClusterState, names: Names) -> dict[str, Any]:
             "ids": ids and ("text" if "string" in ids else "integer"),
             "attributes": types,
             "folder": entry.spec.origin or None,
-            "folder_after_restart": names.configured(name),
+            "folder_after_restart": configured,
+            "writable_after_restart": writable,
             "writable": not (header.refusal or (log and log.ousted)),
             "version": now.number,
             "deleted": now.n_deleted,

@@ -38,18 +38,14 @@ async def dask_setup(scheduler: Any) -> None:
         raise ValueError(f"mgknn.serve: {problem}")
     work = []
     for name, entry in served.items():
-        path = entry.get("path") if isinstance(entry, dict) else entry
-        plugin.names.expect(str(name), _shown(path))
-        if isinstance(entry, dict) and (
-            entry.keys() - {"path", "writable"}
-            or str(entry.get("writable", False)).lower() not in ("true", "false")
-        ):
-            problem = (
-                f"It must be a path, or have a path and writable: true or false; not {entry!r}."
-            )
-            logger.error("mgknn: cannot load %r: %s", name, problem)
-            plugin.names.explain(str(name), problem)
-        elif isinstance(entry, dict) and str(entry.get("writable")).lower() == "true":
+        options = entry if isinstance(entry, dict) else {"path": entry}
+        # Dask leaves the environment's "true" as text.
+        path, writable = options.get("path"), str(options.get("writable", False)).lower()
+        plugin.names.expect(str(name), _shown(path), writable == "true")
+        if options.keys() - {"path", "writable"} or writable not in ("true", "false"):
+            problem = f"It must be a path, or {{path: ..., writable: true}}, unlike {entry!r}."
+            _failed(plugin, str(name), path, ValueError(problem))
+        elif writable == "true":
             work.append(_serve_writable(plugin, str(name), path))
         else:
             work.append(_keep_serving(scheduler, plugin, str(name), path))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from mgknn.cluster.protocol.faults import Fault, Kind
@@ -120,8 +121,10 @@ class Writers:
         self._count(running.host.spec.id, writes=1)
         return receipt, running.head()
 
-    async def _compact(self, running: _Running) -> Head | Exception:
-        return await self._answer("compact", running.upkeep.compact) or running.head()
+    async def _compact(self, running: _Running, wholly: bool) -> Head | Exception:
+        return (
+            await self._answer("compact", partial(running.upkeep.compact, wholly)) or running.head()
+        )
 
     async def _mend(self, running: _Running) -> None:
         """Bring the log to the workers that should now have it."""
