@@ -214,7 +214,7 @@ def main():
         alone, *several = threads.map(lambda ready: ready(Q), [*map(enter, servers)])
         print(f"{len(X):,} x {X.shape[1]}, ready in {time.monotonic() - began:.0f} s", flush=True)
         report("In process", [alone], index, Q, pool, manager, options)
-        attached = mgknn.attach(published_name(record), client=client)
+        attached = mgknn.attach(published_name(record, Folder(str(there))), client=client)
         report(f"Cluster, {len(several)} servers", several, attached, Q, pool, manager, options)
     print(f"{time.monotonic() - began:.0f} s in all")
 

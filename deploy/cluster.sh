@@ -16,6 +16,8 @@ Usage:
 Options:
   --tls DIR              where the roles' files are [./tls]; "all" makes them if they are missing
   --serve NAME=PATH      a saved index for the scheduler to serve; repeat it for more
+  --serve-writable NAME=PATH
+                         the same, and writes to it are committed to PATH
   --host HOST            the address to listen on [127.0.0.1; for "workers", every interface]
   --port PORT            the scheduler's port [8786]
   --metrics HOST:PORT    the scheduler's /metrics, which has no TLS [127.0.0.1:8787]
@@ -123,7 +125,9 @@ scheduler() {
   settings_for scheduler
   if [ ${#served[@]} -gt 0 ]; then
     DASK_MGKNN__SERVE=$("$PYTHON" -c 'import sys
-print(dict(pair.split("=", 1) for pair in sys.argv[1:]))' "${served[@]}")
+entries = [entry.split("=", 2) for entry in sys.argv[1:]]
+print({name: {"path": path, "writable": True} if how == "--serve-writable" else path
+       for name, how, path in entries})' "${served[@]}")
     export DASK_MGKNN__SERVE
   fi
   keep_running scheduler dask scheduler --preload mgknn.preload --host "${host:-127.0.0.1}" \
@@ -184,12 +188,13 @@ stop() {
 }
 
 serve() {
-  local name=${1%%=*} earlier
+  local name=${2%%=*} earlier
+  [[ $2 == ?*=?* ]] || fail "$1 takes NAME=PATH, not '$2'"
   for earlier in ${served[@]+"${served[@]%%=*}"}; do
     [ "${earlier//-/_}" != "${name//-/_}" ] ||
-      fail "--serve got '$earlier' and '$name', which are one name in Dask's settings"
+      fail "$1 got '$earlier' and '$name', which are one name in Dask's settings"
   done
-  served+=("$1")
+  served+=("$name=$1=${2#*=}")
 }
 
 command=${1:---help}
@@ -211,7 +216,7 @@ while [ $# -gt 0 ]; do
   [ $# -ge 2 ] || fail "$1 needs a value; see --help"
   case $1 in
     --tls) tls=$2 ;;
-    --serve) [[ $2 == ?*=?* ]] || fail "--serve takes NAME=PATH, not '$2'"; serve "$2" ;;
+    --serve | --serve-writable) serve "$1" "$2" ;;
     --host) host=$2 ;;
     --port) [[ $2 =~ ^[1-9][0-9]*$ ]] || fail "--port takes a number, not '$2'"; port=$2 ;;
     --metrics) [[ $2 == ?*:?* ]] || fail "--metrics takes HOST:PORT, not '$2'"; metrics=$2 ;;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import logging
 import os
+from contextlib import nullcontext
 
 import click
 import dask.config
@@ -79,8 +80,9 @@ def http(
 
     keys = Keys(os.environ.get("MGKNN_API_KEY"), os.environ.get("MGKNN_READ_ONLY_API_KEY"))
     admission, root = Admission(max_requests, parse_bytes(max_body)), Folder(absolute(folder))
-    # The port comes first, so that a second start by mistake ousts no writer.
-    with server.listen(host, port, bool(keys), share_port) as listener:
+    alone = server.alone_in(root) if root.is_local and not scheduler else nullcontext()
+    # These come first, so that a second start by mistake ousts no writer.
+    with server.listen(host, port, bool(keys), share_port) as listener, alone:
         catalog.read(root)
         if not scheduler:
             devices.select(device)

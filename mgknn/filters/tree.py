@@ -92,10 +92,17 @@ class OneOf(Filter):
             numbers = np.array(values.to_pylist(), f"f{values.type.byte_width}")
             zeros = np.array([0.0, -0.0] if (numbers == 0).any() else [], numbers.dtype)
             values = pa.array(np.append(np.unique(numbers[abs(numbers) > 0]), zeros))
-        elif len(values):
+        elif len(values) and not _ascends(values):
             values = values.unique().sort()
         content = pa.record_batch([values], ["values"]).serialize()
         self._seal(self.column, f"{values.type} {self.negated}", content, values=values)
+
+
+def _ascends(values: Any) -> bool:
+    """The positions that a search has found come so, and sorting them again would be slow."""
+    import pyarrow as pa
+
+    return pa.types.is_integer(values.type) and bool(((v := values.to_numpy())[1:] > v[:-1]).all())
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,7 +60,11 @@ class _Compiler:
             for clause in (given.must, given.should, given.must_not)
         )
         parts = [*must, *map(Not, must_not), *([joined(Or, should)] if should else [])]
-        if given.has_id is not None:
+        return joined(And, parts + self._tests(given))
+
+    def _tests(self, given: models.Filter) -> list[Filter]:
+        parts = []
+        if isinstance(given.has_id, list):
             self._count(n_values=len(given.has_id))
             parts.append(self._ids.among(given.has_id))
         if isinstance(given.is_empty, models.Key):
@@ -69,16 +73,18 @@ class _Compiler:
             parts.append(self._is_null(_path(given.is_null.key)))
         asked = given.match, given.range, given.is_empty, given.is_null
         n_tests = sum(isinstance(each, models.Match | models.Range | bool) for each in asked)
-        if n_tests != (given.key is not None):
+        if n_tests != isinstance(given.key, str):
             raise Rejection("A key goes with exactly one of match, range, is_empty and is_null.")
-        if given.key is not None:
+        if isinstance(given.key, str):
             parts.append(self._field(_path(given.key), given))
-        return joined(And, parts)
+        if given.is_condition and not parts:
+            raise Rejection("A condition tests nothing: its fields are null or empty.")
+        return parts
 
     def _field(self, path: Path, given: models.Filter) -> Filter:
-        if given.match is not None:
+        if isinstance(given.match, models.Match):
             return self._match(path, given.match)
-        if given.range is not None:
+        if isinstance(given.range, models.Range):
             return self._range(path, given.range)
         test = self._is_empty(path) if isinstance(given.is_empty, bool) else self._is_null(path)
         return test if given.is_empty is True or given.is_null is True else Not(test)

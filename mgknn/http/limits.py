@@ -18,6 +18,8 @@ ELEMENTS = 2**23
 PAYLOAD_BYTES = 2**28
 #: JSON values in the payloads of one request.
 PAYLOAD_VALUES = 2**21
+#: Opening brackets and braces in any body but an upsert's.
+BRACKETS = 2**18
 #: Levels of a payload, of a key and of a filter.
 DEPTH = 64
 CONDITIONS, FILTER_VALUES, KEYS = 1_000, 100_000, 1_000

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast
 
-from msgspec import Meta, Raw, Struct, convert, field, json
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType, convert, field, json, structs
 
 from mgknn.http import limits
 
@@ -25,7 +25,9 @@ def _decode_lacking(_: type, value: object) -> Lacking:
 _decoder: Any = functools.cache(functools.partial(json.Decoder, dec_hook=_decode_lacking))
 
 
-def decode(text: bytes | str, kind: type[T]) -> T:
+def decode(text: bytes, kind: type[T]) -> T:
+    if kind is not Upsert:  # Its payloads stay text. Any other object takes 50 times its bytes.
+        limits.check(text.count(b"{") + text.count(b"["), limits.BRACKETS, "objects and arrays")
     try:
         return cast(T, _decoder(kind).decode(text))
     except RecursionError:
@@ -45,6 +47,7 @@ def converted(value: object, kind: type[T], what: str, strict: bool = True) -> T
 
 #: A field that tunes only an approximate index, or where its parts are kept.
 Tuning: TypeAlias = Annotated[Any, Meta(description="Accepted, and changes nothing.")]
+Absent: TypeAlias = UnsetType | None
 Id: TypeAlias = int | str
 Ids: TypeAlias = Annotated[list[Id], Meta(max_length=limits.POINTS)]
 Keys: TypeAlias = Annotated[list[str], Meta(max_length=limits.KEYS)]
@@ -104,19 +107,24 @@ class Filter(Model):
     must: list[Filter] | Filter | None = None
     should: list[Filter] | Filter | None = None
     must_not: list[Filter] | Filter | None = None
-    key: str | None = None
-    match: Match | None = None
-    range: Range | None = None
-    is_empty: Key | bool | None = None
-    is_null: Key | bool | None = None
-    has_id: list[Id] | None = None
     min_should: Lacking | None = None
-    nested: Lacking | None = None
-    has_vector: Lacking | None = None
-    values_count: Lacking | None = None
-    geo_bounding_box: Lacking | None = None
-    geo_radius: Lacking | None = None
-    geo_polygon: Lacking | None = None
+    # A condition whose fields are all null must not pass for an empty filter, which holds always.
+    key: str | Absent = UNSET
+    match: Match | Absent = UNSET
+    range: Range | Absent = UNSET
+    is_empty: Key | bool | Absent = UNSET
+    is_null: Key | bool | Absent = UNSET
+    has_id: list[Id] | Absent = UNSET
+    nested: Lacking | Absent = UNSET
+    has_vector: Lacking | Absent = UNSET
+    values_count: Lacking | Absent = UNSET
+    geo_bounding_box: Lacking | Absent = UNSET
+    geo_radius: Lacking | Absent = UNSET
+    geo_polygon: Lacking | Absent = UNSET
+
+    @property
+    def is_condition(self) -> bool:
+        return any(each is not UNSET for each in structs.astuple(self)[4:])
 
 
 class VectorParams(Model):

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import fcntl
 import gc
 import ipaddress
 import logging
 import math
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from mgknn.http import limits
+from mgknn.storage.folder import Folder
 
 logger = logging.getLogger("mgknn.http")
 
@@ -51,6 +54,11 @@ class _BoundedProtocol(HttpToolsProtocol):
         self._expect_headers(False)
         super().on_headers_complete()
 
+    def on_response_complete(self) -> None:
+        # Uvicorn's own timer stops at any byte, even one that begins no request.
+        self._expect_headers(not self.pipeline and not self.transport.is_closing())
+        super().on_response_complete()
+
     def data_received(self, data: bytes) -> None:
         self._unhandled += len(data)
         super().data_received(data)
@@ -82,6 +90,20 @@ def listen(host: str, port: int, has_key: bool, share_port: bool) -> socket.sock
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Or a client that stops reading would keep its place.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _IDLE_SECONDS)
     return listener
+
+
+@contextmanager
+def alone_in(folder: Folder) -> Iterator[None]:
+    """Two servers with no cluster would oust each other's writers, and answer from old versions."""
+    folder.make("")
+    with open(folder.show("lock"), "ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(
+                f"Another process serves {folder.url}. Several can share it with --scheduler."
+            ) from None
+        yield
 
 
 def configured(

@@ -1,6 +1,7 @@
 """Servers that share a folder through a cluster, and the indexes that are published there."""
 
 import datetime
+import shutil
 import uuid
 
 import dask.config
@@ -42,6 +43,21 @@ def test_two_servers_share_collections(client, tmp_path):
         assert other.at("a").nearest([0, 0, 0]) == [7]
         assert (other.names(), len(mgknn.published(client=client))) == (["a"], 1)
         assert len([*(tmp_path / "collections").iterdir()]) == 1
+
+
+def test_a_copy_of_the_folder_is_served_apart_and_an_ousted_one_again(client, tmp_path):
+    address, data, copy = client.scheduler.address, tmp_path / "data", tmp_path / "copy"
+    with in_thread(data, address) as one:
+        points = one.create("a")
+        shutil.copytree(data, copy)
+        with in_thread(copy, address) as other:
+            assert other.at("a").put([1], [[0, 0]]).result
+            assert points.put([2], [[0, 0]]).result
+            assert (other.at("a").nearest([0, 0]), points.nearest([0, 0])) == ([1], [2])
+        mgknn.load(next((data / "collections").iterdir()), writable=True, device="cpu").close()
+        assert points.put([3], [[0, 0]]).error(503)
+        wait_until(lambda: points.put([4], [[0, 0]]).status == 200)
+        assert points.nearest([0, 0]) == [2, 4]
 
 
 def test_a_published_index_is_a_collection_that_cannot_be_changed(client, tmp_path):

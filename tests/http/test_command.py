@@ -56,6 +56,8 @@ def test_kill_9_between_and_during_writes(tmp_path):
         assert points.put(range(n), [[0, 0]] * n, [{"step": 0}] * n).result
         assert site.alias("alias", "kept").result
         site.create("dropped")
+        second = CliRunner().invoke(main, ["http", str(folder), "--port", "0"])
+        assert (second.exit_code, "Another process serves" in second.stderr) == (2, True)
         assert site("DELETE /collections/dropped").result
         assert points.post("delete", points=[n - 1]).result
     for _ in range(2):
@@ -93,6 +95,15 @@ def test_a_server_whose_folder_was_taken_over_acknowledges_no_write(tmp_path):
             assert second.at("c").put([1], [[0, 0]]).result
             assert points.put([2], [[0, 0]]).error(503)
             assert second.at("c").nearest([0, 0]) == [1]
+
+
+def test_a_catalog_that_vanishes_is_not_an_empty_one(tmp_path):
+    with in_thread(tmp_path) as site:
+        site.create("c")
+        (tmp_path / "catalog").rename(tmp_path / "away")
+        wait_until(lambda: site("GET /collections/c/exists").status == 503)
+        (tmp_path / "away").rename(tmp_path / "catalog")
+        assert site.names() == ["c"]
 
 
 def test_the_catalog_loses_no_change_and_stays_small(tmp_path):

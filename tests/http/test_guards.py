@@ -96,6 +96,8 @@ def test_only_the_writing_routes_are_closed_to_the_reading_key(site, points):
 def test_with_no_key_a_web_page_is_refused(tmp_path):
     with in_thread(tmp_path) as site:
         assert site("GET /collections", headers={"Origin": "https://a.example"}).status == 403
+        for host, status in ("localhost.example", 403), ("localhost:1", 200), ("[::1]", 200):
+            assert site("GET /collections", headers={"Host": host}).status == status
 
 
 def test_queries_that_wait_are_searched_together(site, points, gate):
@@ -182,6 +184,28 @@ def test_a_connection_that_sends_no_whole_headers_is_closed(site, monkeypatch):
             connection.sendall(sent)
             with suppress(ConnectionResetError):
                 assert connection.recv(100) == b""
+
+
+def test_a_stray_byte_does_not_keep_a_connection_open(site, monkeypatch):
+    with closing(site.connect()) as connection:
+        connection.request("GET", "/livez")
+        connection.getresponse().read()
+        monkeypatch.setattr("mgknn.http.server._IDLE_SECONDS", 0.3)
+        connection.request("GET", "/livez")
+        connection.getresponse().read()
+        with suppress(ConnectionError):
+            connection.send(b"\r\n")
+            assert connection.sock.recv(100) == b""
+
+
+def test_the_replies_of_one_batch_are_bounded_together(site, points, gate, monkeypatch):
+    monkeypatch.setattr("mgknn.http.limits.PAYLOAD_BYTES", 10)
+    first = ask(points, [0, 0])
+    wait_until(lambda: gate.sizes)
+    others = [ask(points, [0, 0], with_payload=True) for _ in range(4)]
+    wait_for(site, 5)
+    gate.open.set()
+    assert sorted(receive(each).status for each in (first, *others)) == [200, 200, 429, 429, 429]
 
 
 def test_a_reply_that_is_not_read_keeps_its_place(site, points):

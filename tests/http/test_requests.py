@@ -159,6 +159,7 @@ def test_what_is_lacking_or_wrong_is_named(site, points):
         "64 bits": {"key": "a", "match": {"value": 2**63}},
         "levels in a filter": nested(65, lambda inner: {"must": [inner]}, {}),
         "conditions": {"must": [{}] * 1001},
+        "objects and arrays": {"must": [{}] * 2**18},
     }
     upserts = {
         "update_mode": {"points": [point], "update_mode": "insert_only"},
@@ -206,6 +207,13 @@ def test_what_is_lacking_or_wrong_is_named(site, points):
     assert "no point" in points.post("query", query=99).error(404)
     assert "no point" in site(f"GET {at}/99").error(404)
     assert "no collection" in site.at("absent").post("count").error(404)
+
+
+def test_a_null_neither_selects_every_point_nor_wipes_a_payload(site, points):
+    for condition in {"has_id": None}, {"nested": {}}, {"key": None, "match": None}:
+        assert "tests nothing" in points.post("delete", filter={"must": [condition]}).error()
+    assert "object" in site(f"PUT {points.path}/payload", {"points": [1], "payload": None}).error()
+    assert points.passing({"key": "n", "match": None, "range": {"gt": 0}}) == [1, 2]
 
 
 def test_a_reply_and_a_change_are_bounded(points, monkeypatch):

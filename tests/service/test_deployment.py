@@ -65,11 +65,13 @@ def service(request, tmp_path_factory):
     X, Q = np.split(np.random.default_rng(0).normal(size=(3020, 32)).astype(np.float32), [3000])
     index = mgknn.Index.build(X, device=request.param)
     index.save(folder / "it's an index")
+    mgknn.Index.create(2, path=folder / "a=b", device="cpu").close()
     np.save(folder / "queries.npy", Q)
     assert_exact(X, Q, 10, expected := index.search(Q))
     assert script("certificates", cwd=folder).returncode == 0
 
     command = ["bash", SCRIPT, "all", "--serve", "the products=it's an index", "--port", str(port)]
+    command += ["--serve-writable", "live=a=b"]
     command += ["--metrics", f"127.0.0.1:{page}", *["--cpu", "2"] * (request.param == "cpu")]
     (scratch := folder / "scratch").mkdir()
     env = {**environment(folder), "PYTHON": sys.executable, "TMPDIR": str(scratch)}
@@ -134,6 +136,12 @@ def test_two_clients_query_the_served_index(service, cli):
     assert "the products" in cli(f"status --scheduler {service.address}")
     workers = index.status()["workers"].values()
     assert {worker["device"] == "CPU" for worker in workers} == {service.device == "cpu"}
+
+
+def test_an_index_is_served_for_writing(service):
+    wait_until(lambda: "live" in mgknn.published(client=service.client))
+    with mgknn.attach("live", client=service.client) as index:
+        assert index.upsert([[1, 2]]).tolist() == [0]
 
 
 def test_a_client_that_reaches_only_the_scheduler(service):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import hmac
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,8 @@ from starlette.datastructures import Headers
 from mgknn.http import limits
 from mgknn.http.api.table import Access
 from mgknn.http.limits import Rejection
+
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 def _digest(key: bytes) -> bytes:
@@ -31,9 +34,14 @@ class Keys:
         if needed == Access.ANYONE:
             return
         if not self:
-            # Any site that is open in a browser can send requests to the loopback interface.
-            if "origin" in headers:
-                raise Rejection("Web pages are refused unless the server has an API key.", 403)
+            # Any site that is open in a browser can send requests to the loopback interface, and
+            # sends no Origin if it has pointed its own name there.
+            if "origin" in headers or not _LOOPBACK.fullmatch(headers.get("host", "localhost")):
+                raise Rejection(
+                    "Unless the server has an API key, it refuses web pages, and any Host but "
+                    "localhost and the loopback addresses.",
+                    403,
+                )
             return
         scheme, _, token = headers.get("authorization", "").partition(" ")
         sent = headers.get("api-key") or (token.strip() if scheme.lower() == "bearer" else "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -14,19 +15,20 @@ class Metrics:
 
     def __init__(self) -> None:
         self.registry, self._process = CollectorRegistry(), os.getpid()
-        self._requests = Counter(
+        requests = Counter(
             "mgknn_http_requests",
             "Requests that have ended.",
             ["process", "route", "status"],
             registry=self.registry,
         )
-        self._seconds = Histogram(
+        seconds = Histogram(
             "mgknn_http_request_seconds",
             "From a request's headers to its reply.",
             ["process", "route"],
             buckets=_SECONDS,
             registry=self.registry,
         )
+        self._count, self._time = cache(requests.labels), cache(seconds.labels)
         self.in_flight = Gauge(
             "mgknn_http_requests_in_flight",
             "Requests that count towards the limit.",
@@ -42,5 +44,5 @@ class Metrics:
         ).labels(self._process)
 
     def record(self, route: str, status: int, seconds: float) -> None:
-        self._requests.labels(self._process, route, status).inc()
-        self._seconds.labels(self._process, route).observe(seconds)
+        self._count(self._process, route, status).inc()
+        self._time(self._process, route).observe(seconds)

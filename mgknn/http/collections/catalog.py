@@ -97,15 +97,16 @@ def _file(number: int) -> str:
 
 
 def read(folder: Folder, known: Catalog | None = None) -> Catalog:
-    while numbers := _numbers(folder):
-        if known and known.number == max(numbers):
-            return known
+    known = known or Catalog()
+    while (last := max(_numbers(folder), default=0)) > known.number:
         try:
             with suppress(Missing):
-                return msgspec.json.decode(folder.read(_file(max(numbers))), type=Catalog)
+                return msgspec.json.decode(folder.read(_file(last)), type=Catalog)
         except msgspec.DecodeError as error:
-            raise OSError(f"{folder.show(_file(max(numbers)))} is damaged: {error}") from None
-    return Catalog()
+            raise OSError(f"{folder.show(_file(last))} is damaged: {error}") from None
+    if last < known.number:
+        raise OSError(f"{folder.show(_file(known.number))} has vanished. Is its disk mounted?")
+    return known
 
 
 def change(folder: Folder, edit: Callable[[Catalog], None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -35,7 +36,7 @@ class OnCluster:
     timeout: float
 
     def open(self, record: Record) -> Index:
-        name, path = published_name(record), self.folder.show(record.place)
+        name, path = published_name(record, self.folder), self.folder.show(record.place)
         publishing.serve_folder(
             name, path, client=self.scheduler, device=self.device, timeout=self.timeout
         )
@@ -49,12 +50,18 @@ class OnCluster:
 
     def withdraw(self, record: Record) -> None:
         with suppress(ValueError):  # Another process was first.
-            mgknn.unpublish(published_name(record), client=self.scheduler)
+            mgknn.unpublish(published_name(record, self.folder), client=self.scheduler)
 
     def published(self) -> list[str]:
         return mgknn.published(client=self.scheduler)
 
 
-def published_name(target: Record | str) -> str:
-    """A collection's has colons, so that no server takes it for a collection by that name."""
-    return target if isinstance(target, str) else f"http:{target.name}:{target.token}"
+def published_name(target: Record | str, folder: Folder) -> str:
+    """A collection's has colons, so that no server takes it for a collection by that name.
+
+    It differs for a copy of the folder, which may be served on the same cluster.
+    """
+    if isinstance(target, str):
+        return target
+    digest = hashlib.sha256(folder.show(target.place).encode(errors="replace")).hexdigest()
+    return f"http:{target.name}:{digest[:32]}"

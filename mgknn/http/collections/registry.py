@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
-from mgknn.errors import ClusterError
+from mgknn.errors import ClusterError, DataLostError
 from mgknn.http import models
 from mgknn.http.collections.catalog import Catalog, Record, is_name, not_found
 from mgknn.http.collections.lease import LeasedCatalog
@@ -21,6 +21,7 @@ from mgknn.http.ids import Ids
 from mgknn.http.limits import Rejection
 from mgknn.http.payloads.derived import Derived
 from mgknn.index import Index
+from mgknn.storage.epochs import Ousted
 
 logger = logging.getLogger("mgknn.http")
 
@@ -98,13 +99,17 @@ class Registry:
             return await attempt(opening := self._opening(target))
         except Rejection:
             raise
+        except (Ousted, DataLostError):
+            if self._is_shared:  # The scheduler opens the folder anew when it is next asked to.
+                self._forget(target, opening)
+            raise
         except ValueError:
             # That is also how an index refuses once it is closed, or its scheduler has restarted.
             if isinstance(target, Record) and await self.find(target.name) != target:
                 raise not_found(target.name) from None
             if not self._is_shared:
                 raise
-            if published_name(target) not in await self.published():
+            if published_name(target, self._folder) not in await self.published():
                 self._forget(target, opening)
         return await attempt(self._opening(target))
 
@@ -253,7 +258,7 @@ class Registry:
         opened = {target: task for target, task in self._indexes.items() if task.done()}
         served = await self.published()
         for target, opening in opened.items():
-            if self._is_shared and published_name(target) not in served:
+            if self._is_shared and published_name(target, self._folder) not in served:
                 self._forget(target, opening)
         for record in (await self.catalog.get()).collections.values():
             try:

@@ -6,6 +6,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from mgknn import arrow
 from mgknn.http import limits
 from mgknn.http.payloads import derived, keys
@@ -26,10 +28,10 @@ class Edit:
     def __call__(self, table: arrow.Table) -> arrow.Table:
         if self.replacement is None:
             texts = self._edited(derived.Derived(True).payloads(table).to_pylist())
-        else:
-            _check_growth(len(table) * len(self.replacement))
-            texts = [self.replacement] * len(table)
-        return derived.table(texts, table.column_names, sys.maxsize)
+            return derived.table(texts, table.column_names, sys.maxsize)
+        _check_growth(len(table) * len(self.replacement))
+        one = derived.table([self.replacement], table.column_names, sys.maxsize)
+        return one.take(np.zeros(len(table), np.int64))
 
     def _edited(self, texts: list[str]) -> list[str]:
         size, merges = len(self.patch or "") + len(repr(self.key)), 0

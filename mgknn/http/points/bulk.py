@@ -67,7 +67,8 @@ def answer(view: View, body: bytes, options: models.ArrowOptions) -> memoryview:
     """A row for each point found, by query and then nearest first."""
     queries = _queries(view, body)
     limits.check(len(queries) * options.limit, limits.ARROW_HITS, "points in a reply")
-    given = None if options.filter is None else models.decode(options.filter, models.Filter)
+    text = options.filter
+    given = None if text is None else models.decode(text.encode(), models.Filter)
     scores, positions = view.nearest(queries, options.limit, view.where(given))
     found = positions >= 0
     rows, at = fetch(view, positions[found], options.with_payload, False)

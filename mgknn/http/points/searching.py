@@ -168,12 +168,21 @@ def answer(view: View, queries: Sequence[models.Query]) -> list[msgspec.Raw]:
     return [encoded(s.points(view, rows, at, left)) for s, at in zip(searches, parts, strict=True)]
 
 
-def answer_each(view: View, queries: Sequence[models.Query]) -> list[msgspec.Raw | Rejection]:
-    """The queries of different clients: a bad one fails alone."""
+def answer_each(
+    view: View, queries: Sequence[models.Query], held: int = 0
+) -> list[msgspec.Raw | Rejection]:
+    """The queries of different clients: a bad one fails alone.
+
+    The earlier replies of their batch have `held` bytes, which stay until the last is made.
+    """
+    if held > limits.PAYLOAD_BYTES:
+        message = "Too many large replies are under way. Try again shortly."
+        return [Rejection(message, 429) for _ in queries]
     try:
         return [*answer(view, queries)]
     except Rejection as rejection:
         if len(queries) == 1:
-            return [rejection]
-    half = len(queries) // 2
-    return answer_each(view, queries[:half]) + answer_each(view, queries[half:])
+            return [rejection.with_traceback(None)]
+    first = answer_each(view, queries[: len(queries) // 2], held)
+    held += sum(len(reply) for reply in first if isinstance(reply, msgspec.Raw))
+    return first + answer_each(view, queries[len(first) :], held)

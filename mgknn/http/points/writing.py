@@ -103,6 +103,6 @@ def edit(view: View, asked: models.Selection, change: Edit) -> None:
 
 def set_payload(view: View, asked: models.SetPayload, key: Path | None) -> None:
     """With no key, not even the empty one, the payload is replaced."""
-    text = _text(asked.payload)
+    text = str(asked.payload, "utf-8")
     derived.table([text], (), limits.PAYLOAD_VALUES)  # A bad one should not get to the writer.
     edit(view, asked, Edit(replacement=text) if key is None else Edit(patch=text, key=key))
