@@ -16,8 +16,8 @@ HITS, ARROW_HITS = 100_000, 2**22
 ELEMENTS = 2**23
 #: Bytes of the payloads in a reply, and bytes that one change may add to payloads.
 PAYLOAD_BYTES = 2**28
-#: JSON values in the payloads of one request.
-PAYLOAD_VALUES = 2**21
+#: JSON values in the payloads of one request, and those that one change may merge into payloads.
+PAYLOAD_VALUES, ADDED_VALUES = 2**21, 2**23
 #: Opening brackets and braces in any body but an upsert's.
 BRACKETS = 2**18
 #: Levels of a payload, of a key and of a filter.

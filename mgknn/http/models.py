@@ -127,19 +127,21 @@ class Filter(Model):
         return any(each is not UNSET for each in structs.astuple(self)[4:])
 
 
-class VectorParams(Model):
-    size: Annotated[int, Meta(ge=1, le=limits.WIDTH)]
-    distance: Distance
-    datatype: Literal["float32"] | None = None
+class VectorSettings(Model):
     hnsw_config: Tuning = None
     quantization_config: Tuning = None
     on_disk: Tuning = None
     memory: Tuning = None
+
+
+class VectorParams(VectorSettings, kw_only=True):
+    size: Annotated[int, Meta(ge=1, le=limits.WIDTH)]
+    distance: Distance
+    datatype: Literal["float32"] | None = None
     multivector_config: Lacking | None = None
 
 
-class UpdateCollection(Model):
-    vectors: Tuning = None
+class CollectionSettings(Model):
     params: Tuning = None
     hnsw_config: Tuning = None
     optimizers_config: Tuning = None
@@ -150,7 +152,11 @@ class UpdateCollection(Model):
     metadata: Lacking | None = None
 
 
-class CreateCollection(UpdateCollection, kw_only=True):
+class UpdateCollection(CollectionSettings):
+    vectors: dict[str, VectorSettings] | None = None
+
+
+class CreateCollection(CollectionSettings, kw_only=True):
     vectors: Annotated[dict[str, Any], Meta(description="{size, distance}, or {name: that}.")]
     shard_number: Tuning = None
     replication_factor: Tuning = None

@@ -70,6 +70,9 @@ def test_a_published_index_is_a_collection_that_cannot_be_changed(client, tmp_pa
         "n": pa.array([1, None, 100], pa.int8()),
         "tags": [["a"], [], ["a", "b"]],
         "day": [day(2024, 1, n) for n in (1, 2, 3)],
+        "large": pa.array([2**63 + 5, None, 1], pa.uint64()),
+        "none": pa.nulls(3),
+        "word": ["2024-01-01", None, None],
         "new": [True, False, None],
         "price": np.array([0.5, 1.5, 2.5], np.float32),
     }
@@ -99,12 +102,16 @@ def test_a_published_index_is_a_collection_that_cannot_be_changed(client, tmp_pa
             ({"key": "n", "match": {"value": "1"}}, []),
             ({"key": "tags", "match": {"except": ["a"]}}, [7]),
             ({"key": "day", "range": {"gt": "2024-01-01T00:00:01Z"}}, [6, 7]),
+            ({"key": "large", "range": {"gt": 2}}, [5]),
+            ({"key": "none", "match": {"value": "a"}}, []),
             ({"key": "new", "match": {"value": False}}, [6]),
             ({"key": "price", "range": {"lt": 1.5}}, [5]),
             ({"should": [{"is_empty": {"key": "tags"}}, {"is_empty": {"key": "new"}}]}, [6, 7]),
             ({"has_id": [5, 2**64 - 1, uuids[0]]}, [5]),
         ]:
             assert points.passing(condition) == ids, condition
+        since = {"key": "word", "range": {"gt": "2023-01-01"}}
+        assert "on the texts" in points.post("count", filter={"must": since}).error()
 
         assert "published index" in site("DELETE /collections/numbered").error()
         assert "published index" in points.post("delete", points=[5]).error()

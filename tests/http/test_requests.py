@@ -166,6 +166,7 @@ def test_what_is_lacking_or_wrong_is_named(site, points):
         "update_filter": {"points": [point], "update_filter": {"must": []}},
         "multivectors": {"points": [point, {"id": 8, "vector": [[0, 0]]}]},
         "list of numbers": {"points": [point, {"id": 8, "vector": [0, "1"]}]},
+        "sparse": {"points": [{"id": 8, "vector": {"indices": [1], "values": [1]}}]},
         "got 0": {"points": [point, {"id": 8, "vector": []}]},
         "without a vector": {"points": [point, {"id": 8, "vector": {}}]},
         "float32": {"points": [point, {"id": 8, "vector": [1e39, 0]}]},
@@ -193,6 +194,7 @@ def test_what_is_lacking_or_wrong_is_named(site, points):
         f"POST {at}/search/batch": {
             "in a reply": {"searches": [{"vector": [0, 0], "limit": 9999}] * 11}
         },
+        f"PATCH {at.removesuffix('/points')}": {"size": {"vectors": {"": params}}},
         f"POST {at}/scroll": {"order_by": {"order_by": "n"}},
         f"POST {at}/delete": {"points and filter": {}},
         f"POST {at}/count?sample=1": {"sample": {}},
@@ -220,6 +222,8 @@ def test_a_reply_and_a_change_are_bounded(points, monkeypatch):
     monkeypatch.setattr("mgknn.http.limits.PAYLOAD_BYTES", 20)
     assert "in a reply" in points.post("scroll").error()
     assert "added" in points.post("payload", filter={}, payload={"a": 1}).error()
+    monkeypatch.setattr("mgknn.http.limits.ADDED_VALUES", 3)
+    assert "values added" in points.post("payload", points=[0], payload={"a": [1, 2]}).error()
     assert [point["payload"] for point in points.all(filter={"has_id": [0]})] == [{"n": 0}]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,6 +89,7 @@ class Endpoint:
                     await _send_and_drain(reply, send)
         except Exception as error:
             status, message = _explained(error)
+            traceback.clear_frames(error.__traceback__)  # A cycle there would keep the body.
             await wrapped(status={"error": message[:_LONGEST_MESSAGE]})(scope, receive, send)
         finally:
             self._record(request, status, time.perf_counter() - began)

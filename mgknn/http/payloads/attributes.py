@@ -15,13 +15,15 @@ from mgknn import arrow
 from mgknn.filters.tree import Filter, OneOf, Or, Range
 from mgknn.http.limits import Rejection
 from mgknn.http.payloads.keys import Path
-from mgknn.http.payloads.values import FALSE, FLOAT, INTEGER, MARK, TEXT, TIME, TRUE
+from mgknn.http.payloads.values import FALSE, FLOAT, GREATEST, INTEGER, MARK, TEXT, TIME, TRUE
 
 _NOTHING = Or(())
 _MICROSECONDS = {"day": "864e8", "s": "1e6", "ms": "1e3", "us": "1", "ns": "1e-3"}
 
 
 def _kinds(held: Any) -> tuple[str, ...]:
+    if pa.types.is_null(held):
+        return ()
     if pa.types.is_timestamp(held) or pa.types.is_date(held):
         return TEXT, TIME
     if pa.types.is_integer(held):
@@ -92,8 +94,12 @@ class Attributes:
 
     def between(self, path: Path, kind: str, low: float, high: float) -> Filter:
         if not (found := self._find(path, kind)):
+            if kind == TIME and self._find(path, TEXT):
+                raise Rejection(f"A range of times on the texts in {path[0]!r} is not supported.")
             return _NOTHING
         name, held = found
+        if kind == INTEGER and high == GREATEST:  # No bound, and uint64 goes further.
+            high = 2**64
         low, high = (low, high) if kind == FLOAT else _counts(held, low, high)
         if low > high:
             return _NOTHING

@@ -36,10 +36,12 @@ class Edit:
     def _edited(self, texts: list[str]) -> list[str]:
         size, merges = len(self.patch or "") + len(repr(self.key)), 0
         patch: dict[str, Any] = keys.load(self.patch or "{}")
+        n_values = _count(patch)
 
         def counted() -> dict[str, Any]:
             nonlocal merges
             _check_growth(size * (merges := merges + 1))
+            limits.check(n_values * merges, limits.ADDED_VALUES, "values added to payloads at once")
             return patch
 
         def edited(text: str) -> str:
@@ -49,6 +51,12 @@ class Edit:
             return keys.dump(keys.merge(payload, self.key, counted) if self.patch else payload)
 
         return [*map(edited, texts)]
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return 1 + sum(map(_count, value.values() if isinstance(value, dict) else value))
+    return 1
 
 
 def _check_growth(n_bytes: int) -> None:

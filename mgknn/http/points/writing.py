@@ -37,6 +37,8 @@ def _elements(view: View, raw: msgspec.Raw, name: str) -> bytes:
     named = _decode_named(text) if (text := bytes(raw)).startswith(b"{") else {name: text}
     if not named:
         raise Rejection("A point without a vector is not supported.")
+    if len(named) > 1:
+        raise Rejection("Several vectors a point, sparse vectors and inference are not supported.")
     for each in named:
         view.check_vector_name(each)
     if (text := bytes(named[view.vector])).rfind(b"[") != 0:
