@@ -14,7 +14,8 @@ from mgknn.deadline import Deadline
 from mgknn.filters.tree import Filter
 from mgknn.inputs.dataset import Description
 from mgknn.live import lookup, snapshot
-from mgknn.live.selection import Selection
+from mgknn.live.fetching import Fetch
+from mgknn.live.selection import Selected, Selection
 from mgknn.live.snapshot import Snapshot
 from mgknn.search.block import Block
 from mgknn.search.neighbors import Neighbors
@@ -23,6 +24,7 @@ from mgknn.search.searcher import F
 
 #: Most positions whose ids are fetched, and most bytes of a self-join's queries, at a time.
 _IDS_AT_ONCE, _QUERY_BYTES = 2**20, 2**26
+_IDS = Selection((ID,))
 
 
 def id_type(described: Description) -> np.dtype[Any]:
@@ -52,9 +54,19 @@ class FilteredRows:
         deadline: Deadline,
         refuse: Callable[[], None] | None = None,
     ) -> F:
-        found: Any = self.snapshot.search(queries, query_type, self.where, deadline, refuse)
-        found = found.padded(query_type.k) if isinstance(query_type, Nearest) else found
-        return self._named(found, deadline)  # type: ignore[no-any-return]
+        found: Any
+        snapshot, known = self.snapshot, None
+        if not isinstance(query_type, Nearest):
+            found = snapshot.search(queries, query_type, self.where, deadline, refuse)
+        elif self._reads_ids and (wanted := Fetch(query_type, _IDS)).is_small(len(queries)):
+            if refuse:
+                refuse()
+            fetched = snapshot.fetch(queries, wanted, self.where, deadline)
+            found, known = fetched.neighbors.like(queries).padded(query_type.k), fetched.selected
+        else:
+            nearest = snapshot.search(queries, query_type, self.where, deadline, refuse)
+            found = nearest.padded(query_type.k)
+        return self._named(found, deadline, known)  # type: ignore[no-any-return]
 
     def search_rows(
         self, rows: range, k: int, leave_out: bool, model: Array, deadline: Deadline
@@ -83,17 +95,22 @@ class FilteredRows:
         rows = np.empty((0, self.described.width), self.described.dtype)
         return Block(rows, {}, pa.table({POSITION: np.empty(0, np.int64)}))
 
-    def _named(self, found: Any, deadline: Deadline) -> Any:
+    @property
+    def _reads_ids(self) -> bool:
+        schema = self.described.schema
+        return self.with_ids and schema is not None and ID in schema.names
+
+    def _named(self, found: Any, deadline: Deadline, known: Selected | None = None) -> Any:
         if not self.with_ids:
             return found
         positions, dtype = to_host(found.positions), id_type(self.described)
-        if self.described.schema is None or ID not in self.described.schema.names:
+        if not self._reads_ids:
             return replace(found, payload={ID: positions.copy()})
         wanted, which = np.unique(positions, return_inverse=True)
         ids = np.full(len(wanted), None if dtype.kind == "O" else 0, dtype)
         for at in range(int(np.searchsorted(wanted, 0)), len(wanted), _IDS_AT_ONCE):
-            some = lookup.at(wanted[at : at + _IDS_AT_ONCE])
-            block = self.snapshot.select(Selection((ID,)), some, deadline).block
+            some = wanted[at : at + _IDS_AT_ONCE]
+            block = (known or self.snapshot.select(_IDS, lookup.at(some), deadline)).block
             assert block is not None
             ids[at : at + _IDS_AT_ONCE] = block.table[ID].to_numpy()
         return replace(found, payload={ID: ids[which].reshape(positions.shape)})

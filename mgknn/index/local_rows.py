@@ -14,6 +14,7 @@ from typing import Any
 from mgknn.arrays import Array, beside, on_gpu, to_host
 from mgknn.errors import CLOSED
 from mgknn.filters.tree import Filter
+from mgknn.live.fetching import Fetch, Fetched
 from mgknn.live.selection import Selected, Selection
 from mgknn.live.snapshot import Summary
 from mgknn.live.visible import Visible
@@ -169,3 +170,8 @@ class LocalSnapshot:
 
     def select(self, selection: Selection, where: Filter | None, monitor: Monitor) -> Selected:
         return Visible(where, self.deleted).select(selection, self.searchers(monitor), monitor)
+
+    def fetch(
+        self, queries: Array, wanted: Fetch, where: Filter | None, monitor: Monitor
+    ) -> Fetched:
+        return wanted.in_two_steps(self, queries, where, monitor)

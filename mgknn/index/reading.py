@@ -9,14 +9,17 @@ import dask
 import numpy as np
 
 from mgknn import arrow
+from mgknn.arrays import Array
 from mgknn.arrow import ID, POSITION, VECTOR
 from mgknn.docstrings import filled
 from mgknn.filters.tree import Filter, OneOf
-from mgknn.index.searching import SearchingMixin
+from mgknn.index.searching import SearchingMixin, result_columns
 from mgknn.inputs import attributes
 from mgknn.inputs.lazy import is_lazy
+from mgknn.live.fetching import Fetch
 from mgknn.live.selection import Selected, Selection
 from mgknn.search.block import Block
+from mgknn.search.query_types import Nearest
 
 
 class ReadingMixin(SearchingMixin):
@@ -138,6 +141,20 @@ class ReadingMixin(SearchingMixin):
             return fixed._as_table(found.block, columns)
 
         return self._read(selected)
+
+    def _fetch(
+        self, queries: Array, k: int, where: Filter | None, columns: Sequence[str]
+    ) -> tuple[Array, Array, arrow.Table]:
+        """For checked queries: distances, positions with no blanks, and the rows by position."""
+        assert self._fixed is not None
+        with self._call("mgknn search") as deadline:
+            wanted = Fetch(Nearest(k), Selection(tuple(columns)))
+            found = self._fixed.fetch(queries, wanted, where, deadline)
+        if not np.isfinite(found.neighbors.keys).all():
+            raise ValueError("The distances or products overflow float64.")
+        negated = self._metric.name == "inner_product"
+        distances, positions = result_columns(negated, False, found.neighbors)
+        return distances, positions, self._as_table(found.selected.block, columns)
 
     def _as_table(self, block: Block | None, columns: Sequence[str]) -> arrow.Table:
         """A column that the index lacks is null."""

@@ -13,6 +13,7 @@ from mgknn.filters.tree import Filter
 from mgknn.inputs.attributes import completed
 from mgknn.inputs.dataset import Description
 from mgknn.live import lookup
+from mgknn.live.fetching import Fetch, Fetched
 from mgknn.live.selection import Selected, Selection
 from mgknn.search.block import Block
 from mgknn.search.query_types import QueryType
@@ -93,6 +94,10 @@ class Snapshot(Protocol):
         """Where the queries are. There are fewer than k neighbours if fewer rows pass."""
 
     def select(self, selection: Selection, where: Filter | None, monitor: Any) -> Selected: ...
+
+    def fetch(
+        self, queries: Array, wanted: Fetch, where: Filter | None, monitor: Any
+    ) -> Fetched: ...
 
 
 def blocks(

@@ -144,6 +144,20 @@ def test_writers_and_readers_at_once(where_it_runs, tmp_path):
                 traffic.check(traffic.ask(copy), least, [*busy.begun])
 
 
+def test_small_searches_that_meet_each_get_their_own_ids(where_it_runs, small_segments):
+    rows, ids = np.arange(400.0)[:, None], np.arange(400).astype(str).astype(object)
+    with where_it_runs.index(rows[:300], ids=ids[:300]) as index, ThreadPoolExecutor(8) as pool:
+        for new in slice(300, 398), slice(398, 400):
+            index.upsert(rows[new], ids[new])
+
+        def search(start):
+            return index.search(rows[start::130] + 0.25, 3, return_ids=True)[1:]
+
+        for start, (positions, found) in enumerate(pool.map(search, range(32))):
+            assert positions[:, 0].tolist() == [*range(start, 400, 130)]
+            assert found.tolist() == ids[positions].tolist()
+
+
 def test_writes_that_wait_together_are_one_commit(tmp_path, monkeypatch):
     entered, go, usual = threading.Event(), threading.Event(), Folder.write_new
     with mgknn.Index.create(2, path=tmp_path) as index, ThreadPoolExecutor(6) as pool:

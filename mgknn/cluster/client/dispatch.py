@@ -60,7 +60,7 @@ class Dispatcher:
 
     def search(self, call: Call, deadline: Deadline) -> Any:
         whole = call.whole
-        if whole.joinable or whole.selects:
+        if whole.joinable or whole.has_table:
             return self._small(call, deadline)
         with closing(self._answers(call, deadline)) as answers:
             return whole.query_type.gather(answers, len(whole.queries))

@@ -13,6 +13,7 @@ from mgknn.cluster.client.rows import RemoteRows
 from mgknn.cluster.protocol.logs import Head, Scope, Sharded
 from mgknn.filters.tree import Filter
 from mgknn.live import lookup
+from mgknn.live.fetching import Fetch, Fetched
 from mgknn.live.selection import Selected, Selection
 from mgknn.live.snapshot import Summary
 from mgknn.search.query_types import QueryType
@@ -67,4 +68,11 @@ class RemoteSnapshot:
     def select(self, selection: Selection, where: Filter | None, monitor: Any) -> Selected:
         query_type: Any = selection
         found: Selected = self.search(np.zeros((1, 1)), query_type, where, monitor)
+        return found
+
+    def fetch(self, queries: Array, wanted: Fetch, where: Filter | None, monitor: Any) -> Fetched:
+        if not wanted.is_small(len(queries)):
+            return wanted.in_two_steps(self, queries, where, monitor)
+        query_type: Any = wanted
+        found: Fetched = self.search(queries, query_type, where, monitor)
         return found

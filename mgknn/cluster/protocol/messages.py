@@ -14,6 +14,7 @@ from mgknn.arrays import Array
 from mgknn.cluster.protocol.faults import Fault
 from mgknn.cluster.protocol.logs import Scope
 from mgknn.cluster.protocol.spec import Spec
+from mgknn.live.fetching import Fetch
 from mgknn.live.selection import Selection
 from mgknn.search.devices import Device
 from mgknn.search.query_types import Nearest, QueryType
@@ -119,12 +120,17 @@ class Batch:
         if not (self.small and self.first) or self.ranks or isinstance(self.queries, range):
             return False
         modest = len(self.queries) * self.reply_bytes <= 2**16 and self.query_bytes <= 2**17
-        return modest and isinstance(self.query_type, Nearest)
+        return modest and isinstance(self.query_type, Nearest | Fetch)
 
     @property
     def selects(self) -> bool:
         """Whether it asks for the rows that pass, and has no real query."""
         return isinstance(self.query_type, Selection)
+
+    @property
+    def has_table(self) -> bool:
+        """Whether its result has rows' columns. Then it is never split, and stays on the host."""
+        return isinstance(self.query_type, Selection | Fetch)
 
     @property
     def query_bytes(self) -> int:

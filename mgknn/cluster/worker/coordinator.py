@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from mgknn.cluster.worker.nccl_leader import Leader
 from mgknn.cluster.worker.nccl_rank import Rank
 from mgknn.cluster.worker.span_exporter import SpanExporter
 from mgknn.cluster.worker.store import Store
+from mgknn.live.fetching import Fetch
 from mgknn.live.selection import Selection
 from mgknn.live.visible import Visible
 from mgknn.search.block import Block
@@ -107,7 +109,7 @@ class Coordinator:
 
     async def _fan_out(self, batch: Batch, attempt: Attempt) -> Any:
         me, peers = self._worker.address, attempt.shards_of.keys() - {self._worker.address}
-        wanted = batch.first and peers and me in attempt.shards_of and not batch.selects
+        wanted = batch.first and peers and me in attempt.shards_of and not batch.has_table
         device = await self._buffer_device(batch.spec, attempt.shards_of[me]) if wanted else None
         direct, on_device = device is not None, batch
         if device is not None and self._takers & peers:
@@ -211,8 +213,7 @@ class Coordinator:
             def job(monitor: Monitor) -> Any:
                 if recorder:
                     recorder.since("queue", asked)
-                seen: Any = visible.views(loaded(), monitor) if visible else loaded()
-                return _search_shards(part, seen, index.device, host, monitor)
+                return _search_shards(part, visible, loaded(), index.device, host, monitor)
 
             return await executor.run("search", job, recorder, batch.caller)
 
@@ -269,7 +270,21 @@ def _arrays(found: Any) -> list[Array]:
 
 
 def _search_shards(
-    batch: Batch, searchers: Mapping[int, Searcher], device: Device, host: bool, monitor: Monitor
+    batch: Batch,
+    visible: Visible | None,
+    searchers: Mapping[int, Searcher],
+    device: Device,
+    host: bool,
+    monitor: Monitor,
 ) -> Any:
-    found = hardware.current.search(batch.query_type, searchers, batch.queries, device, monitor)
+    seen: Any = visible.views(searchers, monitor) if visible else searchers
+    if visible and isinstance(fetch := batch.query_type, Fetch):
+        nearest = hardware.current.search(fetch.nearest, seen, batch.queries, device, monitor)
+        return fetch.completed(
+            nearest,
+            lambda selection, where: replace(visible, where=where).select(
+                selection, searchers, monitor
+            ),
+        )
+    found = hardware.current.search(batch.query_type, seen, batch.queries, device, monitor)
     return found.map(to_host) if host else found

@@ -83,12 +83,20 @@ class View:
         if width != self.width:
             raise Rejection(f"Vector dimension error: expected dim: {self.width}, got {width}.")
 
-    def nearest(self, queries: Array, k: int, where: Filter | None) -> tuple[Array, Array]:
-        """Scores and positions, in at most `k` columns. Position -1 is no point."""
+    def columns(self, payload: bool, vector: bool) -> list[str]:
+        payloads = self.layout.columns if payload else ()
+        return [arrow.ID, arrow.POSITION, *payloads, *[arrow.VECTOR] * vector]
+
+    def nearest(
+        self, queries: Array, k: int, where: Filter | None, columns: list[str]
+    ) -> tuple[Array, Array, arrow.Table]:
+        """Up to `k` scores a query; their rows in a table of the points found; and that table."""
         if not (k := min(k, self.index._described.n_rows)) or not len(queries):
-            return np.empty((len(queries), 0)), np.empty((len(queries), 0), np.int64)
-        distances, positions = self.index.search(queries, k, where=where)
-        return 1 - distances if self.distance == "Cosine" else distances, positions
+            shape = len(queries), 0
+            return np.empty(shape), np.empty(shape, np.int64), self.index._as_table(None, columns)
+        distances, positions, table = self.index._fetch(queries, k, where, columns)
+        rows = np.unique(positions, return_inverse=True)[1].reshape(positions.shape)
+        return 1 - distances if self.distance == "Cosine" else distances, rows, table
 
 
 def as_float32(numbers: Any) -> Array:

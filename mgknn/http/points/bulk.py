@@ -14,7 +14,6 @@ from mgknn.arrays import Array
 from mgknn.http import limits, models
 from mgknn.http.collections.view import View, as_float32
 from mgknn.http.limits import Rejection
-from mgknn.http.points.searching import fetch
 
 MEDIA_TYPE = "application/vnd.apache.arrow.stream"
 
@@ -69,18 +68,17 @@ def answer(view: View, body: bytes, options: models.ArrowOptions) -> memoryview:
     limits.check(len(queries) * options.limit, limits.ARROW_HITS, "points in a reply")
     text = options.filter
     given = None if text is None else models.decode(text.encode(), models.Filter)
-    scores, positions = view.nearest(queries, options.limit, view.where(given))
-    found = positions >= 0
-    rows, at = fetch(view, positions[found], options.with_payload, False)
-    integers, uuids = view.ids.split(rows.table[arrow.ID].cast(view.ids.held))
+    wanted = view.columns(options.with_payload, False)
+    scores, rows, points = view.nearest(queries, options.limit, view.where(given), wanted)
+    (integers, uuids), at = view.ids.split(points[arrow.ID].cast(view.ids.held)), rows.ravel()
     columns = {
-        "query": found.nonzero()[0],
+        "query": np.arange(len(rows)).repeat(rows.shape[1]),
         "id": integers.take(at),
         "uuid": uuids.take(at).cast(pa.string()),
-        "score": scores[found].astype(np.float64),
+        "score": scores.ravel(),
     }
     if options.with_payload:
-        payloads = view.layout.payloads(rows.table).cast(pa.large_string())
+        payloads = view.layout.payloads(points).cast(pa.large_string())
         size = pc.binary_length(payloads).to_numpy()[at].sum()
         limits.check(size, limits.PAYLOAD_BYTES, "bytes of payloads in a reply")
         columns["payload"] = payloads.take(at).cast(pa.string())

@@ -29,7 +29,7 @@ class Joiner:
         self._lanes: dict[Hashable, tuple[Waiting, asyncio.Task[None]]] = {}
 
     async def answer(self, target: Target, query: models.Query) -> msgspec.Raw:
-        lane = target, searching.likeness(query), searching.needs_vectors(query)
+        lane = target, searching.likeness(query)
         if lane not in self._lanes:
             waiting: Waiting = {}
             self._lanes[lane] = waiting, asyncio.create_task(self._drive(lane, target, waiting))

@@ -52,19 +52,16 @@ class Allowance:
 
 
 class Rows:
-    """Those that pass a filter, fetched at once."""
+    """Points that were fetched at once."""
 
-    def __init__(
-        self,
-        view: View,
-        where: Filter | None,
-        payload: bool,
-        vector: bool,
-        limit: int | None = None,
-    ) -> None:
-        columns = [arrow.ID, arrow.POSITION, *(view.layout.columns if payload else ())]
-        self._view = view
-        self.table = view.index._select(where, columns + [arrow.VECTOR] * vector, limit)
+    def __init__(self, view: View, table: arrow.Table) -> None:
+        self._view, self.table = view, table
+
+    @classmethod
+    def passing(
+        cls, view: View, where: Filter | None, payload: bool, vector: bool, limit: int | None = None
+    ) -> Rows:
+        return cls(view, view.index._select(where, view.columns(payload, vector), limit))
 
     @cached_property
     def ids(self) -> list[models.Id]:
@@ -106,7 +103,7 @@ def check_vectors(view: View, count: int) -> None:
 def retrieve(view: View, asked: models.Retrieve) -> list[dict[str, Any]]:
     shown, ids = Shown(view, asked, True), dict.fromkeys(map(canonical, asked.ids))
     check_vectors(view, len(ids) * shown.vector)
-    rows = Rows(view, view.ids.among(ids), shown.payload, shown.vector)
+    rows = Rows.passing(view, view.ids.among(ids), shown.payload, shown.vector)
     at = {found: row for row, found in enumerate(rows.ids)}
     return rows.points((at[each] for each in ids if each in at), shown, Allowance())
 
@@ -116,6 +113,7 @@ def scroll(view: View, asked: models.Scroll) -> msgspec.Raw:
     check_vectors(view, limit * shown.vector)
     start = None if asked.offset is None else view.ids.starting_at(asked.offset)
     tests = [*filter(None, [view.where(asked.filter), start])]
-    rows = Rows(view, joined(And, tests) if tests else None, shown.payload, shown.vector, limit + 1)
+    where = joined(And, tests) if tests else None
+    rows = Rows.passing(view, where, shown.payload, shown.vector, limit + 1)
     points = rows.points(range(len(rows.ids))[:limit], shown, Allowance())
     return encoded({"points": points, "next_page_offset": next(iter(rows.ids[limit:]), None)})

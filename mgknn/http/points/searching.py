@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 
-from mgknn import arrow
 from mgknn.arrays import Array
 from mgknn.errors import DeadlineError
-from mgknn.filters.tree import OneOf
 from mgknn.http import limits, models
 from mgknn.http.collections.view import View, as_float32, normalised
 from mgknn.http.ids import canonical
@@ -52,7 +48,8 @@ def needs_vectors(query: models.Query) -> bool:
 
 def likeness(query: models.Query) -> Hashable:
     """Queries that agree in this are searched as one batch."""
-    return msgspec.json.encode(query.filter), (max(depth(query), FEW) - 1).bit_length()
+    size = (max(depth(query), FEW) - 1).bit_length()
+    return msgspec.json.encode(query.filter), size, needs_vectors(query)
 
 
 class _Search:
@@ -66,7 +63,6 @@ class _Search:
         #: The point that it starts from, which is left out of its result.
         self.origin = canonical(given) if isinstance(given, int | str) else None
         self.vector = as_float32(given) if isinstance(given, list) else None
-        self.scores, self.positions = np.empty(0), np.empty(0, np.int64)
         if given is not None:
             view.check_vector_name(query.using or "")
         elif query.score_threshold is not None:
@@ -74,21 +70,27 @@ class _Search:
         if self.vector is not None:
             view.check_width(len(self.vector))
 
-    def keep(self, view: View, scores: Array, positions: Array, own: int) -> None:
-        kept = (positions >= 0) & (positions != own)
+    def points(
+        self, view: View, rows: Rows, scores: Array, at: Array, left: Allowance
+    ) -> msgspec.Raw:
+        """From its `scores`, and the rows that they are `at`."""
+        kept = np.ones(len(at), bool)
+        if self.origin is not None:
+            kept[:] = [rows.ids[row] != self.origin for row in at]
         if (threshold := self.query.score_threshold) is not None:
             kept &= scores > threshold if view.larger_is_nearer else scores < threshold
-        self.scores, self.positions = scores[kept][: self.depth], positions[kept][: self.depth]
-
-    def points(self, view: View, rows: Rows, at: Array, left: Allowance) -> list[dict[str, Any]]:
-        start = self.query.offset or 0
+        scores, at, start = (
+            scores[kept][: self.depth],
+            at[kept][: self.depth],
+            self.query.offset or 0,
+        )
         stop, order = start + (self.query.limit or DEFAULT_LIMIT), np.arange(len(at))
         if self.mmr and len(at):
-            order = _diversified(view, self.scores, rows.vectors[at], self.mmr, stop)
+            order = _diversified(view, scores, rows.vectors[at], self.mmr, stop)
         points = rows.points(at[order[start:stop]].tolist(), self.shown, left)
-        for point, score in zip(points, self.scores[order[start:stop]].tolist(), strict=True):
+        for point, score in zip(points, scores[order[start:stop]].tolist(), strict=True):
             point["version"], point["score"] = 0, score
-        return points
+        return encoded(points)
 
 
 def _diversified(view: View, scores: Array, vectors: Array, mmr: models.Mmr, count: int) -> Array:
@@ -112,60 +114,55 @@ def _diversified(view: View, scores: Array, vectors: Array, mmr: models.Mmr, cou
     return np.array(chosen)
 
 
-def _start_from_points(view: View, searches: list[_Search]) -> dict[models.Id | None, int]:
-    """Give each search by id its vector. Returns the positions of those points."""
+def _start_from_points(view: View, searches: list[_Search]) -> None:
+    """Give each search by id its vector."""
     if not (ids := [each.origin for each in searches if each.origin is not None]):
-        return {}
-    rows = Rows(view, view.ids.among(ids), payload=False, vector=True)
+        return
+    rows = Rows.passing(view, view.ids.among(ids), payload=False, vector=True)
     at = {found: row for row, found in enumerate(rows.ids)}
     for search in searches:
         if search.origin is not None:
             if search.origin not in at:
                 raise Rejection(f"Not found: no point with id {search.origin}.", 404)
             search.vector = rows.vectors[at[search.origin]]
-    return dict(zip(rows.ids, rows.table[arrow.POSITION].to_pylist(), strict=True))
 
 
-def _rank(view: View, searches: list[_Search]) -> None:
-    own = _start_from_points(view, searches)
-    batches: dict[Hashable, list[_Search]] = defaultdict(list)
+def _batches(searches: list[_Search]) -> list[list[_Search]]:
+    """One with no query goes alone."""
+    alike: dict[Hashable, list[_Search]] = defaultdict(list)
     for search in searches:
-        if search.vector is not None:
-            batches[likeness(search.query)].append(search)
-        else:  # With no query, the points go by id.
-            where = view.where(search.query.filter)
-            table = view.index._select(where, [arrow.POSITION], search.depth)
-            search.positions, search.scores = table[arrow.POSITION].to_numpy(), np.ones(len(table))
-    for batch in batches.values():
-        k = max(each.depth + (each.origin is not None) for each in batch)
-        queries = np.array([each.vector for each in batch])
-        found = view.nearest(queries, k, view.where(batch[0].query.filter))
-        for search, scores, positions in zip(batch, *found, strict=True):
-            search.keep(view, scores, positions, own.get(search.origin, -1))
+        alike[search if search.query.query is None else likeness(search.query)].append(search)
+    return [*alike.values()]
 
 
-def fetch(view: View, positions: Array, payload: bool, vector: bool) -> tuple[Rows, Array]:
-    """The points at some positions, and the row of each position among them."""
-    distinct, at = np.unique(positions, return_inverse=True)
-    rows = Rows(view, OneOf(arrow.POSITION, pa.array(distinct, pa.int64())), payload, vector)
-    assert len(rows.table) == len(distinct), "they were found in this very version"
-    return rows, at
+def _answers(view: View, batch: list[_Search], left: Allowance) -> list[msgspec.Raw]:
+    first, payload = batch[0], any(each.shown.payload for each in batch)
+    where, vector = view.where(first.query.filter), needs_vectors(first.query)
+    if first.vector is None:  # With no query, the points go by id.
+        rows = Rows.passing(view, where, payload, vector, first.depth)
+        count = len(rows.table)
+        return [first.points(view, rows, np.ones(count), np.arange(count), left)]
+    k = max(each.depth + (each.origin is not None) for each in batch)
+    queries = np.array([each.vector for each in batch])
+    *found, table = view.nearest(queries, k, where, view.columns(payload, vector))
+    rows = Rows(view, table)
+    return [
+        s.points(view, rows, scores, at, left) for s, scores, at in zip(batch, *found, strict=True)
+    ]
 
 
 def answer(view: View, queries: Sequence[models.Query]) -> list[msgspec.Raw]:
     """For each query, its points as JSON."""
-    if not queries:
-        return []
-    searches, vector = [_Search(view, q) for q in queries], any(map(needs_vectors, queries))
-    limits.check(total := sum(each.depth for each in searches), limits.HITS, "points in a reply")
-    check_vectors(view, total * vector + sum(each.origin is not None for each in searches))
-    _rank(view, searches)
-    positions, left = [each.positions for each in searches], Allowance()
-    rows, at = fetch(
-        view, np.concatenate(positions), any(s.shown.payload for s in searches), vector
-    )
-    parts = np.split(at, np.cumsum([*map(len, positions)])[:-1])
-    return [encoded(s.points(view, rows, at, left)) for s, at in zip(searches, parts, strict=True)]
+    batches, left = _batches(searches := [_Search(view, q) for q in queries]), Allowance()
+    limits.check(sum(each.depth for each in searches), limits.HITS, "points in a reply")
+    with_vectors = (batch for batch in batches if needs_vectors(batch[0].query))
+    n_vectors = sum(len(batch) * max(each.depth for each in batch) for batch in with_vectors)
+    check_vectors(view, n_vectors + sum(each.origin is not None for each in searches))
+    _start_from_points(view, searches)
+    replies: dict[_Search, msgspec.Raw] = {}
+    for batch in batches:
+        replies.update(zip(batch, _answers(view, batch, left), strict=True))
+    return [replies[search] for search in searches]
 
 
 def answer_each(

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import msgspec
 import pyarrow as pa
-from pyarrow import csv
+import pyarrow.compute as pc
+from pyarrow import json
 
 from mgknn.arrays import Array
 from mgknn.filters.tree import And, Filter
@@ -18,11 +19,8 @@ from mgknn.http.payloads.edits import Edit
 from mgknn.http.payloads.keys import Path
 
 _decode_named = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_ONE_COLUMN = (
-    csv.ReadOptions(column_names=["x"], block_size=2**19),
-    csv.ParseOptions(quote_char=False),
-    csv.ConvertOptions(column_types={"x": pa.float64()}, null_values=[]),
-)
+_LISTS = json.ParseOptions(pa.schema({"v": pa.list_(pa.float64())}))
+_BLOCK_BYTES = 2**19
 _NOT_DENSE = (
     "A vector must be a list of numbers. Sparse vectors and multivectors are not supported."
 )
@@ -32,8 +30,8 @@ def _text(raw: msgspec.Raw) -> str:
     return "{}" if (text := str(raw, "utf-8")) == "null" else text
 
 
-def _elements(view: View, raw: msgspec.Raw, name: str) -> bytes:
-    """Those of one vector, a line each."""
+def _numbers(view: View, raw: msgspec.Raw, name: str) -> bytes:
+    """Those of one vector, as JSON on one line."""
     named = _decode_named(text) if (text := bytes(raw)).startswith(b"{") else {name: text}
     if not named:
         raise Rejection("A point without a vector is not supported.")
@@ -41,23 +39,23 @@ def _elements(view: View, raw: msgspec.Raw, name: str) -> bytes:
         raise Rejection("Several vectors a point, sparse vectors and inference are not supported.")
     for each in named:
         view.check_vector_name(each)
-    if (text := bytes(named[view.vector])).rfind(b"[") != 0:
+    if not (text := bytes(named[view.vector])).startswith(b"["):
         raise Rejection(_NOT_DENSE)
-    if b"\n" in text or b"\r" in text:
-        text = b"".join(text.split())
-    lines = text[1:-1].strip().replace(b",", b"\n")
-    view.check_width(lines.count(b"\n") + bool(lines))
-    return lines
+    return b"".join(text.split()) if b"\n" in text or b"\r" in text else text
 
 
 def _matrix(view: View, raws: Sequence[msgspec.Raw], name: str) -> Array:
     """Numbers are most of an upsert's work. Arrow parses them on every core, without the GIL."""
-    lines = b"\n".join([*(_elements(view, raw, name) for raw in raws), b""])
+    texts = [_numbers(view, raw, name) for raw in raws]
+    blocks = json.ReadOptions(block_size=_BLOCK_BYTES + max(map(len, texts)))
+    lines = b"".join(piece for text in texts for piece in (b'{"v":', text, b"}\n"))
     try:
-        numbers = csv.read_csv(pa.py_buffer(lines), *_ONE_COLUMN)[0].to_numpy()
+        lists = json.read_json(pa.py_buffer(lines), blocks, _LISTS)[0]
     except pa.ArrowInvalid:
         raise Rejection(_NOT_DENSE) from None
-    matrix = as_float32(numbers).reshape(len(raws), view.width)
+    for width in pc.list_value_length(lists).unique().to_pylist():
+        view.check_width(width)
+    matrix = as_float32(pc.list_flatten(lists).to_numpy()).reshape(len(raws), view.width)
     return normalised(matrix) if view.distance == "Cosine" else matrix
 
 
