@@ -50,7 +50,8 @@ class Fault(Exception):
     def headline(self) -> str:
         shards = f" of shard{'s' * (len(self.shards) > 1)} {', '.join(map(str, self.shards))}"
         phase = f" during {self.phase}{shards * bool(self.shards)}" * bool(self.phase)
-        return f"worker {self.worker} {self.kind.value}{phase}"
+        who = f"worker {self.worker}" if self.worker else "a worker"
+        return f"{who} {self.kind.value}{phase}"
 
     @property
     def gist(self) -> str:
