@@ -44,8 +44,8 @@ class Deployment(ExitStack):
         file = "--scheduler-file", str(self.folder / "scheduler.json")
         return self.start("-m", "dask", *command, *where, *file, prefix=prefix)
 
-    def start_scheduler(self):
-        self.scheduler = self._dask("scheduler", "--port", "0", host=self._host)
+    def start_scheduler(self, *options):
+        self.scheduler = self._dask("scheduler", "--port", "0", *options, host=self._host)
 
     def start_worker(self, host=None, prefix=()):
         ucx = transports.ucx_preloads() if transports.default() == "ucx" else ()

@@ -105,6 +105,7 @@ def test_a_restart_of_the_cluster_keeps_the_index(client, problem):
 
 
 def test_a_fit_ends_although_no_copy_can_be_made(client, problem):
+    problem.fit(client).close()  # New workers may take over a second to import mgknn.
     with dask.config.set({"mgknn.recovery-timeout": "1s"}):
         client.run(injection.always, "copy", injection.exception, workers=addresses(client)[:1])
         model = problem.fit(client)

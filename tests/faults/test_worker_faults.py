@@ -154,9 +154,10 @@ def test_a_shard_that_streams_crosses_the_bus_once_for_a_large_search(client):
 
 
 def test_out_of_host_memory(problem, trap):
+    limit = "3GB" if problem.device == "gpu" else "1500MB"  # CUDA and its compiler take over 1 GB.
     with (
         dask.config.set({"distributed.worker.memory.monitor-interval": "100ms"}),
-        plain_cluster(2, memory_limit="1500MB") as client,
+        plain_cluster(2, memory_limit=limit) as client,
     ):
         model = problem.fit(client)
         with dask.config.set({"mgknn.kill": False}):

@@ -27,12 +27,11 @@ def one_life(scratch, folder, done, device, victims=(), phase=None):
     phase; the other processes are killed afterwards. Returns the last step known to be there."""
     settings = {
         "DASK_MGKNN__SERVE": repr({"shop": {"path": str(folder), "writable": True}}),
-        "DASK_DISTRIBUTED__SCHEDULER__PRELOAD": "['mgknn.preload']",
         **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
     }
     Path(scratch).mkdir()
     with mock.patch.dict(os.environ, settings), Deployment(scratch) as cluster:
-        cluster.start_scheduler()
+        cluster.start_scheduler("--preload=mgknn.preload")
         processes = {"scheduler": cluster.scheduler, "worker": cluster.start_worker()}
         with BoundedClient(cluster.address, set_as_default=False, timeout=30) as client:
             client.register_plugin(traffic.MorePhases())

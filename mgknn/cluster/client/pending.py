@@ -50,7 +50,7 @@ class Pending(Generic[K, T]):
                 )
             self._deadline.step()
             future = asyncio.run_coroutine_threadsafe(work, dask_internals.event_loop(node))
-        except Exception:
+        except BaseException:
             work.close()
             raise
         self._labels[future] = label
