@@ -46,7 +46,10 @@ def _out_of_range(sums: Array) -> Array:
 def _near_one(vectors: Array) -> tuple[Array, Array]:
     """Each vector over a power of two that brings it near 1, and that power's exponent."""
     exponents = np.frexp(np.abs(vectors).max(axis=1))[1]
-    return np.ldexp(vectors, -exponents[:, None]), exponents
+    if exponents.min(initial=0) < -1023:
+        return np.ldexp(vectors, -exponents[:, None]), exponents
+    # The same bits several times sooner, wherever the factor is finite.
+    return vectors * np.ldexp(1.0, -exponents)[:, None], exponents
 
 
 def _euclidean(gaps: Array) -> Array:
@@ -84,14 +87,17 @@ def _cosine(q: Array, x: Array) -> Array:
     return np.where((qq == 0) | (xx == 0), 1.0, np.clip(1 - qx / np.sqrt(qq * xx), 0.0, 2.0))
 
 
-def _correlation(q: Array, x: Array) -> Array:
-    def centred(vectors: Array) -> Array:
-        # Without its first value, a constant vector is exactly zero.
-        vectors = _near_one(vectors)[0]
-        vectors = vectors - vectors[:, :1]
-        return vectors - vectors.mean(axis=1, keepdims=True)
+def deviations(vectors: Array) -> Array:
+    """Each vector less its mean, up to a scale. Correlation is the cosine distance of these."""
+    vectors = _near_one(np.ascontiguousarray(vectors, np.float64))[0]
+    # Without its first value, a constant vector is exactly zero.
+    vectors -= vectors[:, :1].copy()
+    vectors -= vectors.mean(axis=1, keepdims=True)
+    return vectors
 
-    return _cosine(centred(q), centred(x))
+
+def _correlation(q: Array, x: Array) -> Array:
+    return _cosine(deviations(q), deviations(x))
 
 
 def _hamming(q: Array, x: Array) -> Array:
