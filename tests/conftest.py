@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, settings
 
 from mgknn.cluster.client import retry
 from mgknn.search import devices, driver
+from mgknn.search.cpu import nearest, tree
 from mgknn.search.cpu import searcher as cpu_searcher
-from mgknn.search.cpu import tree
 from mgknn.search.gpu import schedule
 from tests import transports
 from tests.support import PATIENCE, Place, patient_workers, plain_cluster, wait_until
@@ -159,7 +159,7 @@ def tiles(request, monkeypatch):
     if request.param == "tiny":
         monkeypatch.setattr(cpu_searcher, "BATCH", 7)
         monkeypatch.setattr(cpu_searcher, "BLOCK", 50)
-        monkeypatch.setattr(cpu_searcher, "SPARE", 8)
+        monkeypatch.setattr(nearest, "SPARE", 8)
         monkeypatch.setattr(schedule, "FIRST_ROWS", 1)
         monkeypatch.setattr(schedule, "GROWTH", 2)
         monkeypatch.setattr(schedule, "LEAST_CAPACITY", 256)

@@ -197,7 +197,8 @@ def test_products_whose_centre_is_too_small_for_its_norm(here):
 
 
 def test_mass_ties_reach_the_float64_path(here, monkeypatch):
-    # Otherwise the GPU sees that these rows are identical, and screens only a few of them.
+    # Otherwise these rows are seen to be identical, and only a few of them are screened.
+    monkeypatch.setattr("mgknn.search.cpu.copies.Copies.among", lambda *_: None)
     monkeypatch.setattr("mgknn.search.gpu.schedule.DUPLICATES", 10**6)
     X, Q = rows_and_queries(duplicates, 13, 30_000, 16)
     assert check(here, X, Q, 10) == {"float64": len(Q)}

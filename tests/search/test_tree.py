@@ -24,8 +24,13 @@ def test_the_same_bits_as_without_it(monkeypatch, maker, metric):
 
 def test_only_mass_ties_and_extreme_queries_go_past_it():
     lattice = np.indices((20, 20, 20)).reshape(3, -1).T + 100.0
+    ring = np.exp(2j * np.pi * np.arange(200) / 200)
+    around = np.column_stack([ring.real, ring.imag, np.full(200, 500)])
     X = np.vstack([gaussian(np.random.default_rng(0), 100, 3), lattice, np.full((200, 3), -50.0)])
+    X = np.vstack([X, around])
     index = mgknn.Index.build(X, device="cpu")
-    positions = index.search(np.vstack([X[[0, 4310, -1]], np.full(3, 1e200)]), 2)[1]
+    positions = index.search(np.vstack([X[[0, 4310, 8299]], np.full(3, 1e200)]), 2)[1]
     assert positions[1:].tolist() == [[4310, 3910], [8100, 8101], [0, 1]]
-    assert answered(index)["tree"] == 2
+    assert answered(index)["tree"] == 3
+    index.search([[0, 0, 500]], 2)
+    assert answered(index)["tree"] == 3

@@ -7,47 +7,56 @@ from functools import cached_property
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search.cpu.screens import Probe, Screen
 from mgknn.search.mask import Mask
+
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Order:
-    """Visited in random order, rows sorted along a trend tighten the threshold like any others."""
+    """Shuffled, rows sorted along a trend tighten the threshold like any others.
 
-    def __init__(self, n_rows: int) -> None:
-        #: Each slot's row.
-        self.rows = np.random.default_rng(0).permutation(n_rows)
+    That suits screens with a copy of their own. The others read rows much sooner as they lie.
+    """
+
+    def __init__(self, n_rows: int, *, shuffled: bool) -> None:
+        self._n_rows = n_rows
+        self._rows = np.random.default_rng(0).permutation(n_rows) if shuffled else None
+
+    def rows(self, slots: slice | Array) -> Array:
+        return np.r_[slots] if self._rows is None else self._rows[slots]
 
     @cached_property
     def _slots(self) -> Array:
-        slots = np.empty(len(self.rows), np.int32 if len(self.rows) < 2**31 else np.int64)
-        slots[self.rows] = np.arange(len(slots))
+        slots = np.empty(self._n_rows, np.int32 if self._n_rows < 2**31 else np.int64)
+        slots[self._rows] = np.arange(len(slots))
         return slots
 
     def visit(self, mask: Mask | None) -> Visit:
         if mask is None:
-            return Visit(self.rows, None)
-        return Visit(self.rows, mask.derived(self, lambda: np.sort(self._slots[mask.rows()])))
+            return Visit(self, self._n_rows, None)
+
+        def passing() -> Array:
+            return mask.rows() if self._rows is None else np.sort(self._slots[mask.rows()])
+
+        return Visit(self, mask.count, mask.derived(self, passing))
 
 
 class Visit:
-    """The slots that pass a mask, numbered anew from 0. A search sees no others."""
+    """The slots that pass a mask, at places numbered anew from 0. A search sees no others."""
 
-    def __init__(self, order: Array, passing: Array | None) -> None:
-        self._order, self._passing = order, passing
+    def __init__(self, order: Order, count: int, passing: Array | None) -> None:
+        self._order, self._count, self._passing = order, count, passing
 
     def __len__(self) -> int:
-        return len(self._order if self._passing is None else self._passing)
+        return self._count
 
-    def rows(self, slots: Array) -> Array:
-        return self._order[slots if self._passing is None else self._passing[slots]]
+    def slots(self, places: slice | Array) -> slice | Array:
+        return places if self._passing is None else self._passing[places]
 
-    def probe(self, screen: Screen, queries: Array) -> Probe:
-        probe, passing = screen.probe(queries), self._passing
-        if passing is None:
-            return probe
-        return Probe(
-            lambda slots: probe.upper(passing[slots]),
-            lambda query, slots, upper: probe.lower(query, passing[slots], upper),
-            probe.least,
-        )
+    def rows(self, places: Array) -> Array:
+        return self._order.rows(self.slots(places))
+
+    def blocks(self, size: int) -> list[slice]:
+        """They jump about, so that few are better than all before them even if rows are sorted."""
+        turns = sorted(range(-(-len(self) // size)), key=lambda number: number * _GOLDEN % 1)
+        return [slice(number * size, min((number + 1) * size, len(self))) for number in turns]

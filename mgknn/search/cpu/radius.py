@@ -7,43 +7,44 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search.cpu.screens import Probe
+from mgknn.search.cpu.order import Visit
+from mgknn.search.cpu.screens import Probe, Screen, worth_passing_on
 from mgknn.search.hits import TooMany
 from mgknn.search.monitor import Monitor
 
 
 def verify_within(
     probe: Probe,
-    bounds: Array,
+    visit: Visit,
     blocks: Iterable[slice],
+    bounds: Array,
     verify: Callable[[Array, Array], tuple[Array, Array]],
-    spare: float,
+    finer: Screen | None,
     most: int,
     monitor: Monitor,
 ) -> tuple[Array, Array, Array, Array]:
-    """A batch's hits as counts, keys and rows, and the mask of the queries given up.
-
-    A query is given up once the screen has let through `spare` more misses than hits.
-    """
+    """A batch's hits as counts, keys and rows, and the mask of the queries left to `finer`."""
     thresholds = probe.least(bounds)
-    hits, misses = np.zeros((2, len(bounds)), np.int64)
-    given_up, parts = np.zeros(len(bounds), bool), []
-    for slots in blocks:
-        with monitor.span("screen"), np.errstate(over="ignore"):
-            upper = probe.upper(slots)
-            # Rounding to the nearest cannot pass over a value of the same type.
-            survivors = np.flatnonzero(upper >= thresholds.astype(upper.dtype)[:, None])
-        query, slot = np.divmod(survivors, upper.shape[1])
+    hits, doubts = np.zeros((2, len(bounds)), np.int64)
+    given_up, parts, seen = np.zeros(len(bounds), bool), [], 0
+    for places in blocks:
+        with monitor.span("screen"):
+            scores, size = probe.scores(visit.slots(places)), places.stop - places.start
+            query, column = np.divmod(survivors := scores.reaching(thresholds), size)
+        seen += size
+        if finer and len(survivors) > size:
+            lower = scores.lower(query, column, scores.upper.ravel()[survivors])
+            doubts += np.bincount(query[lower <= thresholds[query]], minlength=len(bounds))
+            given_up |= worth_passing_on(doubts, seen, finer)
+            thresholds[given_up], kept = np.inf, ~given_up[query]
+            query, column = query[kept], column[kept]
         with monitor.span("verify"):
-            keys, rows = verify(query, slot + slots.start)
+            keys, rows = verify(query, column + places.start)
         hit = keys <= bounds[query]
         parts.append((query[hit].astype(np.uint16), keys[hit], rows[hit]))
         hits += np.bincount(query[hit], minlength=len(bounds))
-        misses += np.bincount(query[~hit], minlength=len(bounds))
         if hits.sum() > most:
             raise TooMany
-        given_up |= misses > hits + spare
-        thresholds[given_up] = np.inf
         monitor.step()
         if given_up.all():
             break

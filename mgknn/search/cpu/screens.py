@@ -2,32 +2,54 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from mgknn.arrays import Array
-from mgknn.search.cpu.distance import pair_keys
+from mgknn.search.cpu.order import Order
+from mgknn.search.cpu.spaces import Space
 from mgknn.search.frame import MAX_QUERY_NORM, MAX_SLACK, Frame, norms, verify_error
-from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
 
 #: So many queries are few, and a mask that passes one row in so many is dense.
 _FEW, _DENSE = 8, 2
+#: Fewer doubtful rows than this do not show that a screen is too coarse for a query.
+_EVIDENCE = 32
+
+
+class Scores(NamedTuple):
+    """Bounds for a batch of queries and a block of rows."""
+
+    #: One row a query, and one column for each of the block's rows.
+    upper: Array
+    #: From (queries, columns, uppers), the lower bounds that go with some of those.
+    #: None if the upper bounds rank the rows exactly as their keys do, and the rows ascend.
+    bound_below: Callable[[Array, Array, Array], Array] | None = None
+
+    def lower(self, query: Array, columns: Array, upper: Array) -> Array:
+        return upper if self.bound_below is None else self.bound_below(query, columns, upper)
+
+    def reaching(self, thresholds: Array, k: int | None = None) -> Array:
+        """Flat indices. With `k`, rows may be left out that are sure to lose a tie to k others."""
+        # Rounding to the nearest cannot pass over a value of the same type.
+        with np.errstate(over="ignore"):
+            least = thresholds.astype(self.upper.dtype)[:, None]
+        reached = self.upper >= least
+        if k and self.bound_below is None and np.count_nonzero(reached) > reached.size // 16:
+            tied = self.upper == least
+            reached ^= tied & (tied.cumsum(axis=1, dtype=np.int32) > k)
+        return np.flatnonzero(reached)
 
 
 @dataclass(frozen=True)
 class Probe:
     """A screen applied to one batch of queries. Rows are named by their slot in visiting order."""
 
-    #: ``upper(slots)``: upper bounds for every query and a slice of slots, or ascending ones.
-    upper: Callable[[slice | Array], Array]
-    #: ``lower(queries, slots, uppers)``: the lower bounds that go with some of those.
-    lower: Callable[[Array, Array, Array], Array]
+    #: ``scores(slots)``, for every query and a slice of slots, or ascending ones.
+    scores: Callable[[slice | Array], Scores]
     #: ``least(bounds)``: the least upper bound of a row whose key is within its query's bound.
     least: Callable[[Array], Array]
 
@@ -36,6 +58,9 @@ class Screen(Protocol):
     name: str
     #: Queries x rows x columns that make one step.
     step_work: int
+    #: What a score costs, as a share of verifying a pair.
+    price: float
+    order: Order
 
     def probe(self, queries: Array) -> Probe: ...
 
@@ -47,14 +72,14 @@ class ProductScreen:
     prepared as they are needed.
     """
 
-    step_work = 2**30
+    step_work, price = 2**30, 1 / 128
 
     def __init__(
-        self, rows: Array, order: Array, frame: Frame, dtype: type, monitor: Monitor
+        self, rows: Array, order: Order, space: Space, frame: Frame, dtype: type, monitor: Monitor
     ) -> None:
         self.name = np.dtype(dtype).name
-        self._rows, self._order, self._frame, self._dtype = rows, order, frame, dtype
-        width = rows.shape[1]
+        self._rows, self.order, self._frame, self._dtype = rows, order, frame, dtype
+        self._vectors, width = space.vectors, len(frame.centre)
         self._gamma = (width + 8) * float(np.finfo(dtype).eps) + 4 * verify_error(width)
         self._stored: Array | None = None
         if dtype is np.float32:
@@ -66,19 +91,12 @@ class ProductScreen:
                 monitor.step()
 
     def _extend(self, slots: slice | Array) -> Array:
-        y, norm, bias = self._frame.rows(self._rows[self._order[slots]])
+        rows = self._rows.take(self.order.rows(slots), axis=0)
+        y, norm, bias = self._frame.rows(self._vectors(rows))
         return np.column_stack([y, norm, self._gamma * np.abs(bias) - bias])
 
-    def _extended(self, slots: slice | Array, columns: slice = slice(None)) -> Array:
-        if self._stored is not None:
-            return self._stored[slots, columns]
-        if isinstance(slots, slice):
-            return self._extend(slots)[:, columns]
-        unique, back = np.unique(slots, return_inverse=True)
-        pieces = np.array_split(unique, 1 + len(unique) * self._rows.shape[1] // 2**20)
-        return np.concatenate([self._extend(piece)[:, columns] for piece in pieces])[back]
-
     def probe(self, queries: Array) -> Probe:
+        queries = self._vectors(queries)
         z = self._frame.queries(queries)
         norm = norms(z)
         terms = self._frame.score_slack(single=self._dtype is np.float32)
@@ -90,77 +108,36 @@ class ProductScreen:
         extended[wild], norm[wild], slack[wild] = 0, 0, np.inf
         extended = extended.astype(self._dtype)
 
-        def upper(slots: slice | Array) -> Array:
-            if isinstance(slots, slice) or self._stored is None:
-                return extended @ self._extended(slots).T
-            first, stop = slots[0], slots[-1] + 1
-            # For a few queries, scoring the rows in between costs less than picking these out.
-            if len(queries) <= _FEW and stop - first <= _DENSE * len(slots):
-                return (extended @ self._stored[first:stop].T).take(slots - first, axis=1)
-            return extended @ self._stored.take(slots, axis=0).T
+        def scores(slots: slice | Array) -> Scores:
+            picked: Array | None = None
+            if self._stored is None:
+                rows = self._extend(slots)
+            elif isinstance(slots, slice):
+                rows = self._stored[slots]
+            elif len(queries) <= _FEW and slots[-1] - slots[0] < _DENSE * len(slots):
+                # For a few queries, scoring the rows in between costs less than picking these out.
+                rows, picked = self._stored[slots[0] : slots[-1] + 1], slots - slots[0]
+            else:
+                rows = self._stored.take(slots, axis=0)
 
-        def lower(query: Array, slots: Array, upper: Array) -> Array:
-            row_norm, bias = self._extended(slots, slice(-2, None)).astype(np.float64).T
-            size = norm[query] * row_norm + np.abs(bias)
-            return upper - 2 * (self._gamma * size + slack[query])
+            def lower(query: Array, columns: Array, upper: Array) -> Array:
+                columns = columns if picked is None else picked[columns]
+                size = norm[query] * rows[:, -2][columns] + np.abs(rows[:, -1][columns])
+                return upper - 2 * (self._gamma * size + slack[query])
+
+            upper = extended @ rows.T
+            return Scores(upper if picked is None else upper.take(picked, axis=1), lower)
 
         def least(bounds: Array) -> Array:
-            scores = self._frame.least_scores(queries, norm, bounds)
-            return np.where(wild, -np.inf, scores) - slack
+            return np.where(wild, -np.inf, self._frame.least_scores(queries, norm, bounds)) - slack
 
-        return Probe(upper, lower, least)
-
-
-class DifferenceScreen:
-    """Bounds from SciPy's float64 distances, which are much quicker than the verify step's."""
-
-    name = "float64"
-
-    def __init__(self, rows: Array, order: Array, metric: Metric) -> None:
-        self._rows, self._order, self._squared = rows, order, metric.name == "sqeuclidean"
-        self._p = {"manhattan": 1, "chebyshev": math.inf, "minkowski": metric.p}.get(metric.name, 2)
-        self.step_work = 2**22 if metric.name == "minkowski" else 2**26
-        self._relative = (4 * verify_error(rows.shape[1]) + 2.0**-40) / min(self._p, 1)
-        # Outside [1 / reach, reach], the powers behind a distance underflow or overflow.
-        self._reach = 2.0 ** (900 / (self._p if 1 < self._p < math.inf else 1))
-
-    def probe(self, queries: Array) -> Probe:
-        def upper(slots: slice | Array) -> Array:
-            found = cdist(queries, self._rows[self._order[slots]], "minkowski", p=self._p)
-            np.minimum(found, self._reach, out=found)
-            found[found <= 1 / self._reach] = 0
-            found *= min(self._relative, 1) - 1
-            return found
-
-        def lower(query: Array, slots: Array, upper: Array) -> Array:
-            bound = np.minimum(upper, -1 / self._reach) * (1 + 4 * self._relative)
-            return np.where((bound > -self._reach) & (self._relative < 0.25), bound, -np.inf)
-
-        return Probe(upper, lower, lambda bounds: -(np.sqrt(bounds) if self._squared else bounds))
+        return Probe(scores, least)
 
 
-class KeyScreen:
-    """The verify step's own keys: for metrics with no bound, and values too extreme for one."""
-
-    name = "float64"
-    step_work = 2**22
-
-    def __init__(self, rows: Array, order: Array, metric: Metric) -> None:
-        self._rows, self._order, self._metric = rows, order, metric
-
-    def probe(self, queries: Array) -> Probe:
-        def upper(slots: slice | Array) -> Array:
-            rows = self._rows[self._order[slots]].astype(np.float64, copy=False)
-            keys, step = np.empty((len(queries), len(rows))), max(1, 2**15 // rows.size)
-            for start in range(0, len(queries), step):
-                some = queries[start : start + step]
-                pairs = some.repeat(len(rows), axis=0), np.tile(rows, (len(some), 1))
-                keys[start : start + step] = pair_keys(*pairs, self._metric).reshape(len(some), -1)
-            return _scores(keys)
-
-        return Probe(upper, lambda query, slots, upper: upper, _scores)
-
-
-def _scores(keys: Array) -> Array:
-    """Finite, because an infinite threshold closes a list."""
-    return -np.nan_to_num(keys)
+def worth_passing_on(doubts: Array, seen: int, to: Screen | None) -> Array:
+    """The queries that the next screen would serve sooner than verifying their `doubts` does:
+    the rows that each has let through, of `seen` so far, which a finer screen might exclude."""
+    excess = doubts - seen * (to.price if to else np.inf)
+    loose = excess > _EVIDENCE
+    # The next screen also prepares each row once, which costs about as much as verifying it.
+    return loose & (excess[loose].sum() > seen)

@@ -10,8 +10,10 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from mgknn.arrays import Array
+from mgknn.search.cpu.copies import Copies
+from mgknn.search.cpu.spaces import Space
+from mgknn.search.frame import norms
 from mgknn.search.mask import Mask
-from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
 
 #: The tree is used up to this width, and from this many rows.
@@ -25,16 +27,23 @@ _POWERS = {"euclidean": 2, "sqeuclidean": 2, "manhattan": 1, "chebyshev": math.i
 #: Far above the rounding in the tree's float64 distances and in its pruning.
 _MARGIN = 1e-9
 #: Candidates beyond k: at first, and for the queries whose k-th neighbour ties with all of those.
-_SPARES = (1, 128)
+_SPARES = (1, 16, 128)
 _STEP_SECONDS = 0.05
 
 #: ``keys(queries, rows)`` verifies pairs, given by their numbers.
 Keys = Callable[[Array, Array], Array]
 
 
-def suits(rows: Array, metric: Metric) -> bool:
-    small = rows.shape[1] <= WIDEST and len(rows) >= LEAST_ROWS
-    return small and metric.name in _POWERS and bool(_moderate(rows.min()) & _moderate(rows.max()))
+def grow(rows: Array, space: Space, copies: Copies | None, monitor: Monitor) -> Tree | None:
+    """A tree of one row from each set of copies, if it suits them."""
+    n_rows = copies.searched.count if copies else len(rows)
+    if len(space.centre) > WIDEST or n_rows < LEAST_ROWS or space.metric.name not in _POWERS:
+        return None
+    with monitor.slow_step():
+        held = copies.searched.rows() if copies else None
+        points = space.vectors(rows if held is None else rows[held])
+        usable = _moderate(points.min()) & _moderate(points.max())
+        return Tree(points, held, space) if usable else None
 
 
 def _moderate(values: Array) -> Array:
@@ -42,24 +51,24 @@ def _moderate(values: Array) -> Array:
     return np.abs(values, dtype=np.float64) <= 2.0**300
 
 
-def _listed(wanted: int, mask: Mask | None) -> int:
+def _listed(wanted: int, share: float) -> int:
     """How many rows to list so that nearly always `wanted` of them pass."""
-    if mask is None:
-        return wanted
-    share = mask.count / mask.n_rows
     return math.ceil((wanted + 3 * math.sqrt(wanted * (1 - share))) / share)
 
 
 class Tree:
-    def __init__(self, rows: Array, metric: Metric, monitor: Monitor) -> None:
-        self._power = _POWERS[metric.name]
-        with monitor.slow_step():
-            self._tree = KDTree(rows, leafsize=16)
+    def __init__(self, points: Array, held: Array | None, space: Space) -> None:
+        """`held` is each point's row, unless every row has one."""
+        self._power, self._held, self._space = _POWERS[space.metric.name], held, space
+        self._tree = KDTree(points, leafsize=16)
         #: A float64 copy, the order, and the nodes.
-        self.nbytes: int = 8 * (rows.size + 3 * len(rows))
+        self.nbytes: int = 8 * (points.size + (3 if held is None else 4) * len(points))
+
+    def _share(self, mask: Mask | None) -> float:
+        return 1 if mask is None else mask.count / int(self._tree.n)
 
     def serves(self, mask: Mask | None) -> bool:
-        return mask is None or mask.count >= _LEAST_SHARE * mask.n_rows
+        return self._share(mask) >= _LEAST_SHARE
 
     def search(
         self,
@@ -70,21 +79,30 @@ class Tree:
         positions: Array,
         monitor: Monitor,
         mask: Mask | None,
+        copies: Copies | None,
     ) -> Array:
-        """Fill in `keys` and `positions`. Returns the queries that the tree cannot decide."""
+        """Fill in `keys` and `positions`. Returns the queries that the tree cannot decide.
+
+        With `copies`, the mask is of the rows that they leave to be searched.
+        """
+        queries = self._space.vectors(queries)
         usable = _moderate(queries).all(axis=1)
         left = np.flatnonzero(usable)
-        counts = (_listed(k + spare, mask) for spare in _SPARES)
+        counts = (_listed(k + spare, self._share(mask)) for spare in _SPARES)
         for count in (count for count in counts if count <= self._tree.n // 4):
             decided, start, size = np.zeros(len(left), bool), 0, 16
             while start < len(left):
                 which, began = left[start : start + size], time.monotonic()
                 with monitor.span("screen"):
                     distances, rows = self._tree.query(queries[which], count, p=self._power)
+                if copies and self._held is not None:
+                    rows = copies.leaders(self._held[rows])
                 # A row that is not listed is no nearer than the last, so it must lose to the k-th.
                 last, kth = distances[:, -1], distances[:, k - 1]
                 if mask is not None:
                     kth = np.sort(np.where(mask.passes(rows), distances, np.inf))[:, k - 1]
+                if self._space.rounding:
+                    kth = kth + self._space.rounding * norms(queries[which])
                 sure = (last > kth * (1 + _MARGIN)) & (last >= 2.0**-300)
                 decided[start : start + size], start = sure, start + size
                 which, rows = which[sure], np.sort(rows[sure], axis=1)
