@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mgknn.estimators.classifier import KNeighborsClassifier, RadiusNeighborsClassifier
     from mgknn.estimators.graphs import kneighbors_graph, radius_neighbors_graph
     from mgknn.estimators.nearest import NearestNeighbors
+    from mgknn.estimators.outliers import LocalOutlierFactor
     from mgknn.estimators.regressor import KNeighborsRegressor, RadiusNeighborsRegressor
     from mgknn.estimators.transformers import KNeighborsTransformer, RadiusNeighborsTransformer
     from mgknn.index import Index
@@ -43,6 +44,7 @@ __all__ = [
     "KNeighborsClassifier",
     "KNeighborsRegressor",
     "KNeighborsTransformer",
+    "LocalOutlierFactor",
     "NearestNeighbors",
     "RadiusNeighborsClassifier",
     "RadiusNeighborsRegressor",
@@ -63,6 +65,7 @@ _HOMES = {
     "Index": "index",
     "KNeighborsClassifier": "estimators.classifier",
     "KNeighborsRegressor": "estimators.regressor",
+    "LocalOutlierFactor": "estimators.outliers",
     "NearestNeighbors": "estimators.nearest",
     "KNeighborsTransformer": "estimators.transformers",
     "RadiusNeighborsTransformer": "estimators.transformers",

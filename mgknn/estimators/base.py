@@ -86,12 +86,13 @@ class NeighborsBase(SavingEstimator, pickling.PickledByPublicName, BaseEstimator
             )
         # Column names are checked on a stand-in first, because bad ones raise.
         validate_data(BaseEstimator(), _header(X), skip_check_array=True, ensure_2d=False)
-        index = Index._build(
-            X, y, kind, metric, self.client, self.device, self.replicas, self.timeout
-        )
-        self._adopt(index)
+        self._adopt(self._indexed(X, y, kind, metric))
         validate_data(self, _header(X), skip_check_array=True, ensure_2d=False)
         return self
+
+    def _indexed(self, X: Any, y: Any, kind: TargetKind | None, metric: Metric) -> Index:
+        place = self.client, self.device, self.replicas, self.timeout
+        return Index._build(X, y, kind, metric, *place)
 
     def _adopt(self, index: Index) -> None:
         """Set every fitted attribute but ``feature_names_in_``."""

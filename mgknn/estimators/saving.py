@@ -93,6 +93,9 @@ class SavingEstimator:
         header = self._header()
         self.index_._publish(name, header, Deadline(self.timeout))
 
+    def _saved_parameters(self) -> dict[str, Any]:
+        return self.get_params(deep=False)
+
     def _header(self) -> Header:
         check_is_fitted(self, "index_")
         kind = type(self)
@@ -102,7 +105,7 @@ class SavingEstimator:
                 "could hold a class that is not one of mgknn's own. Its index_ can be."
             )
         parameters: dict[str, Any] = {}
-        for name, value in self.get_params(deep=False).items():
+        for name, value in self._saved_parameters().items():
             try:
                 parameters |= {} if name in PLACE else {name: values.encode(value)}
             except TypeError as error:

@@ -36,7 +36,7 @@ def _weights(weights: Weights, distances: Array) -> Array:
     return xp.where(infinite.any(axis=1, keepdims=True), infinite, inverse)
 
 
-def _sum_in_order(values: Array) -> Array:
+def sum_in_order(values: Array) -> Array:
     """Sum over axis 1. A library's own order of summation may depend on the number of queries."""
     total = values[:, 0].copy()
     for j in range(1, values.shape[1]):
@@ -73,7 +73,7 @@ def _tallies(codes: Array, weight: Array, n_classes: int) -> Iterator[Array]:
 
 def probabilities(weights: Weights, classes: list[Array], found: Neighbors) -> list[Array]:
     weight, codes = _vote_weights(weights, found.keys), found.payload[TARGET]
-    join, total = namespace(codes).concatenate, _sum_in_order(weight)[:, None]
+    join, total = namespace(codes).concatenate, sum_in_order(weight)[:, None]
     tallies = (_tallies(codes[..., i], weight, len(names)) for i, names in enumerate(classes))
     return [join(list(each)) / total for each in tallies]
 
@@ -93,4 +93,4 @@ def labels(weights: Weights, classes: list[Array], found: Neighbors) -> list[Arr
 def means(weights: Weights, dtype: Any, found: Neighbors) -> list[Array]:
     values = found.payload[TARGET]
     weight = _weights(weights, found.keys)[(..., *[None] * (values.ndim - 2))]
-    return [(_sum_in_order(values * weight) / _sum_in_order(weight)).astype(dtype, copy=False)]
+    return [(sum_in_order(values * weight) / sum_in_order(weight)).astype(dtype, copy=False)]

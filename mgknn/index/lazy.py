@@ -5,15 +5,19 @@ from __future__ import annotations
 import operator
 import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from mgknn.arrays import Array
+from mgknn.arrays import Array, to_host
+from mgknn.index.outputs import Output
 from mgknn.index.request import Request
 from mgknn.index.shards import Rows
+from mgknn.inputs.dataset import Description
 from mgknn.inputs.lazy import header
 from mgknn.inputs.matrices import as_matrix
 from mgknn.progress import Progress
@@ -25,15 +29,34 @@ def answer(request: Request, rows: Rows, queries: Any) -> list[Any]:
         (TaskRef((queries.name, i, 0)), f"X (partition {i})") for i in range(queries.npartitions)
     ]
     sizes, model = queries.chunks[0], header(queries)
-    return _arrays(_partition, request, rows, arguments, sizes, model, queries)
+    return _arrays(
+        partial(_partition, request), request.outputs, rows, arguments, sizes, model, queries
+    )
 
 
 def answer_self_join(
     request: Request, rows: Rows, sizes: Sequence[int], leave_out: bool, model: Array
 ) -> list[Any]:
-    spans = zip(sizes, np.cumsum(sizes).tolist(), strict=True)
-    arguments = [(stop - size, stop, leave_out, model) for size, stop in spans]
-    return _arrays(_self_join_partition, request, rows, arguments, tuple(sizes), model)
+    arguments = [(*span, leave_out, model) for span in _spans(sizes)]
+    join = partial(_self_join_partition, request)
+    return _arrays(join, request.outputs, rows, arguments, tuple(sizes), model)
+
+
+def own_rows(rows: Rows, described: Description, timeout: float | None) -> Any:
+    sizes, output = (
+        tuple(filter(None, described.sizes)),
+        Output((described.width,), described.dtype),
+    )
+    arguments = [(*span, timeout) for span in _spans(sizes)]
+    return _arrays(_read, [output], rows, arguments, sizes, np.empty(0))[0]
+
+
+def _spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    return list(pairwise(accumulate(sizes, initial=0)))
+
+
+def _read(rows: Rows, start: int, stop: int, timeout: float | None) -> list[Any]:
+    return [to_host(rows.read(start, stop, Progress(timeout)).rows)]
 
 
 def _partition(request: Request, rows: Rows, partition: Any, name: str) -> list[Any]:
@@ -49,7 +72,7 @@ def _self_join_partition(
 
 def _arrays(
     function: Callable[..., list[Any]],
-    request: Request,
+    outputs: Sequence[Output],
     rows: Rows,
     arguments: Sequence[tuple[Any, ...]],
     sizes: tuple[Any, ...],
@@ -64,11 +87,11 @@ def _arrays(
     layer: dict[Any, Any] = {index: DataNode(index, rows), rows.lease: Task(rows.lease, int)}
     for i, rest in enumerate(arguments):
         layer[name, i] = Task(
-            (name, i), _leased, TaskRef(rows.lease), function, request, TaskRef(index), *rest
+            (name, i), _leased, TaskRef(rows.lease), function, TaskRef(index), *rest
         )
     searched = HighLevelGraph.from_collections(name, layer, dependencies)
     arrays = []
-    for place, output in enumerate(request.outputs):
+    for place, output in enumerate(outputs):
         part = f"mgknn-result-{place}-{token}"
         keys = [(part, i, *(0 for _ in output.shape)) for i in range(len(sizes))]
         picks = {k: Task(k, operator.getitem, TaskRef((name, k[1])), place) for k in keys}

@@ -60,10 +60,10 @@ def test_a_docstring_is_a_whole_page(name):
 
 @pytest.mark.parametrize("name", [name for name in NAMES if hasattr(NAMES[name], "fit")])
 def test_fitted_attributes_are_documented(name):
-    kind, X = NAMES[name], pd.DataFrame({"x": [0, 1]})
+    kind, X = NAMES[name], pd.DataFrame({"x": range(20)})
     model = kind(device="cpu")
     before = set(dir(model)) - {"classes_"}
-    model.fit(X, [0, 1]) if "y" in parameters(kind.fit) else model.fit(X)
+    model.fit(X, [0, 1] * 10) if "y" in parameters(kind.fit) else model.fit(X)
     fitted = {attribute for attribute in set(dir(model)) - before if attribute[0] != "_"}
     assert section(inspect.getdoc(kind), "Attributes") == fitted
 

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from functools import partial
 
 import dask.array as da
 import joblib
@@ -43,7 +44,9 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-12, strict=True)
 
 
-@pytest.mark.parametrize("name", [*NAMES, "kneighbors_graph", "radius_neighbors_graph"])
+@pytest.mark.parametrize(
+    "name", [*NAMES, "LocalOutlierFactor", "kneighbors_graph", "radius_neighbors_graph"]
+)
 def test_parameters_are_scikit_learns_and_four_more(name):
     ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (mgknn, neighbors))
     assert list(ours) == [*theirs, "client", "device", "replicas", "timeout"]
@@ -51,14 +54,17 @@ def test_parameters_are_scikit_learns_and_four_more(name):
         assert (ours[key].default, ours[key].kind) == (parameter.default, parameter.kind)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "LocalOutlierFactor"])
 def test_methods_and_fitted_attributes_are_scikit_learns(name):
     ours, theirs = (getattr(m, name)().fit(X, X[:, 0] > 0) for m in (mgknn, neighbors))
-    for key in dir(theirs):
+    for key in filter(partial(hasattr, theirs), dir(theirs)):
         # scikit-learn's base class gives each estimator both of these, and leaves one None.
         if key.startswith("_") or (key in ("radius", "n_neighbors") and not getattr(theirs, key)):
             continue
         mine, wanted = getattr(ours, key), getattr(theirs, key)
+        if key == "negative_outlier_factor_":
+            assert_close(mine, wanted)
+            continue
         if not callable(wanted):
             np.testing.assert_equal(mine, wanted)
             continue
@@ -73,7 +79,12 @@ def test_scikit_learns_checks_of_column_names(name):
     check_dataframe_column_names_consistency(name, getattr(mgknn, name)(device="cpu"))
 
 
-@parametrize_with_checks([getattr(mgknn, name)(device="cpu") for name in NAMES])
+@parametrize_with_checks(
+    [
+        *(getattr(mgknn, name)(device="cpu") for name in NAMES),
+        *(mgknn.LocalOutlierFactor(novelty=novelty, device="cpu") for novelty in (False, True)),
+    ]
+)
 @pytest.mark.filterwarnings("default")
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
