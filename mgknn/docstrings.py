@@ -16,6 +16,9 @@ TEXTS = {
             Finite numbers: a NumPy or CuPy array, a nested list, a tensor with DLPack, a pandas,
             polars, Arrow or cuDF table, one column of embeddings, or a Dask array or frame of
             these. The rows are copied, so `X` may be changed or released afterwards.""",
+    "rows or estimator": """
+        {rows}
+            A fitted neighbours estimator, mgknn's or scikit-learn's, stands for its rows.""",
     "queries": """
         X : array, frame or Dask collection of shape (n_queries, n_features)
             The queries, in any container that the fitted rows could have come in.""",
@@ -66,12 +69,16 @@ TEXTS = {
             The power of the minkowski metric: 1 is manhattan, 2 euclidean and infinity
             chebyshev. No other metric reads it.""",
     "metric": """
-        metric : str, default="minkowski"
+        metric : str, callable or DistanceMetric, default="minkowski"
             {metric names}
-            Callables and ``"precomputed"`` are not supported.
+            A callable maps two rows to their distance. It is called for every pair on the CPU, as
+            a ``DistanceMetric`` is, and neither can be saved. With ``"precomputed"``, `X` holds
+            each query's distances from the fitted rows, and is square in a fit. It may be a SciPy
+            sparse matrix, of which only the stored entries count.
         {p}
         metric_params : dict, optional
-            Only for minkowski: ``"w"``, one weight a feature, and ``"p"``, which replaces `p`.""",
+            For minkowski, ``"w"``, one weight a feature, and ``"p"``, which replaces `p`. For a
+            callable, its keyword arguments.""",
     "client": """
         client : distributed.Client or scheduler address, optional
             The cluster whose workers hold and search the rows. By default, the current client
@@ -165,10 +172,10 @@ TEXTS = {
             Their width.
         feature_names_in_ : ndarray of str, of shape (n_features_in_,)
             The column names, only if `X` had names that are all strings.
-        effective_metric_ : str
+        effective_metric_ : str, callable or DistanceMetric
             `metric`, or the name that minkowski has for this `p`, such as ``"euclidean"``.
         effective_metric_params_ : dict
-            ``"p"`` and ``"w"`` if the effective metric is minkowski; else empty.""",
+            ``"p"`` and ``"w"`` if the effective metric is minkowski; else `metric_params`.""",
     "classifier attributes": """
         classes_ : ndarray of shape (n_classes,), or a list with one for each output
             The labels, sorted.
@@ -207,7 +214,7 @@ TEXTS = {
             If a parameter is invalid, or the input is empty, ragged or of unequal lengths, or
             has a missing or infinite value, or text in `X`. The message says where.
         TypeError
-            If `X` is sparse.
+            If `X` is sparse, unless it holds precomputed distances.
         {cluster error}""",
     "query errors": """
         ValueError

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self, cast
@@ -13,7 +12,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from mgknn.estimators import metrics, sources
 from mgknn.estimators.saving import SavingEstimator
+from mgknn.estimators.sources import Source
 from mgknn.index import Index, pickling
 from mgknn.index.outputs import Output
 from mgknn.index.radius import Radius
@@ -35,7 +36,7 @@ class NeighborsBase(SavingEstimator, pickling.PickledByPublicName, BaseEstimator
         "n_jobs": [Integral, None],
     }
 
-    metric: str
+    metric: Any
     p: float
     metric_params: dict[str, Any] | None
     client: Any
@@ -49,31 +50,7 @@ class NeighborsBase(SavingEstimator, pickling.PickledByPublicName, BaseEstimator
             setattr(self, name, arguments[name])
 
     def _resolve_metric(self) -> Metric:
-        extra = dict(self.metric_params or {})
-        if "p" in extra and self.p is not None:
-            warnings.warn(
-                "Parameter p is found in metric_params. The corresponding parameter from __init__ "
-                "is ignored.",
-                SyntaxWarning,
-                stacklevel=4,
-            )
-        metric = Metric.resolve(self.metric, extra.get("p", self.p), extra.get("w"))
-        known = ("p", "w") if self.metric in ("minkowski", "p") else ()
-        if unsupported := [n for n, value in extra.items() if n not in known and value is not None]:
-            raise ValueError(
-                f"metric_params {unsupported} are not supported for the metric {self.metric!r}. "
-                "Only minkowski has any: 'p' and 'w'."
-            )
-        if 0 < metric.p < 1:
-            warnings.warn(
-                "Mind that for 0 < p < 1, Minkowski metrics are not distance metrics.", stacklevel=4
-            )
-        if metric.name == "inner_product":
-            raise ValueError(
-                "The metric 'inner_product' is not a distance, so the estimators do not take it. "
-                "Use mgknn.Index.build(X, metric='inner_product')."
-            )
-        return metric
+        return metrics.resolve(self.metric, self.p, self.metric_params)
 
     def _fit(self, X: Any, y: Any = None, kind: TargetKind | None = None) -> Self:
         """Changes nothing unless it succeeds. The old index goes when nothing refers to it."""
@@ -84,24 +61,32 @@ class NeighborsBase(SavingEstimator, pickling.PickledByPublicName, BaseEstimator
                 f"This {type(self).__name__} estimator requires y to be passed, but the target y "
                 "is None."
             )
-        # Column names are checked on a stand-in first, because bad ones raise.
-        validate_data(BaseEstimator(), _header(X), skip_check_array=True, ensure_2d=False)
-        self._adopt(self._indexed(X, y, kind, metric))
-        validate_data(self, _header(X), skip_check_array=True, ensure_2d=False)
+        # Column names are checked on a stand-in, because bad ones raise.
+        if not isinstance(named := X, BaseEstimator):
+            named = BaseEstimator()
+            validate_data(named, _header(X), skip_check_array=True, ensure_2d=False)
+        source = sources.of(X, metric, self.client, self.timeout)
+        names = getattr(named, "feature_names_in_", None)
+        self._adopt(self._indexed(source, y, kind, metric))
+        self.__dict__.pop("feature_names_in_", None)
+        if names is not None:
+            self.feature_names_in_ = names
         return self
 
-    def _indexed(self, X: Any, y: Any, kind: TargetKind | None, metric: Metric) -> Index:
-        place = self.client, self.device, self.replicas, self.timeout
-        return Index._build(X, y, kind, metric, *place)
+    def _indexed(self, X: Source, y: Any, kind: TargetKind | None, metric: Metric) -> Index:
+        place = X.client, self.device, self.replicas, self.timeout
+        index = Index._build(X.rows, y, kind, metric, *place)
+        index._lazy, index._columns, index._on_gpu = X.lazy, X.columns, X.on_gpu
+        return index
 
     def _adopt(self, index: Index) -> None:
         """Set every fitted attribute but ``feature_names_in_``."""
         self.index_, metric = index, index._metric
         self.n_samples_fit_ = index._described.n_rows
-        self.n_features_in_ = index._described.width
-        self.effective_metric_ = metric.name if self.metric == "minkowski" else self.metric
-        weights = np.array(metric.weights) if metric.weights else None
-        self.effective_metric_params_ = {"p": metric.p, "w": weights} if metric.p else {}
+        self.n_features_in_ = index._query_width
+        self.effective_metric_, self.effective_metric_params_ = metrics.effective(
+            self.metric, self.metric_params, metric
+        )
 
     def _fitted(self) -> Index:
         if not hasattr(self, "index_"):
@@ -150,6 +135,12 @@ class NeighborsBase(SavingEstimator, pickling.PickledByPublicName, BaseEstimator
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        inputs = tags.input_tags
+        inputs.pairwise = inputs.positive_only = inputs.sparse = metrics.is_precomputed(self.metric)
+        return tags
 
     def __sklearn_clone__(self) -> Self:
         """A live client cannot be copied, so clones share it."""

@@ -26,7 +26,7 @@ class ClassifierBase(ClassifierMixin, SupervisedBase):
 
         Parameters
         ----------
-        {rows}
+        {rows or estimator}
         y : array, frame or Dask collection of shape (n_samples,) or (n_samples, n_outputs)
             Labels of any type that can be sorted, but not fractions. They are matched to `X` by
             position, however either is partitioned.

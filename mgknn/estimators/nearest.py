@@ -56,7 +56,7 @@ class NearestNeighbors(NearestSearch, RadiusSearch):
         radius: float = 1.0,
         algorithm: str = "auto",
         leaf_size: int = 30,
-        metric: str = "minkowski",
+        metric: Any = "minkowski",
         p: float = 2,
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
@@ -73,7 +73,7 @@ class NearestNeighbors(NearestSearch, RadiusSearch):
 
         Parameters
         ----------
-        {rows}
+        {rows or estimator}
         {unused y}
 
         Returns

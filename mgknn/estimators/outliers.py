@@ -16,9 +16,10 @@ from sklearn.utils.metaestimators import available_if
 from mgknn.docstrings import filled
 from mgknn.estimators import densities
 from mgknn.estimators.searching import NearestSearch
+from mgknn.estimators.sources import Source, of_index
 from mgknn.index import Index, memory
 from mgknn.index.outputs import Output
-from mgknn.index.own_rows import rows_of, targets_of
+from mgknn.index.own_rows import targets_of
 from mgknn.inputs.lazy import is_lazy
 from mgknn.inputs.targets import TargetKind, Values
 from mgknn.progress import Progress
@@ -105,7 +106,7 @@ class LocalOutlierFactor(OutlierMixin, NearestSearch):
         *,
         algorithm: str = "auto",
         leaf_size: int = 30,
-        metric: str = "minkowski",
+        metric: Any = "minkowski",
         p: float = 2,
         metric_params: dict[str, Any] | None = None,
         contamination: float | str = "auto",
@@ -124,7 +125,7 @@ class LocalOutlierFactor(OutlierMixin, NearestSearch):
 
         Parameters
         ----------
-        {rows}
+        {rows or estimator}
         {unused y}
 
         Returns
@@ -161,17 +162,13 @@ class LocalOutlierFactor(OutlierMixin, NearestSearch):
             )
         return self
 
-    def _indexed(self, X: Any, y: Any, kind: TargetKind | None, metric: Metric) -> Index:
+    def _indexed(self, X: Source, y: Any, kind: TargetKind | None, metric: Metric) -> Index:
         """The rows are indexed again with their densities, which then travel, save and pickle as a
         regressor's targets do."""
         with super()._indexed(X, None, None, metric) as bare:
             # A lazy source may differ from run to run.
-            rows = rows_of(bare, self.timeout) if is_lazy(X) else X
-            client = self.client or getattr(bare._shards, "client", None)
-            place = client, self.device, self.replicas, self.timeout
-            index = Index._build(rows, self._densities(bare), Values, metric, *place)
-        index._lazy, index._columns, index._on_gpu = bare._lazy, bare._columns, bare._on_gpu
-        return index
+            X = of_index(bare, X.client, self.timeout) if is_lazy(X.rows) else X
+            return super()._indexed(X, self._densities(bare), Values, metric)
 
     def _densities(self, bare: Index) -> Any:
         n_rows = bare._described.n_rows
@@ -205,7 +202,7 @@ class LocalOutlierFactor(OutlierMixin, NearestSearch):
 
         Parameters
         ----------
-        {rows}
+        {rows or estimator}
         {unused y}
 
         Returns

@@ -28,7 +28,7 @@ class _Regressor(RegressorMixin, SupervisedBase):
 
         Parameters
         ----------
-        {rows}
+        {rows or estimator}
         y : array, frame or Dask collection of shape (n_samples,) or (n_samples, n_outputs)
             Finite numbers. They are matched to `X` by position, however either is partitioned.
 
@@ -209,7 +209,7 @@ class RadiusNeighborsRegressor(_Regressor, RadiusSearch):
         algorithm: str = "auto",
         leaf_size: int = 30,
         p: float = 2,
-        metric: str = "minkowski",
+        metric: Any = "minkowski",
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         client: Any = None,

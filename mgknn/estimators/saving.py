@@ -35,7 +35,8 @@ class SavingEstimator:
         ValueError
             If it is not fitted, or is closed.
         TypeError
-            If only a pickle could hold it: for a subclass of yours, or a callable `weights`.
+            If only a pickle could hold it: for a subclass of yours, or a callable `weights` or
+            `metric`.
         {save errors}
 
         See Also
@@ -73,7 +74,8 @@ class SavingEstimator:
         ValueError
             If it is in this process rather than on a cluster, or the name is invalid.
         TypeError
-            If only a pickle could hold it: for a subclass of yours, or a callable `weights`.
+            If only a pickle could hold it: for a subclass of yours, or a callable `weights` or
+            `metric`.
         {cluster error}
 
         See Also
@@ -98,6 +100,7 @@ class SavingEstimator:
 
     def _header(self) -> Header:
         check_is_fitted(self, "index_")
+        self.index_._metric.check_savable()
         kind = type(self)
         if not kind.__module__.startswith("mgknn.estimators."):
             raise TypeError(

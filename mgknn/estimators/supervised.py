@@ -62,7 +62,7 @@ class NearestSupervised(SupervisedBase, NearestSearch):
         algorithm: str = "auto",
         leaf_size: int = 30,
         p: float = 2,
-        metric: str = "minkowski",
+        metric: Any = "minkowski",
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         client: Any = None,

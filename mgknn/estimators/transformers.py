@@ -28,7 +28,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NeighborsB
 
         Parameters
         ----------
-        {rows}
+        {rows or estimator}
         {unused y}
 
         Returns
@@ -87,7 +87,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NeighborsB
 
         Parameters
         ----------
-        {rows}
+        {rows or estimator}
         {unused y}
 
         Returns
@@ -163,7 +163,7 @@ class KNeighborsTransformer(_Transformer, NearestSearch):
         n_neighbors: int = 5,
         algorithm: str = "auto",
         leaf_size: int = 30,
-        metric: str = "minkowski",
+        metric: Any = "minkowski",
         p: float = 2,
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
@@ -223,7 +223,7 @@ class RadiusNeighborsTransformer(_Transformer, RadiusSearch):
         radius: float = 1.0,
         algorithm: str = "auto",
         leaf_size: int = 30,
-        metric: str = "minkowski",
+        metric: Any = "minkowski",
         p: float = 2,
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,

@@ -19,7 +19,6 @@ from mgknn.index.request import Request
 from mgknn.index.shards import Rows
 from mgknn.inputs.dataset import Description
 from mgknn.inputs.lazy import header
-from mgknn.inputs.matrices import as_matrix
 from mgknn.progress import Progress
 
 
@@ -60,7 +59,7 @@ def _read(rows: Rows, start: int, stop: int, timeout: float | None) -> list[Any]
 
 
 def _partition(request: Request, rows: Rows, partition: Any, name: str) -> list[Any]:
-    return request.answer(rows, as_matrix(partition, name), Progress(request.timeout), name)
+    return request.answer(rows, request.matrix(partition, name), Progress(request.timeout), name)
 
 
 def _self_join_partition(

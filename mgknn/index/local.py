@@ -58,7 +58,11 @@ class LocalShards:
 
     def __init__(self, block: Block | None, metric: Metric, choice: str) -> None:
         """With no `block`, it has no rows."""
-        self._metric, self.place, self._lock = metric, Place(choice), threading.Lock()
+        self._metric, self.place, self._lock = (
+            metric,
+            Place(metric.device(choice)),
+            threading.Lock(),
+        )
         self._plain: LocalRows | None = LocalRows(block, metric, self.place)
         #: Where its writes are committed.
         self.folder: str | None = None

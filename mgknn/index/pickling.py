@@ -26,6 +26,7 @@ from mgknn.inputs.dataset import TARGET, Description
 from mgknn.inputs.targets import Labels, Targets, Values
 from mgknn.live import snapshot
 from mgknn.search.block import Block
+from mgknn.search.functions import Function
 from mgknn.search.metrics import Metric
 from mgknn.storage import ids
 from mgknn.storage.contents import Header
@@ -89,7 +90,7 @@ class PicklingMixin(PickledByPublicName, IndexBase):
             rows = self._read(lambda fixed: fixed._rows_and_version(fixed._whole()), lasting=True)
         index = {
             **rows,
-            "metric": {"name": metric.name, "p": metric.p, "weights": metric.weights},
+            "metric": _plain_metric(metric),
             "width": self._built.width,
             "dtype": self._built.dtype,
             "targets": _plain_targets(self._built.targets),
@@ -147,7 +148,7 @@ class PicklingMixin(PickledByPublicName, IndexBase):
 
     def _restore(self, index: dict[str, Any]) -> None:
         index = index if "version" in index else _from_version_1(index)
-        metric, empty = Metric(**index["metric"]), _as_table(index["schema"])
+        metric, empty = _metric(**index["metric"]), _as_table(index["schema"])
         described = Description(
             index["sizes"],
             index["width"],
@@ -182,6 +183,15 @@ def _as_array(table: arrow.Table | None) -> Array | None:
 
 def _as_table(data: Array | None) -> arrow.Table | None:
     return None if data is None else arrow.from_bytes(np.array(data))
+
+
+def _plain_metric(metric: Metric) -> dict[str, Any]:
+    plain = {"name": metric.name, "p": metric.p, "weights": metric.weights}
+    return {**plain, "function": metric.function.given} if metric.function else plain
+
+
+def _metric(function: Any = None, **fields: Any) -> Metric:
+    return Metric(**fields, function=function and Function(*function))
 
 
 def _plain_targets(targets: Targets | None) -> dict[str, Any] | None:

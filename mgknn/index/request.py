@@ -15,7 +15,7 @@ from mgknn.index import memory
 from mgknn.index.outputs import Output, filled
 from mgknn.index.radius import Radius
 from mgknn.index.shards import Rows
-from mgknn.inputs.matrices import check_finite
+from mgknn.inputs.matrices import as_matrix, check_finite
 from mgknn.progress import Progress
 from mgknn.search.hits import Hits
 from mgknn.search.neighbors import Neighbors
@@ -55,6 +55,12 @@ class Request:
                 "features as input."
             )
 
+    def matrix(self, data: Any, name: str = "X") -> Array:
+        """Queries in memory, as `answer` takes them."""
+        if len(queries := as_matrix(data, name, finite=not self.unchecked)):
+            self.check_width(queries.shape[1], name)
+        return queries
+
     def check_count(self, n_queries: float) -> None:
         """Of radii, if each query has its own. `n_queries` is NaN for lazy queries."""
         radii = self.reach.bounds if isinstance(self.reach, Radius) else None
@@ -79,10 +85,9 @@ class Request:
         return [out.assemble([p[i] for p in parts], model) for i, out in enumerate(self.outputs)]
 
     def answer(self, rows: Rows, queries: Array, progress: Progress, name: str = "X") -> list[Any]:
-        """For a checked matrix."""
+        """For a checked `matrix`."""
         if not len(queries):
             return self.assemble([], queries)
-        self.check_width(queries.shape[1], name)
         self.check_size(len(queries), queries)
         refuse = partial(check_finite, queries, name) if self.unchecked else None
         with beside(queries):

@@ -23,15 +23,20 @@ from mgknn.index.filtered import FilteredRows, id_type, masked
 from mgknn.index.local import LocalShards, compute_beside
 from mgknn.index.local_rows import LocalRows
 from mgknn.index.outputs import Output, Ragged
+from mgknn.index.own_rows import targets_of
+from mgknn.index.precomputed import DistancesRequest, PrecomputedRows
 from mgknn.index.radius import Radius
 from mgknn.index.request import ITSELF, Request
 from mgknn.index.shards import Rows, Shards
 from mgknn.inputs import tables
+from mgknn.inputs.dataset import TARGET
 from mgknn.inputs.lazy import header, is_lazy, lazy_matrix
-from mgknn.inputs.matrices import as_matrix, check_has_rows
+from mgknn.inputs.matrices import check_has_rows
 from mgknn.progress import Progress
 from mgknn.search import driver
+from mgknn.search.given import Given
 from mgknn.search.hits import Hits
+from mgknn.search.metrics import PRECOMPUTED
 from mgknn.search.neighbors import Neighbors
 
 #: Most queries of a search that does not have its version kept for it from the start.
@@ -41,12 +46,25 @@ _BRIEF = 4096
 class SearchingMixin(IndexBase):
     def _rows(self, where: Any = None, with_ids: bool = False) -> Rows:
         """Of the version that this copy stands for, or of an index that takes no writes."""
+        if self._metric.name == PRECOMPUTED:
+            return self._precomputed(where, with_ids)
         if (snapshot := self._fixed) is None:
             return self._open().rows
         if where is None and not (with_ids or self._pads) and snapshot.plain is not None:
             plain: Rows = snapshot.plain
             return plain
         return FilteredRows(snapshot, self._described, self._filter(where), with_ids)
+
+    def _precomputed(self, where: Any, with_ids: bool) -> Rows:
+        if where is not None or with_ids:
+            raise ValueError("An index of precomputed distances has no filters or ids.")
+        built = self._built
+        payload = {TARGET: targets_of(self, self._timeout)} if built.targets else {}
+        return PrecomputedRows(self._open().rows, built.width, Given(built.n_rows, payload))
+
+    @property
+    def _query_width(self) -> int:
+        return self._built.n_rows if self._metric.name == PRECOMPUTED else self._built.width
 
     def _filter(self, where: Any) -> Filter | None:
         summary = self._summary
@@ -115,10 +133,11 @@ class SearchingMixin(IndexBase):
         rows: Rows | None = None,
     ) -> Sequence[Any]:
         """``finish(neighbours)`` for the queries, in their kind."""
-        rows, built = rows or self._rows(), self._built
-        late = isinstance(reach, int) and _checks_on_the_way(self._open(), rows, X)
-        hit_bytes = memory.hit_bytes(built)
-        request = Request(reach, finish, outputs, built.width, hit_bytes, timeout, asker, late)
+        rows, given = rows or self._rows(), self._metric.name == PRECOMPUTED
+        late = isinstance(reach, int) and not given and _checks_on_the_way(self._open(), rows, X)
+        sizes = self._query_width, memory.hit_bytes(self._built)
+        kind = DistancesRequest if given else Request
+        request = kind(reach, finish, outputs, *sizes, timeout, asker, late)
         if X is None or X is ITSELF:
             return self._search_itself(request, rows, leave_out=X is None)
         self._check_names(X)
@@ -128,7 +147,7 @@ class SearchingMixin(IndexBase):
                 request.check_width(X.shape[1])
             request.check_count(np.nan)
             return lazy.answer(request, rows, X)
-        X = as_matrix(X, finite=not late)
+        X = request.matrix(X)
         check_has_rows(X.shape, "X")
         request.check_count(len(X))
         with self._searching(timeout) as progress:

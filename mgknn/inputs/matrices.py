@@ -132,7 +132,8 @@ def _as_array(data: Any, name: str) -> Array:
         return from_tensor(data)
     if hasattr(data, "fit") or hasattr(data, "query_radius"):
         raise TypeError(
-            f"{name} must be the rows themselves; a {type(data).__name__} is not supported."
+            f"{name} must be the rows themselves; a {type(data).__name__} is not supported. Only "
+            "an estimator's fit takes another neighbours estimator, once that is fitted."
         )
     if data is None:
         raise ValueError(f"Expected 2D array for {name}, got None instead.")

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from mgknn.errors import Refusal
+from mgknn.search.functions import Function, is_function
 
+#: Those that the kernels serve too.
 NAMES = (
     "euclidean",
     "sqeuclidean",
@@ -24,6 +28,10 @@ NAMES = (
     "braycurtis",
     "haversine",
 )
+#: Only for estimators.
+PRECOMPUTED, CALLABLE = "precomputed", "callable"
+SAVED = (*NAMES, PRECOMPUTED)
+_PARAMETERS = {"minkowski": ("p", "w")}
 _ALIASES = {
     "l2": "euclidean",
     "l1": "manhattan",
@@ -36,26 +44,32 @@ _NAME_OF_POWER = {1.0: "manhattan", 2.0: "euclidean", math.inf: "chebyshev"}
 
 @dataclass(frozen=True)
 class Metric:
-    """One of `NAMES`. `p` is the power of a minkowski metric that has no other name."""
+    """One of the names above. `p` is the power of a minkowski metric that has no other name."""
 
     name: str
     p: float = 0.0
     #: One a column, for a weighted minkowski metric.
     weights: tuple[float, ...] = ()
 
+    #: For `CALLABLE`.
+    function: Function | None = None
+
     @classmethod
-    def resolve(cls, name: object, p: object = 2, weights: object = None) -> Metric:
-        if callable(name) or (isinstance(name, str) and name == "precomputed"):
+    def resolve(cls, name: object, p: object = 2, parameters: object = None) -> Metric:
+        if is_function(name) or (isinstance(name, str) and name == PRECOMPUTED):
             raise ValueError(
-                f"Got the unsupported metric {name!r}: precomputed and callable metrics are not "
-                "supported. Pass the rows themselves, and a metric's name."
+                f"Got the unsupported metric {name!r}: only the estimators, such as "
+                "NearestNeighbors, take precomputed distances and callable metrics."
             )
         if not isinstance(name, str) or _ALIASES.get(name, name) not in NAMES:
             known = ", ".join(sorted([*NAMES, *_ALIASES]))
             raise ValueError(f"Unknown or unsupported metric {name!r}. The metrics are: {known}.")
-        name = _ALIASES.get(name, name)
+        if not isinstance(given := {} if parameters is None else parameters, Mapping):
+            raise TypeError(f"metric_params must be a dict or None, not {parameters!r}.")
+        check_parameters(name, given, _PARAMETERS.get(name := _ALIASES.get(name, name), ()))
         if name != "minkowski":
             return cls(name)
+        p, weights = given.get("p", p), given.get("w")
         if not isinstance(p, Real) or not float(p) > 0:
             raise ValueError(f"The minkowski metric needs p greater than 0, not {p!r}.")
         power = float(p)
@@ -75,6 +89,21 @@ class Metric:
                 f"len(w) = {len(self.weights)}."
             )
 
+    def device(self, choice: str) -> str:
+        """What ``device=choice`` comes to."""
+        if self.name in NAMES:
+            return choice
+        if choice == "gpu":
+            raise Refusal(f"device='gpu', but a {self.name} metric is searched only on the CPU.")
+        return "cpu"
+
+    def check_savable(self) -> None:
+        if self.function:
+            raise TypeError(
+                "A callable metric or a DistanceMetric cannot be saved or published, as only a "
+                "pickle could hold it. Pickle the estimator, or fit it with a metric's name."
+            )
+
     @property
     def has_frame(self) -> bool:
         """Whether rows can be screened in float32."""
@@ -84,6 +113,14 @@ class Metric:
     def has_product_form(self) -> bool:
         """Whether a matrix product can rank the rows."""
         return self.name in ("euclidean", "sqeuclidean", "cosine", "inner_product")
+
+
+def check_parameters(metric: object, given: Mapping[str, Any], known: Collection[str]) -> None:
+    if odd := [name for name, value in given.items() if name not in known and value is not None]:
+        raise ValueError(
+            f"metric_params {odd} are not supported for the metric {metric!r}, which takes "
+            f"{' and '.join(map(repr, known)) or 'none'}."
+        )
 
 
 def _checked_weights(weights: object, p: float) -> tuple[float, ...]:

@@ -64,6 +64,7 @@ class Manifest:
 def describe(header: Header) -> dict[str, Any]:
     """All but the shards. Raises `TypeError` for what the format cannot hold."""
     known, metric, model = header.described, header.metric, header.model
+    metric.check_savable()
     # Defaults are left out, so that a field which a later release adds costs no new version.
     fields = [f.name for f in dataclasses.fields(metric) if getattr(metric, f.name) != f.default]
     rows = records.layout_entry((known.width,), known.dtype)
@@ -226,8 +227,8 @@ def _header(body: dict[str, Any], columns: dict[str, Any], schema: Any, n_rows: 
 
 
 def _metric(fields: dict[str, Any]) -> metrics.Metric:
-    known = {field.name for field in dataclasses.fields(metrics.Metric)}
-    if fields["name"] not in metrics.NAMES or fields.keys() - known:
+    known = {field.name for field in dataclasses.fields(metrics.Metric)} - {"function"}
+    if fields["name"] not in metrics.SAVED or fields.keys() - known:
         raise Unusable(f"has a metric that this mgknn lacks, {fields}. {UPGRADE}")
     return metrics.Metric(**{name: values.decode(value) for name, value in fields.items()})
 

@@ -98,8 +98,8 @@ def test_an_error_in_the_users_own_graph_comes_through(place):
     ("parameters", "cause"),
     [
         ({"metric": "eucledian"}, "metric 'eucledian'.*euclidean"),
-        ({"metric": "precomputed"}, "unsupported metric"),
-        ({"metric": min}, "unsupported metric"),
+        ({"metric": "precomputed"}, "Negative values.* row 0, column 1"),
+        ({"metric": np.add, "device": "gpu"}, "only on the CPU"),
         ({"metric": "inner_product"}, "Index.build"),
         ({"metric_params": {"V": [1, 2, 3]}}, r"\['V'\] are not supported"),
         ({"metric": "cosine", "metric_params": {"w": [1, 2, 3]}}, r"\['w'\] are not supported"),

@@ -22,7 +22,9 @@ def plan(
     payload = {} if targets is None else {TARGET: Column(targets.shape, targets.dtype)}
     each = math.ceil(described.n_rows * rows.nbytes / n_workers / settings.size("shard-size"))
     n_shards = min(described.n_rows, n_workers * max(LEAST_SHARDS_A_WORKER, each))
-    return Spec(index, metric, device, replicas, described.n_rows, n_shards, rows, payload)
+    return Spec(
+        index, metric, metric.device(device), replicas, described.n_rows, n_shards, rows, payload
+    )
 
 
 def plan_contents(

@@ -27,6 +27,8 @@ _HUGE = 2.0**900
 
 def screen_for(rows: Array, metric: Metric, monitor: Monitor | None = None) -> Screen:
     """With a monitor, it takes the time to work out now what it needs of each row."""
+    if metric.function:
+        return FunctionScreen(rows, metric)
     if metric.name in _PREPARING:
         return _PREPARING[metric.name](rows, metric, monitor)
     if metric.name in _POWERS or (metric.name == "minkowski" and not metric.weights):
@@ -73,6 +75,18 @@ def _negated(keys: Array) -> Array:
 
 def _same(query: Array, columns: Array, upper: Array) -> Array:
     return upper
+
+
+class FunctionScreen(KeyScreen):
+    """The user's own distances, in short steps since each is a call into Python."""
+
+    def __init__(self, rows: Array, metric: Metric) -> None:
+        super().__init__(rows, metric)
+        self.step_work = 2**12 * rows.shape[1]
+
+    def _keys(self, queries: Array, rows: Array) -> Array:
+        assert self._metric.function
+        return self._metric.function.table(queries, rows)
 
 
 class DifferenceScreen(KeyScreen):

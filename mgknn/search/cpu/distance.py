@@ -9,11 +9,16 @@ from __future__ import annotations
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search.metrics import Metric
+from mgknn.errors import Refusal
+from mgknn.search.metrics import PRECOMPUTED, Metric
 
 
 def pair_keys(queries: Array, rows: Array, metric: Metric) -> Array:
     """One key for each row of two C-ordered float64 matrices of the same shape."""
+    if metric.function:
+        return metric.function.pairs(queries, rows)
+    if metric.name == PRECOMPUTED:
+        raise Refusal("These are precomputed distances, which only their estimator can search.")
     with np.errstate(all="ignore"):
         if metric.name == "cosine":
             return _cosine(queries, rows)
