@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from mgknn.cluster.client.launch import local_cluster
     from mgknn.estimators.classifier import KNeighborsClassifier, RadiusNeighborsClassifier
     from mgknn.estimators.graphs import kneighbors_graph, radius_neighbors_graph
+    from mgknn.estimators.imputer import KNNImputer
     from mgknn.estimators.nearest import NearestNeighbors
     from mgknn.estimators.outliers import LocalOutlierFactor
     from mgknn.estimators.regressor import KNeighborsRegressor, RadiusNeighborsRegressor
@@ -41,6 +42,7 @@ __all__ = [
     "DataLostError",
     "DeadlineError",
     "Index",
+    "KNNImputer",
     "KNeighborsClassifier",
     "KNeighborsRegressor",
     "KNeighborsTransformer",
@@ -63,6 +65,7 @@ __all__ = [
 # Loaded on first use, so that a restarted worker is back without importing scikit-learn.
 _HOMES = {
     "Index": "index",
+    "KNNImputer": "estimators.imputer",
     "KNeighborsClassifier": "estimators.classifier",
     "KNeighborsRegressor": "estimators.regressor",
     "LocalOutlierFactor": "estimators.outliers",

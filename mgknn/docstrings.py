@@ -15,7 +15,8 @@ TEXTS = {
         X : array, frame or Dask collection of shape (n_samples, n_features)
             Finite numbers: a NumPy or CuPy array, a nested list, a tensor with DLPack, a pandas,
             polars, Arrow or cuDF table, one column of embeddings, or a Dask array or frame of
-            these. The rows are copied, so `X` may be changed or released afterwards.""",
+            these. The rows are copied, so `X` may be changed or released afterwards.
+            Only the metric nan_euclidean takes missing values.""",
     "rows or estimator": """
         {rows}
             A fitted neighbours estimator, mgknn's or scikit-learn's, stands for its rows.""",
@@ -62,7 +63,8 @@ TEXTS = {
     "metric names": """
         ``"euclidean"`` (``"l2"``), ``"sqeuclidean"``, ``"cosine"``, ``"manhattan"`` (``"l1"``,
         ``"cityblock"``), ``"chebyshev"`` (``"infinity"``), ``"minkowski"`` (``"p"``),
-        ``"correlation"``, ``"hamming"``, ``"canberra"``, ``"braycurtis"`` or ``"haversine"``.
+        ``"correlation"``, ``"hamming"``, ``"canberra"``, ``"braycurtis"``, ``"haversine"``,
+        ``"seuclidean"``, ``"mahalanobis"``, or ``"nan_euclidean"``, which takes NaN and nulls.
         The first three, and minkowski with p = 2, are by far the fastest on a GPU.""",
     "p": """
         p : float, default=2
@@ -76,9 +78,13 @@ TEXTS = {
             each query's distances from the fitted rows, and is square in a fit. It may be a SciPy
             sparse matrix, of which only the stored entries count.
         {p}
+        {metric_params}
+            A callable gets them as keyword arguments.""",
+    "metric_params": """
         metric_params : dict, optional
-            For minkowski, ``"w"``, one weight a feature, and ``"p"``, which replaces `p`. For a
-            callable, its keyword arguments.""",
+            For minkowski, ``"w"``, one weight a feature, and ``"p"``, which replaces `p`. For
+            seuclidean, the variances ``"V"``. For mahalanobis, the covariance matrix ``"V"`` or
+            its inverse ``"VI"``.""",
     "client": """
         client : distributed.Client or scheduler address, optional
             The cluster whose workers hold and search the rows. By default, the current client
@@ -163,7 +169,7 @@ TEXTS = {
     "n_cols": """
         n_cols : int
             The width of the fitted rows.""",
-    "fitted attributes": """
+    "fitted rows": """
         index_ : Index
             The fitted rows. Its ``status()`` says where they are.
         n_samples_fit_ : int
@@ -171,7 +177,9 @@ TEXTS = {
         n_features_in_ : int
             Their width.
         feature_names_in_ : ndarray of str, of shape (n_features_in_,)
-            The column names, only if `X` had names that are all strings.
+            The column names, only if `X` had names that are all strings.""",
+    "fitted attributes": """
+        {fitted rows}
         effective_metric_ : str, callable or DistanceMetric
             `metric`, or the name that minkowski has for this `p`, such as ``"euclidean"``.
         effective_metric_params_ : dict

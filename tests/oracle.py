@@ -18,6 +18,14 @@ PLAIN_METRICS = ["correlation", "hamming", "canberra", "braycurtis", "haversine"
 P = 3
 
 
+def form(width):
+    """The matrix that goes with "mahalanobis". Its diagonal is the variances of "seuclidean"."""
+    units = 2.0 ** (np.arange(width) % 7 - 3)
+    return (np.eye(width) + 0.5 ** np.abs(np.arange(width) - np.arange(width)[:, None])) * np.outer(
+        units, units
+    )
+
+
 def distances_from(query, X, metric, p=P):
     """Distances to every row; for inner_product, the negated products."""
     if metric == "inner_product":
@@ -33,6 +41,12 @@ def distances_from(query, X, metric, p=P):
     if metric == "cosine":
         scale = np.sqrt((X * X).sum(axis=1)) * np.sqrt((query * query).sum())
         return 1 - (X * query).sum(axis=1) / np.where(scale == 0, 1, scale)
+    if metric == "mahalanobis":
+        return np.sqrt(((X - query) @ form(len(query)) * (X - query)).sum(axis=1))
+    if metric == "seuclidean":
+        return np.sqrt(((X - query) ** 2 / form(len(query)).diagonal()).sum(axis=1))
+    if metric == "nan_euclidean":
+        return np.sqrt(np.nanmean((X - query) ** 2, axis=1) * len(query))
     gaps = np.abs(X - query)
     if metric in ("canberra", "braycurtis"):
         sizes = np.abs(X) + np.abs(query)

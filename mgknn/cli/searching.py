@@ -85,7 +85,7 @@ class Question:
 
     def _batch(self, rows: Header, queries: Block, found: Neighbors) -> Batch:
         whole = found.padded(self.k)
-        columns = result_columns(rows.metric.name == "inner_product", False, whole)
+        columns = result_columns(rows.metric.shown, False, whole)
         batch = dict(zip(("distances", "positions"), columns, strict=True))
         if has_ids(rows):
             dtype = np.dtype(rows.described.schema.field(ID).type.to_pandas_dtype())

@@ -140,6 +140,7 @@ class NeighborsBase(SavingEstimator, pickling.PickledByPublicName, BaseEstimator
         tags = super().__sklearn_tags__()
         inputs = tags.input_tags
         inputs.pairwise = inputs.positive_only = inputs.sparse = metrics.is_precomputed(self.metric)
+        inputs.allow_nan = self.metric == "nan_euclidean"
         return tags
 
     def __sklearn_clone__(self) -> Self:

@@ -7,6 +7,7 @@ import numpy as np
 from mgknn.arrays import Array, namespace
 from mgknn.estimators.voting import sum_in_order
 from mgknn.inputs.dataset import TARGET
+from mgknn.search.metrics import with_nan
 from mgknn.search.neighbors import Neighbors
 
 #: The columns kept beside a fitted row: how far its last neighbour is, its density, and its score.
@@ -23,8 +24,9 @@ def of_fitted_rows(distances: Array, positions: Array) -> Array:
 
 
 def scores(offset: float, found: Neighbors) -> list[Array]:
-    kept = found.payload[TARGET]
-    return [_score(_density(found.keys, kept[..., REACH]), kept[..., DENSITY]) - offset]
+    """A query that cannot be compared with enough rows scores NaN."""
+    kept, distances = found.payload[TARGET], with_nan(found.keys)
+    return [_score(_density(distances, kept[..., REACH]), kept[..., DENSITY]) - offset]
 
 
 def labels(offset: float, found: Neighbors) -> list[Array]:

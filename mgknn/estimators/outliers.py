@@ -180,6 +180,11 @@ class LocalOutlierFactor(OutlierMixin, NearestSearch):
         if is_lazy(found[0]):
             with Progress(self.timeout, "mgknn fit") as progress:
                 found = tuple(bare._open().compute(list(found), progress))
+        for row in np.flatnonzero(np.isnan(found[0][:, -1]))[:1]:
+            raise ValueError(
+                f"Row {row} of X has a column in common with fewer than {k} other rows, so it has "
+                "no density. Drop it, or lower n_neighbors."
+            )
         return densities.of_fitted_rows(*found)
 
     def _adopt(self, index: Index) -> None:

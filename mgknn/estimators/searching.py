@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -199,11 +200,14 @@ def _graph(estimator: NeighborsBase, X: Any, reach: int | Radius, mode: str) -> 
         )
     as_array = get_config()["sparse_interface"] == "sparray"
     output = Graph((estimator.n_samples_fit_,), as_array=as_array)
-    return estimator._search(X, reach, partial(_edges, mode == "distance"), [output])[0]
+    shown = estimator.index_._metric.shown if mode == "distance" else None
+    return estimator._search(X, reach, partial(_edges, shown), [output])[0]
 
 
-def _edges(weighted: bool, found: Neighbors | Hits) -> list[tuple[Array, Array, Array]]:
+def _edges(
+    shown: Callable[[Array], Array] | None, found: Neighbors | Hits
+) -> list[tuple[Array, Array, Array]]:
     columns = to_host(found.positions).ravel()
-    values = to_host(found.keys).ravel() if weighted else np.ones(len(columns))
+    values = shown(to_host(found.keys)).ravel() if shown else np.ones(len(columns))
     counts = found.counts if isinstance(found, Hits) else np.full(len(found), found.keys.shape[1])
     return [(values, columns, counts)]

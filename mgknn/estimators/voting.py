@@ -17,7 +17,7 @@ Weights: TypeAlias = str | Callable[[Any], Any] | None
 TALLY = 2**22
 
 
-def _weights(weights: Weights, distances: Array) -> Array:
+def weights_of(weights: Weights, distances: Array) -> Array:
     xp = namespace(distances)
     if callable(weights):
         given = xp.asarray(weights(distances), np.float64)
@@ -45,7 +45,7 @@ def sum_in_order(values: Array) -> Array:
 
 
 def _vote_weights(weights: Weights, distances: Array) -> Array:
-    weight = _weights(weights, distances)
+    weight = weights_of(weights, distances)
     if callable(weights) and not weight.any(axis=1).all():
         raise ValueError(
             "All neighbors of some sample is getting zero weights. "
@@ -92,5 +92,5 @@ def labels(weights: Weights, classes: list[Array], found: Neighbors) -> list[Arr
 
 def means(weights: Weights, dtype: Any, found: Neighbors) -> list[Array]:
     values = found.payload[TARGET]
-    weight = _weights(weights, found.keys)[(..., *[None] * (values.ndim - 2))]
+    weight = weights_of(weights, found.keys)[(..., *[None] * (values.ndim - 2))]
     return [(sum_in_order(values * weight) / sum_in_order(weight)).astype(dtype, copy=False)]

@@ -62,7 +62,7 @@ class BuildingMixin(IndexBase):
                 fitting = fit.Fit(client, metric, device, replicas, deadline)
                 described, shards = fitting.run(X, y, kind, **columns)
             else:
-                described, block = gathered(X, y, kind, deadline, **columns)
+                described, block = gathered(X, y, kind, deadline, gaps=metric.takes_gaps, **columns)
                 shards = LocalShards(block, metric, device)
                 shards.rows.open(deadline, copy=True)
         self = cls._around(

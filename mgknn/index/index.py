@@ -54,6 +54,7 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         metric: str = "minkowski",
         *,
         p: float = 2,
+        metric_params: dict[str, Any] | None = None,
         ids: Any = None,
         attributes: Any = None,
         client: Any = None,
@@ -70,6 +71,7 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
             {metric names}
             Or ``"inner_product"``, which is as fast, and finds the largest products.
         {p}
+        {metric_params}
         {ids and attributes}
         {client}
         {device, replicas and timeout}
@@ -103,7 +105,9 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         <mgknn.Index: 1000 x 8, euclidean>
         """
         place, columns = (client, device, replicas, timeout), {"ids": ids, "attributes": attributes}
-        return cls._build(X, None, None, Metric.resolve(metric, p), *place, refusal=None, **columns)
+        return cls._build(
+            X, None, None, Metric.resolve(metric, p, metric_params), *place, refusal=None, **columns
+        )
 
     @classmethod
     @filled
@@ -113,6 +117,7 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         metric: str = "minkowski",
         *,
         p: float = 2,
+        metric_params: dict[str, Any] | None = None,
         dtype: Any = "float32",
         path: str | os.PathLike[str] | None = None,
         client: Any = None,
@@ -129,6 +134,7 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         metric : str, default="minkowski"
             As for `build`.
         {p}
+        {metric_params}
         dtype : str or NumPy dtype, default="float32"
             The type that rows are kept in: a float, or an integer of up to 32 bits.
         path : path or fsspec URL, optional
@@ -168,7 +174,14 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         <mgknn.Index: 2 x 2, cosine>
         """
         return cls._create(
-            width, Metric.resolve(metric, p), dtype, path, client, device, replicas, timeout
+            width,
+            Metric.resolve(metric, p, metric_params),
+            dtype,
+            path,
+            client,
+            device,
+            replicas,
+            timeout,
         )
 
     def status(self) -> dict[str, Any]:

@@ -152,8 +152,7 @@ class ReadingMixin(SearchingMixin):
             found = self._fixed.fetch(queries, wanted, where, deadline)
         if not np.isfinite(found.neighbors.keys).all():
             raise ValueError("The distances or products overflow float64.")
-        negated = self._metric.name == "inner_product"
-        distances, positions = result_columns(negated, False, found.neighbors)
+        distances, positions = result_columns(self._metric.shown, False, found.neighbors)
         return distances, positions, self._as_table(found.selected.block, columns)
 
     def _as_table(self, block: Block | None, columns: Sequence[str]) -> arrow.Table:

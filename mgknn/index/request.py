@@ -47,6 +47,8 @@ class Request:
     asker: str
     #: Whether the queries have yet to be shown finite.
     unchecked: bool = False
+    #: Whether they may hold NaN.
+    gaps: bool = False
 
     def check_width(self, width: int, name: str = "X") -> None:
         if width != self.width:
@@ -57,7 +59,7 @@ class Request:
 
     def matrix(self, data: Any, name: str = "X") -> Array:
         """Queries in memory, as `answer` takes them."""
-        if len(queries := as_matrix(data, name, finite=not self.unchecked)):
+        if len(queries := as_matrix(data, name, finite=not self.unchecked, gaps=self.gaps)):
             self.check_width(queries.shape[1], name)
         return queries
 
@@ -156,7 +158,7 @@ class Request:
                 hits = hits.where(hits.positions != at[hits.queries]) if leave_out else hits
                 hits = hits.spread(at - first, stop - first)
             if not (finite := np.isfinite(hits.keys)).all():
-                raise _overflow(first + hits.queries[~finite][0], name)
+                raise overflow(first + hits.queries[~finite][0], name)
             parts.append(self._finished(hits, first, name))
             first = stop
         return parts
@@ -178,7 +180,7 @@ class Request:
                 if not (found.screened or all_finite(found.keys)):
                     bad = ~np.isfinite(to_host(found.keys)) & (to_host(found.positions) >= 0)
                     for row, _ in np.argwhere(bad)[:1]:
-                        raise _overflow(start + row, name)
+                        raise overflow(start + row, name)
                 return self._finished(found, start, name)
 
         first, total = queries.start, len(queries)
@@ -201,7 +203,7 @@ class Request:
             raise ValueError(message.format(rows=rows + first, name=name)) from None
 
 
-def _overflow(row: int, name: str) -> ValueError:
+def overflow(row: int, name: str) -> ValueError:
     return ValueError(
         f"The distances or products for row {row} of {name} overflow float64. Scale the data down."
     )

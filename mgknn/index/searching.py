@@ -36,11 +36,13 @@ from mgknn.progress import Progress
 from mgknn.search import driver
 from mgknn.search.given import Given
 from mgknn.search.hits import Hits
-from mgknn.search.metrics import PRECOMPUTED
+from mgknn.search.metrics import INCOMPARABLE, PRECOMPUTED
 from mgknn.search.neighbors import Neighbors
 
 #: Most queries of a search that does not have its version kept for it from the start.
 _BRIEF = 4096
+#: A metric's `shown`.
+_Shown = Callable[[Array], Array]
 
 
 class SearchingMixin(IndexBase):
@@ -76,7 +78,10 @@ class SearchingMixin(IndexBase):
         return X is None or is_lazy(X) or (isinstance(shape, tuple) and shape[:1] > (_BRIEF,))
 
     def _checked_radius(self, radius: object) -> Radius:
-        return Radius.resolve(radius, self._metric.name == "inner_product", self._described)
+        reach = Radius.resolve(radius, self._metric.name == "inner_product", self._described)
+        if self._metric.takes_gaps:  # Rows that cannot be compared are within no radius.
+            return replace(reach, bounds=np.minimum(reach.bounds, np.nextafter(INCOMPARABLE, 0)))
+        return reach
 
     def _checked_k(self, k: object, name: str, X: Any, where: Any = None) -> int:
         count, n_rows = checked_count(k, name), self._described.n_rows
@@ -96,7 +101,7 @@ class SearchingMixin(IndexBase):
         where: Any = None,
         with_ids: bool = False,
     ) -> tuple[Any, ...]:
-        finish = partial(result_columns, self._metric.name == "inner_product", with_ids)
+        finish = partial(result_columns, self._metric.shown, with_ids)
         outputs = [Output((k,), np.float64), Output((k,), np.int64)]
         if with_ids:
             text = (dtype := id_type(self._described)).kind == "O"
@@ -118,7 +123,7 @@ class SearchingMixin(IndexBase):
         where: Any = None,
         with_ids: bool = False,
     ) -> tuple[Any, ...]:
-        finish = partial(_ragged, self._metric.name == "inner_product", with_ids)
+        finish = partial(_ragged, self._metric.shown, with_ids)
         outputs, rows = [Ragged()] * (2 + with_ids), self._rows(where, with_ids)
         return tuple(self._search(X, radius, finish, outputs, timeout, asker, rows))
 
@@ -134,10 +139,18 @@ class SearchingMixin(IndexBase):
     ) -> Sequence[Any]:
         """``finish(neighbours)`` for the queries, in their kind."""
         rows, given = rows or self._rows(), self._metric.name == PRECOMPUTED
-        late = isinstance(reach, int) and not given and _checks_on_the_way(self._open(), rows, X)
+        gaps = self._metric.takes_gaps
+        late = (
+            isinstance(reach, int)
+            and not (given or gaps)
+            and _checks_on_the_way(self._open(), rows, X)
+        )
         sizes = self._query_width, memory.hit_bytes(self._built)
         kind = DistancesRequest if given else Request
-        request = kind(reach, finish, outputs, *sizes, timeout, asker, late)
+        request = kind(reach, finish, outputs, *sizes, timeout, asker, late, gaps)
+        return self._answer(request, rows, X)
+
+    def _answer(self, request: Request, rows: Rows, X: Any) -> Sequence[Any]:
         if X is None or X is ITSELF:
             return self._search_itself(request, rows, leave_out=X is None)
         self._check_names(X)
@@ -150,7 +163,7 @@ class SearchingMixin(IndexBase):
         X = request.matrix(X)
         check_has_rows(X.shape, "X")
         request.check_count(len(X))
-        with self._searching(timeout) as progress:
+        with self._searching(request.timeout) as progress:
             return request.answer(rows, X, progress)
 
     def _searching(self, timeout: float | None) -> AbstractContextManager[Progress]:
@@ -197,11 +210,11 @@ def _checks_on_the_way(shards: Shards, rows: Rows, X: Any) -> bool:
     return type(X) is np.ndarray and X.dtype.kind == "f"
 
 
-def result_columns(negated: bool, with_ids: bool, found: Neighbors | Hits) -> list[Array]:
+def result_columns(shown: _Shown, with_ids: bool, found: Neighbors | Hits) -> list[Array]:
     """Distances, positions and perhaps ids."""
     named = [found.payload[ID]] if with_ids else []
-    return [-found.keys if negated else found.keys, found.positions, *named]
+    return [shown(found.keys), found.positions, *named]
 
 
-def _ragged(negated: bool, with_ids: bool, hits: Hits) -> list[tuple[Array, Array]]:
-    return [(column, hits.counts) for column in result_columns(negated, with_ids, hits)]
+def _ragged(shown: _Shown, with_ids: bool, hits: Hits) -> list[tuple[Array, Array]]:
+    return [(column, hits.counts) for column in result_columns(shown, with_ids, hits)]

@@ -71,7 +71,8 @@ class WritingMixin(ReadingMixin):
         """
         self._check_writable()
         self._check_names(X)
-        if not any(map(is_lazy, (X, ids, attributes))) and not len(X := as_matrix(X, finite=False)):
+        lazy = any(map(is_lazy, (X, ids, attributes)))
+        if not lazy and not len(X := as_matrix(X, finite=False, gaps=self._metric.takes_gaps)):
             table_of(ids, attributes, 0)
         try:
             with self._call("mgknn upsert") as deadline:
@@ -87,7 +88,8 @@ class WritingMixin(ReadingMixin):
         )
         X, columns = prepared(X, **columns), {**columns, "dtype": self._built.dtype}
         if here or not lazy:
-            described, block = gathered(X, None, None, deadline, **columns)
+            gaps = self._metric.takes_gaps
+            described, block = gathered(X, None, None, deadline, gaps=gaps, **columns)
             self._check_width(described.width)
             if here or changes.nbytes(block) <= policy.SMALL_BYTES:
                 own = to_host(block.rows) if is_lazy(X) or on_gpu(block.rows) else block.rows.copy()

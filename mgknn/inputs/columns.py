@@ -99,15 +99,24 @@ def from_numpy(values: Array, name: str) -> Array:
         raise ValueError(f"{name} must be numeric: {error}.") from None
 
 
-def from_pandas(series: Any, name: str) -> Array:
+def from_pandas(series: Any, name: str, gaps: bool = False) -> Array:
+    """With `gaps`, a missing number becomes NaN."""
     if hasattr(series.dtype, "pyarrow_dtype"):
-        return from_arrow(getattr(series, "array", series).__arrow_array__(), name)
-    check_present(np.asarray(series.isna()), name)
+        return from_arrow(getattr(series, "array", series).__arrow_array__(), name, gaps)
+    missing = np.asarray(series.isna())
+    if gaps and missing.any():
+        if series.dtype.kind in "biuf":
+            return series.to_numpy(np.float64, na_value=np.nan)
+        return from_numpy(np.where(missing, np.nan, np.asarray(series, object)), name)
+    check_present(missing, name)
     return from_numpy(np.asarray(series), name)
 
 
-def plain_arrow(column: Any, name: str) -> Any:
-    """A chunked array with no nulls, and no encoding or extension type around its values."""
+def plain_arrow(column: Any, name: str, gaps: bool = False) -> Any:
+    """A chunked array with no nulls, and no encoding or extension type around its values.
+
+    With `gaps`, only a list may not be null.
+    """
     import pyarrow as pa
 
     column = pa.chunked_array([column]) if isinstance(column, pa.Array) else column
@@ -115,7 +124,7 @@ def plain_arrow(column: Any, name: str) -> Any:
         column = pa.chunked_array([c.storage for c in column.chunks], column.type.storage_type)
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
-    if column.null_count:
+    if column.null_count and (not gaps or hasattr(column.type, "value_field")):
         check_present(column.is_null().to_numpy(), name)
     return column
 
@@ -130,12 +139,12 @@ def arrow_labels(column: Any, name: str) -> Array:
     return plain.to_numpy()
 
 
-def from_arrow(column: Any, name: str) -> Array:
+def from_arrow(column: Any, name: str, gaps: bool = False) -> Array:
     import pyarrow.compute as pc
 
     if isinstance(column, np.ndarray):  # What polars has and Arrow lacks.
         return from_numpy(column, name)
-    column = plain_arrow(column, name)
+    column = plain_arrow(column, name, gaps)
     if not hasattr(column.type, "value_field"):
         return from_numpy(column.to_numpy(), name)
     width = common_length(pc.list_value_length(column).to_numpy(), name)

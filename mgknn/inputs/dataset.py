@@ -56,9 +56,10 @@ def in_memory(
     attributes: Any = None,
     dtype: Any = None,
     schema: Any = None,
+    gaps: bool = False,
 ) -> tuple[Description, Block]:
     """`dtype` and `schema` are those of the index, if the rows are written to one."""
-    rows = as_matrix(X)
+    rows = as_matrix(X, gaps=gaps)
     check_has_rows(rows.shape, "X")
     rows = rows if dtype is None else as_type(rows, dtype)
     targets, payload = None, {}

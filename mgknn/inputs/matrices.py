@@ -55,15 +55,20 @@ def check_has_rows(shape: tuple[Any, ...], name: str) -> None:
         )
 
 
-def check_finite(values: Array, name: str, source: Any = None) -> None:
-    """An error takes its column names from `source`, the table that the values came from."""
+def check_finite(values: Array, name: str, source: Any = None, *, gaps: bool = False) -> None:
+    """An error takes its column names from `source`, the table that the values came from.
+
+    With `gaps`, NaN passes.
+    """
     if values.dtype.kind != "f":
         return
     at_once = _CHECKED_AT_ONCE if on_gpu(values) else _CHECKED_ON_HOST
     step = max(1, at_once * len(values) // max(1, values.size))
     for start in range(0, len(values), step):
-        if not all_finite(part := values[start : start + step]):
-            row, *column = np.argwhere(~np.isfinite(to_host(part)))[0]
+        part = values[start : start + step]
+        if namespace(part).isinf(part).any() if gaps else not all_finite(part):
+            part = to_host(part)
+            row, *column = np.argwhere(np.isinf(part) if gaps else ~np.isfinite(part))[0]
             value = float(values[(start + row, *column)])
             what = "NaN" if np.isnan(value) else "infinity or a value too large for float64"
             where = f", column {_column_label(source, column[0], values)}" if column else ""
@@ -115,14 +120,14 @@ def _check_kind(data: Any, name: str) -> None:
         )
 
 
-def _as_array(data: Any, name: str) -> Array:
+def _as_array(data: Any, name: str, gaps: bool) -> Array:
     if type(data) is namespace(data).ndarray and data.dtype.kind != "O":
         return data
     if tables.is_table(data):
-        return tables.numbers(data, name)
+        return tables.numbers(data, name, gaps)
     check_dense(data, name)
     if tables.is_pandas_array(data):
-        return columns.from_pandas(data, name)
+        return columns.from_pandas(data, name, gaps)
     if isinstance(data, np.ndarray):
         if data.dtype.kind != "O":
             return np.asarray(data)
@@ -151,9 +156,12 @@ def _as_array(data: Any, name: str) -> Array:
     return array.astype(np.float64) if array.dtype.kind == "O" else array
 
 
-def as_matrix(data: Any, name: str = "X", *, finite: bool = True) -> Array:
-    """A `finite`, C-ordered NumPy or CuPy matrix of a stored type. It may have no rows."""
-    array = _as_array(data, name)
+def as_matrix(data: Any, name: str = "X", *, finite: bool = True, gaps: bool = False) -> Array:
+    """A `finite`, C-ordered NumPy or CuPy matrix of a stored type. It may have no rows.
+
+    With `gaps` it may hold NaN, which a table's nulls become.
+    """
+    array = _as_array(data, name, gaps)
     dtype = stored_type(array.dtype, name)
     if array.shape == (0,) and not isinstance(data, list | tuple):
         # An empty column of embeddings, of no known width.
@@ -164,8 +172,19 @@ def as_matrix(data: Any, name: str = "X", *, finite: bool = True) -> Array:
             array = namespace(array).ascontiguousarray(array, dtype)
     if finite:
         with beside(array):
-            check_finite(array, name, data)
+            check_finite(array, name, data, gaps=gaps)
     return array
+
+
+def with_nan_for(marker: float, data: Any, name: str = "X") -> Array:
+    """A matrix whose gaps are NaN. If they were marked by a number, it may have had no NaN."""
+    matrix = as_matrix(data, name, gaps=bool(np.isnan(marker)))
+    if np.isnan(marker):
+        return matrix
+    with beside(matrix), np.errstate(over="ignore"):
+        floats = matrix.astype(matrix.dtype if matrix.dtype.kind == "f" else np.float64)
+        floats[floats == marker] = np.nan
+    return floats
 
 
 def as_type(rows: Array, dtype: Any, name: str = "X") -> Array:

@@ -49,6 +49,8 @@ class Wanted:
     kind: TargetKind | None
     dtype: Any = None
     schema: Any = None
+    #: Whether X may hold NaN.
+    gaps: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def _checked(values: Any, side: str, name: str, wanted: Wanted) -> Partition:
     if side == "y" and wanted.kind:
         targets = wanted.kind.survey(values := as_targets(values, name), name)
         return Partition(values, Survey(values.shape, values.dtype, 0, targets))
-    values = as_matrix(values, name)
+    values = as_matrix(values, name, gaps=wanted.gaps)
     values = values if wanted.dtype is None else as_type(values, wanted.dtype, name)
     return Partition(values, Survey(values.shape, values.dtype, 0))
 
@@ -190,9 +192,12 @@ def gather(
     attributes: Any = None,
     dtype: Any = None,
     schema: Any = None,
+    gaps: bool = False,
 ) -> tuple[Description, Block]:
     """The whole of an input that is lazy, or partly so, in this process."""
-    parts = checked(Sides(X, y, ids, attributes), Wanted(kind, dtype, schema)).together(compute)
+    parts = checked(Sides(X, y, ids, attributes), Wanted(kind, dtype, schema, gaps)).together(
+        compute
+    )
     described = describe(parts.map(lambda part: part.survey), kind)
     pieces = parts.map(lambda part: part.values)
     if pieces.ids:

@@ -6,6 +6,7 @@ import importlib
 import re
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -146,26 +147,26 @@ def _side_by_side(
     return namespace(arrays[0]).stack(unite(arrays), axis=1) if arrays else np.empty((len(data), 0))
 
 
-def numbers(data: Any, name: str) -> Array:
+def numbers(data: Any, name: str, gaps: bool = False) -> Array:
     """A table's values: on the GPU if it is there."""
     if _is_arrow(data) or is_polars(data):
-        return _side_by_side(data, name, columns.from_arrow)
+        return _side_by_side(data, name, partial(columns.from_arrow, gaps=gaps))
     if is_cudf(data):
-        return _from_cudf(data, name)
+        return _from_cudf(data, name, gaps)
     types = set(data.dtypes) if data.ndim == 2 else {data.dtype}
     if types and all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types):
         return data.to_numpy(np.result_type(*types))
-    return _side_by_side(data, name, columns.from_pandas)
+    return _side_by_side(data, name, partial(columns.from_pandas, gaps=gaps))
 
 
-def _from_cudf(data: Any, name: str) -> Array:
+def _from_cudf(data: Any, name: str, gaps: bool) -> Array:
     try:
         if may_hold_embedding(data):
             return _side_by_side(data, name, columns.from_cudf)
         return data.to_cupy()
     except (TypeError, ValueError, NotImplementedError):
         # cuDF's errors name no column or row. Those of a copy on the host do.
-        return importlib.import_module("cupy").asarray(numbers(data.to_pandas(), name))
+        return importlib.import_module("cupy").asarray(numbers(data.to_pandas(), name, gaps))
 
 
 def labels(data: Any, name: str) -> Array:

@@ -12,6 +12,9 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.errors import Refusal
 
+#: The key of two rows that have no column in common. It sorts last, and users see NaN.
+INCOMPARABLE = float(np.finfo(np.float64).max)
+
 
 def is_function(metric: object) -> bool:
     return callable(metric) or hasattr(metric, "pairwise")
@@ -20,11 +23,12 @@ def is_function(metric: object) -> bool:
 class Function:
     """It travels as bytes, which only a process that searches unpickles."""
 
-    def __init__(self, metric: Any, keywords: dict[str, Any]) -> None:
-        self.given = metric, keywords
+    def __init__(self, metric: Any, keywords: dict[str, Any], marker: float | None = None) -> None:
+        """With a `marker` the rows may have gaps, and the metric sees that in their place."""
+        self.given, self.takes_gaps = (metric, keywords, marker), marker is not None
 
     @cached_property
-    def given(self) -> tuple[Any, dict[str, Any]]:
+    def given(self) -> tuple[Any, dict[str, Any], float | None]:
         return pickle.loads(self._pickled)  # type: ignore[no-any-return]
 
     @cached_property
@@ -32,12 +36,14 @@ class Function:
         return bytes(cloudpickle.dumps(self.given))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_pickled": self._pickled}
+        return {"_pickled": self._pickled, "takes_gaps": self.takes_gaps}
 
     def table(self, queries: Array, rows: Array) -> Array:
         """The distance of each query from each row. It gets copies, which it may change."""
         try:
-            metric, keywords = self.given
+            metric, keywords, marker = self.given
+            if marker is not None:
+                queries, rows = (np.where(np.isnan(v), marker, v) for v in (queries, rows))
             if callable(metric):
                 found = [[metric(q.copy(), x.copy(), **keywords) for x in rows] for q in queries]
             else:
@@ -52,6 +58,8 @@ class Function:
             raise Refusal(
                 f"The metric must return one number for two rows, but gave {found[0][0]!r}."
             ) from None
+        if self.takes_gaps:
+            table[np.isnan(table)] = INCOMPARABLE
         if not np.isfinite(table).all():
             raise Refusal("The metric returned NaN or infinity, but distances must be finite.")
         return table

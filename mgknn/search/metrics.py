@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+import operator
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from mgknn.arrays import Array, namespace
 from mgknn.errors import Refusal
+from mgknn.search import forms
+from mgknn.search.functions import INCOMPARABLE as INCOMPARABLE
 from mgknn.search.functions import Function, is_function
 
 #: Those that the kernels serve too.
@@ -30,8 +34,9 @@ NAMES = (
 )
 #: Only for estimators.
 PRECOMPUTED, CALLABLE = "precomputed", "callable"
-SAVED = (*NAMES, PRECOMPUTED)
-_PARAMETERS = {"minkowski": ("p", "w")}
+_ON_CPU = ("nan_euclidean", "mahalanobis")
+SAVED = (*NAMES, *_ON_CPU, PRECOMPUTED)
+_PARAMETERS = {"minkowski": ("p", "w"), "seuclidean": ("V",), "mahalanobis": ("VI", "V")}
 _ALIASES = {
     "l2": "euclidean",
     "l1": "manhattan",
@@ -48,7 +53,7 @@ class Metric:
 
     name: str
     p: float = 0.0
-    #: One a column, for a weighted minkowski metric.
+    #: One a column, for a weighted minkowski metric. For mahalanobis, its matrix row by row.
     weights: tuple[float, ...] = ()
 
     #: For `CALLABLE`.
@@ -61,12 +66,17 @@ class Metric:
                 f"Got the unsupported metric {name!r}: only the estimators, such as "
                 "NearestNeighbors, take precomputed distances and callable metrics."
             )
-        if not isinstance(name, str) or _ALIASES.get(name, name) not in NAMES:
-            known = ", ".join(sorted([*NAMES, *_ALIASES]))
+        names = {*NAMES, *_ON_CPU, *_PARAMETERS, *_ALIASES}
+        if not isinstance(name, str) or name not in names:
+            known = ", ".join(sorted(names))
             raise ValueError(f"Unknown or unsupported metric {name!r}. The metrics are: {known}.")
         if not isinstance(given := {} if parameters is None else parameters, Mapping):
             raise TypeError(f"metric_params must be a dict or None, not {parameters!r}.")
         check_parameters(name, given, _PARAMETERS.get(name := _ALIASES.get(name, name), ()))
+        if name == "seuclidean":
+            return cls("minkowski", 2.0, forms.inverse_variances(given.get("V")))
+        if name == "mahalanobis":
+            return cls(name, weights=forms.inverse_covariance(given.get("VI"), given.get("V")))
         if name != "minkowski":
             return cls(name)
         p, weights = given.get("p", p), given.get("w")
@@ -83,10 +93,13 @@ class Metric:
                 "Haversine distance only valid in 2 dimensions, latitude and longitude in "
                 f"radians, but X has {width}."
             )
-        if self.weights and len(self.weights) != width:
+        if self.name == "mahalanobis":
+            if (side := math.isqrt(len(self.weights))) != width:
+                raise Refusal(f"VI or V is {side} x {side}, but X has {width} features.")
+        elif self.weights and len(self.weights) != width:
             raise Refusal(
-                f"The size of w must match the number of features ({width}), but "
-                f"len(w) = {len(self.weights)}."
+                f"The size of w, or of seuclidean's V, must match the number of features "
+                f"({width}), but len(w) = {len(self.weights)}."
             )
 
     def device(self, choice: str) -> str:
@@ -94,7 +107,9 @@ class Metric:
         if self.name in NAMES:
             return choice
         if choice == "gpu":
-            raise Refusal(f"device='gpu', but a {self.name} metric is searched only on the CPU.")
+            raise Refusal(
+                f"device='gpu', but the metric {self.name!r} is searched only on the CPU."
+            )
         return "cpu"
 
     def check_savable(self) -> None:
@@ -105,6 +120,18 @@ class Metric:
             )
 
     @property
+    def takes_gaps(self) -> bool:
+        """Whether rows and queries may hold NaN."""
+        return self.function.takes_gaps if self.function else self.name == "nan_euclidean"
+
+    @property
+    def shown(self) -> Callable[[Array], Array]:
+        """Turns keys into the distances, or the products, that a user sees."""
+        if self.name == "inner_product":
+            return operator.neg
+        return with_nan if self.takes_gaps else _unchanged
+
+    @property
     def has_frame(self) -> bool:
         """Whether rows can be screened in float32."""
         return self.has_product_form or self.name in ("manhattan", "chebyshev")
@@ -113,6 +140,14 @@ class Metric:
     def has_product_form(self) -> bool:
         """Whether a matrix product can rank the rows."""
         return self.name in ("euclidean", "sqeuclidean", "cosine", "inner_product")
+
+
+def _unchanged(keys: Array) -> Array:
+    return keys
+
+
+def with_nan(keys: Array) -> Array:
+    return namespace(keys).where(keys == INCOMPARABLE, math.nan, keys)
 
 
 def check_parameters(metric: object, given: Mapping[str, Any], known: Collection[str]) -> None:

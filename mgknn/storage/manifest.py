@@ -174,7 +174,8 @@ def parse(folder: Folder, text: bytes) -> Manifest:
 def _manifest(folder: Folder, body: dict[str, Any]) -> Manifest:
     columns = {"rows": body["columns"]["rows"], **body["columns"]}
     ids = columns.pop("ids", None) if body["version"] == 1 else None
-    layouts = {name: records.layout(column) for name, column in columns.items()}
+    layouts = records.Layouts({name: records.layout(column) for name, column in columns.items()})
+    layouts.gaps = _metric(body["metric"]).takes_gaps
     is_pointer = body["version"] > 1 and "log" in body
     if is_pointer and not SUBFOLDER.fullmatch(body["log"]):
         raise Unusable(f"points outside its folder, to {body['log']!r}.")

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,14 @@ from mgknn.storage.shardfiles import Blob, File, SavedShard
 VERSION = 2
 UPGRADE = "Upgrade mgknn to open it."
 #: By column, the shape and the type of one row.
-Layouts = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
+
+
+class Layouts(dict[str, tuple[tuple[int, ...], np.dtype[Any]]]):
+    """The shape and type of one row of each column."""
+
+    #: Whether the rows may hold NaN.
+    gaps = False
+
 
 _INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 _DAMAGE = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
@@ -130,6 +138,7 @@ def shards(
             raise Unusable(f"has no shard that starts at row {at}.")
         listed, n_rows, at = entry["files"], entry["stop"] - at, entry["stop"]
         files = tuple(file(listed[name], n_rows, *each) for name, each in layouts.items())
+        files = replace(files[0], gaps=layouts.gaps), *files[1:]
         table = blob(listed["table"]) if "table" in listed else None
         if id_layout or "ids" in listed:
             table = file(listed["ids"], n_rows, *_id_layout(id_layout or listed["ids"]))

@@ -83,6 +83,7 @@ def test_scikit_learns_checks_of_column_names(name):
     [
         *(getattr(mgknn, name)(device="cpu") for name in NAMES),
         *(mgknn.LocalOutlierFactor(novelty=novelty, device="cpu") for novelty in (False, True)),
+        mgknn.KNNImputer(device="cpu"),
     ]
 )
 @pytest.mark.filterwarnings("default")

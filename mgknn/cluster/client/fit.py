@@ -56,7 +56,8 @@ class Fit:
         schema: Any = None,
     ) -> tuple[Description, RemoteShards]:
         """`dtype` and `schema` are those of the index, if the rows are written to one."""
-        given, wanted = Sides(X, y, ids, attributes), Wanted(kind, dtype, schema)
+        given = Sides(X, y, ids, attributes)
+        wanted = Wanted(kind, dtype, schema, self._metric.takes_gaps)
         for _ in range(_ROUNDS):
             shards = RemoteShards(self._client, self._deadline)
             try:
@@ -106,7 +107,7 @@ class Fit:
         X, y, ids, attributes = given
         compute = partial(shards.compute, deadline=self._deadline)
         rest = {"ids": ids, "attributes": attributes}
-        rest |= {"dtype": wanted.dtype, "schema": wanted.schema}
+        rest |= {"dtype": wanted.dtype, "schema": wanted.schema, "gaps": wanted.gaps}
         if is_lazy(ids):
             described, block = partitions.gather(X, y, wanted.kind, compute, **rest)
         else:

@@ -11,6 +11,7 @@ from scipy.spatial.distance import cdist
 from mgknn.arrays import Array
 from mgknn.search.cpu.distance import pair_keys
 from mgknn.search.cpu.order import Order
+from mgknn.search.cpu.quadratic import FormScreen, GapScreen
 from mgknn.search.cpu.screens import Probe, Scores, Screen
 from mgknn.search.frame import verify_error
 from mgknn.search.metrics import Metric
@@ -29,6 +30,10 @@ def screen_for(rows: Array, metric: Metric, monitor: Monitor | None = None) -> S
     """With a monitor, it takes the time to work out now what it needs of each row."""
     if metric.function:
         return FunctionScreen(rows, metric)
+    if metric.name == "nan_euclidean":
+        return GapScreen(rows)
+    if metric.name == "mahalanobis":
+        return FormScreen(rows, np.reshape(metric.weights, (rows.shape[1], -1)))
     if metric.name in _PREPARING:
         return _PREPARING[metric.name](rows, metric, monitor)
     if metric.name in _POWERS or (metric.name == "minkowski" and not metric.weights):

@@ -10,7 +10,7 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.errors import Refusal
-from mgknn.search.metrics import PRECOMPUTED, Metric
+from mgknn.search.metrics import INCOMPARABLE, PRECOMPUTED, Metric
 
 
 def pair_keys(queries: Array, rows: Array, metric: Metric) -> Array:
@@ -33,6 +33,10 @@ def pair_keys(queries: Array, rows: Array, metric: Metric) -> Array:
             return _dot(gaps, gaps)
         if metric.name == "euclidean":
             return _euclidean(gaps)
+        if metric.name == "nan_euclidean":
+            return _nan_euclidean(gaps)
+        if metric.name == "mahalanobis":
+            return _mahalanobis(gaps, np.reshape(metric.weights, (gaps.shape[1], -1)))
         np.abs(gaps, out=gaps)
         if metric.name == "manhattan":
             return gaps.sum(axis=1)
@@ -64,6 +68,22 @@ def _euclidean(gaps: Array) -> Array:
         scaled, exponents = _near_one(gaps[odd])
         keys[odd] = np.ldexp(np.sqrt(_dot(scaled, scaled)), exponents)
     return keys
+
+
+def _nan_euclidean(gaps: Array) -> Array:
+    missing, width = np.isnan(gaps), gaps.shape[1]
+    gaps[missing] = 0
+    sums, common = _dot(gaps, gaps), width - missing.sum(axis=1)
+    keys, odd = np.sqrt(sums * width / common), _out_of_range(sums)
+    if odd.any():
+        keys[odd] = _euclidean(gaps[odd]) * np.sqrt(width / common[odd])
+    return np.where(common == 0, INCOMPARABLE, keys)
+
+
+def _mahalanobis(gaps: Array, matrix: Array) -> Array:
+    scaled, exponents = _near_one(gaps)
+    sums = _dot(scaled, np.column_stack([_dot(scaled, row) for row in matrix]))
+    return np.where(np.isfinite(sums), np.ldexp(np.sqrt(np.maximum(sums, 0)), exponents), np.inf)
 
 
 def _minkowski(gaps: Array, metric: Metric) -> Array:

@@ -1,0 +1,53 @@
+"""Checking the parameters of seuclidean and mahalanobis, which become a `Metric`'s weights."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mgknn.arrays import Array, to_host
+
+#: How far below zero rounding may take an eigenvalue, once the diagonal is scaled to 1.
+_ROUNDING = 1e-6
+
+
+def inverse_variances(variances: object) -> tuple[float, ...]:
+    if variances is None:
+        raise ValueError("seuclidean needs each feature's variance: metric_params={'V': ...}.")
+    with np.errstate(divide="ignore", over="ignore"):
+        inverses = 1 / _numbers(variances, "V", 1)
+    for feature in np.flatnonzero(~((inverses > 0) & (inverses < np.inf)))[:1]:
+        raise ValueError(
+            f"V must be positive, but is not for feature {feature}. Drop a constant feature."
+        )
+    return tuple(inverses.tolist())
+
+
+def inverse_covariance(inverse: object, covariance: object) -> tuple[float, ...]:
+    """Its symmetric part, which gives the same distances."""
+    if (inverse is None) == (covariance is None):
+        raise ValueError(
+            "mahalanobis needs either the inverse of the features' covariance matrix, as "
+            "metric_params={'VI': ...}, or else the matrix itself as 'V'."
+        )
+    name = "V" if inverse is None else "VI"
+    matrix = _numbers(covariance if inverse is None else inverse, name, 2)
+    if inverse is None:
+        try:
+            matrix = _numbers(np.linalg.inv(matrix), "The inverse of V", 2)
+        except np.linalg.LinAlgError:
+            raise ValueError("V is singular. Pass numpy.linalg.pinv(V) as VI instead.") from None
+    matrix = matrix / 2 + matrix.T / 2
+    units = np.sqrt(np.abs(matrix.diagonal()) + (matrix.diagonal() == 0))
+    if not np.linalg.eigvalsh(matrix / units / units[:, None])[0] >= -_ROUNDING:
+        raise ValueError(f"{name} must be positive semi-definite, as a covariance matrix is.")
+    return tuple(matrix.ravel().tolist())
+
+
+def _numbers(given: object, name: str, ndim: int) -> Array:
+    values = np.asarray(to_host(given))
+    if values.ndim != ndim or len(set(values.shape)) != 1 or not values.size:
+        form = "hold one number a feature" if ndim == 1 else "be a square matrix"
+        raise ValueError(f"{name} must {form}, but has the shape {values.shape}.")
+    if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
+        raise ValueError(f"{name} must hold only finite numbers.")
+    return values.astype(np.float64)
