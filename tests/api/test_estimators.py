@@ -82,7 +82,7 @@ def test_scikit_learns_checks_of_column_names(name):
 @parametrize_with_checks(
     [
         *(getattr(mgknn, name)(device="cpu") for name in NAMES),
-        *(mgknn.LocalOutlierFactor(novelty=novelty, device="cpu") for novelty in (False, True)),
+        *(mgknn.LocalOutlierFactor(9, novelty=novelty, device="cpu") for novelty in (False, True)),
         mgknn.KNNImputer(device="cpu"),
     ]
 )
