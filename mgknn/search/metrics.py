@@ -31,10 +31,11 @@ NAMES = (
     "canberra",
     "braycurtis",
     "haversine",
+    "nan_euclidean",
 )
 #: Only for estimators.
 PRECOMPUTED, CALLABLE = "precomputed", "callable"
-_ON_CPU = ("nan_euclidean", "mahalanobis")
+_ON_CPU = ("mahalanobis",)
 SAVED = (*NAMES, *_ON_CPU, PRECOMPUTED)
 _PARAMETERS = {"minkowski": ("p", "w"), "seuclidean": ("V",), "mahalanobis": ("VI", "V")}
 _ALIASES = {

@@ -12,7 +12,7 @@ from sklearn.base import clone
 
 import mgknn
 from mgknn.estimators import donors
-from tests.support import Place, chunked
+from tests.support import chunked
 
 
 def gappy(seed, n_rows):
@@ -30,11 +30,6 @@ X, Q = gappy(0, 150), gappy(1, 20)
 def assert_agrees(found, rows, queries, **parameters):
     expected = impute.KNNImputer(**parameters).fit(rows).transform(queries)
     np.testing.assert_allclose(found, expected, atol=1e-6, strict=True)
-
-
-@pytest.fixture(params=[0, 2], ids=["in-process", "2-workers"])
-def either(request, shared_cluster):
-    return Place("cpu", shared_cluster(request.param) if request.param else None)
 
 
 def test_parameters_are_scikit_learns_and_four_more():

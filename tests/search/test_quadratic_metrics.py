@@ -17,9 +17,11 @@ from tests.support import Place, chunked
 METRICS = ["seuclidean", "mahalanobis", "nan_euclidean"]
 
 
-@pytest.fixture
-def device():
-    return "cpu"
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "gpu" and request.node.callspec.params.get("metric") == "mahalanobis":
+        pytest.skip("it is searched only on the CPU")
+    return request.param
 
 
 def data(metric, maker=gaussian, width=5, n_rows=300):

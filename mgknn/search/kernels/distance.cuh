@@ -144,6 +144,18 @@ struct Pair {
     return 2 * asin(sqrt(fmin(fmax(north * north + cos((double)query[0]) * cos(latitude) * east * east, 0.0), 1.0)));
   }
 
+  // Over the columns that both have. With none, it is INCOMPARABLE of functions.py, the largest double.
+  DEVICE double nan_euclidean() const {
+    const double common = sum([](double s, double q, double x) { return isnan(q - x) ? s : s + 1; });
+    if (common == 0) return 0x1.fffffffffffffp1023;
+    const double unit = shrink(chebyshev());  // fmax passes over NaN
+    const double total = sum([=](double s, double q, double x) {
+      const double d = (q - x) * unit;
+      return isnan(d) ? s : fma(d, d, s);
+    });
+    return sqrt(total * width / common) / unit;
+  }
+
   // `weights` is null unless a minkowski metric has some.
   DEVICE double key(double p, const double* weights = nullptr) const {
     if (METRIC == EUCLIDEAN) return euclidean();
@@ -157,6 +169,7 @@ struct Pair {
     if (METRIC == CANBERRA) return canberra();
     if (METRIC == BRAYCURTIS) return braycurtis();
     if (METRIC == HAVERSINE) return haversine();
+    if (METRIC == NAN_EUCLIDEAN) return nan_euclidean();
     // An overflowed product sorts first, so that the caller sees it and refuses the query.
     const double product = dot();
     return isfinite(product) ? -product : -(double)INF;
