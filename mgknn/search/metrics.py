@@ -32,11 +32,11 @@ NAMES = (
     "braycurtis",
     "haversine",
     "nan_euclidean",
+    "mahalanobis",
 )
 #: Only for estimators.
 PRECOMPUTED, CALLABLE = "precomputed", "callable"
-_ON_CPU = ("mahalanobis",)
-SAVED = (*NAMES, *_ON_CPU, PRECOMPUTED)
+SAVED = (*NAMES, PRECOMPUTED)
 _PARAMETERS = {"minkowski": ("p", "w"), "seuclidean": ("V",), "mahalanobis": ("VI", "V")}
 _ALIASES = {
     "l2": "euclidean",
@@ -67,7 +67,7 @@ class Metric:
                 f"Got the unsupported metric {name!r}: only the estimators, such as "
                 "NearestNeighbors, take precomputed distances and callable metrics."
             )
-        names = {*NAMES, *_ON_CPU, *_PARAMETERS, *_ALIASES}
+        names = {*NAMES, *_PARAMETERS, *_ALIASES}
         if not isinstance(name, str) or name not in names:
             known = ", ".join(sorted(names))
             raise ValueError(f"Unknown or unsupported metric {name!r}. The metrics are: {known}.")

@@ -11,13 +11,14 @@ from mgknn.search.mask import Mask
 from mgknn.search.metrics import NAMES, Metric
 from mgknn.search.monitor import Monitor
 from tests.datasets import HARD, gaussian, half_identical, rows_and_queries
-from tests.oracle import assert_identical
+from tests.oracle import assert_identical, form
 
 WIDTH = 6
 WEIGHTS = (0.0, 1e-9, 0.3, 1.0, 7.0, 1e6)
 EUCLIDEAN, WEIGHTED = Metric("euclidean"), Metric("minkowski", 2.0, WEIGHTS)
 METRICS = [
-    *(Metric(name) for name in NAMES if name != "minkowski"),
+    *(Metric(name) for name in NAMES if name not in ("minkowski", "mahalanobis")),
+    Metric.resolve("mahalanobis", parameters={"VI": form(WIDTH)}),
     *(Metric("minkowski", p) for p in (0.25, 3.0, 32.0)),
     *(Metric("minkowski", p, WEIGHTS) for p in (1.0, 2.0, 2.5)),
 ]

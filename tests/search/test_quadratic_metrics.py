@@ -17,13 +17,6 @@ from tests.support import Place, chunked
 METRICS = ["seuclidean", "mahalanobis", "nan_euclidean"]
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "gpu" and request.node.callspec.params.get("metric") == "mahalanobis":
-        pytest.skip("it is searched only on the CPU")
-    return request.param
-
-
 def data(metric, maker=gaussian, width=5, n_rows=300):
     X, Q = (a.astype(float) for a in rows_and_queries(maker, 0, n_rows, width, 5))
     if metric == "nan_euclidean":

@@ -105,6 +105,7 @@ class Resident:
         """Verify a span of the passing rows, a step at a time, and keep those within `cut`."""
         sweep, width = kernel(name, self.defines, queue.monitor), self.block.rows.shape[1]
         work = int(_SWEEP_WORK * queue.monitor.step_share) // (1 if self.metric.has_frame else 64)
+        work //= width if self.metric.name == "mahalanobis" else 1
         per_step = max(1, work // (len(queries) * max(width, 16)))
         passing = masks.passing_rows(mask, self)
         for first in span[::per_step]:

@@ -19,6 +19,7 @@ typedef unsigned long long u64;
 #define BRAYCURTIS 10
 #define HAVERSINE 11
 #define NAN_EUCLIDEAN 12
+#define MAHALANOBIS 13
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL extern "C" __global__

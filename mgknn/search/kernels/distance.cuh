@@ -156,7 +156,21 @@ struct Pair {
     return sqrt(total * width / common) / unit;
   }
 
-  // `weights` is null unless a minkowski metric has some.
+  // The matrix is symmetric, so neighbouring lanes read neighbouring entries of its rows.
+  DEVICE double mahalanobis(const double* matrix) const {
+    const double unit = shrink(chebyshev());
+    double total = 0;
+    for (int j = team.lane; j < width; j += team.size) {
+      double image = 0;
+      for (int i = 0; i < width; ++i)
+        image = fma(matrix[(i64)i * width + j], ((double)query[i] - (double)row[i]) * unit, image);
+      total = fma(image, ((double)query[j] - (double)row[j]) * unit, total);
+    }
+    total = team.sum(total);
+    return isfinite(total) ? sqrt(fmax(total, 0.0)) / unit : (double)INF;
+  }
+
+  // `weights` is null unless a minkowski metric has some. For mahalanobis it is the matrix.
   DEVICE double key(double p, const double* weights = nullptr) const {
     if (METRIC == EUCLIDEAN) return euclidean();
     if (METRIC == SQEUCLIDEAN) return sqeuclidean();
@@ -170,6 +184,7 @@ struct Pair {
     if (METRIC == BRAYCURTIS) return braycurtis();
     if (METRIC == HAVERSINE) return haversine();
     if (METRIC == NAN_EUCLIDEAN) return nan_euclidean();
+    if (METRIC == MAHALANOBIS) return mahalanobis(weights);
     // An overflowed product sorts first, so that the caller sees it and refuses the query.
     const double product = dot();
     return isfinite(product) ? -product : -(double)INF;
