@@ -23,7 +23,7 @@ MAX_SLACK = 2.0**100
 #: Wider rows are not screened: the bounds treat width * 2**-22 as small.
 MAX_WIDTH = 2**16
 
-_SAMPLE = 255
+_SAMPLE, _LEAST_SPREAD = 255, 2.0**-20
 
 
 def moderate(norm: Array) -> Array:
@@ -87,6 +87,9 @@ class Frame:
     @classmethod
     def around(cls, centre: Array, largest_norm: float, metric: Metric) -> Frame | None:
         """The frame for rows with this largest centred norm; None if they cannot be screened."""
+        # Cosine's bias grows with the scale, and would overflow float32 if all rows were parallel.
+        if metric.name == "cosine" and largest_norm < _LEAST_SPREAD:
+            largest_norm = _LEAST_SPREAD
         if not moderate(largest_norm) or len(centre) > MAX_WIDTH:
             return None
         if metric.name == "inner_product" and not norms(centre[None])[0] <= 2.0**300:

@@ -196,6 +196,13 @@ def test_products_whose_centre_is_too_small_for_its_norm(here):
     ]
 
 
+@pytest.mark.parametrize("spread", [0, 1])
+def test_cosine_of_rows_that_are_all_parallel(here, spread):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(1, 1 + spread, (3000, 1)) * rng.normal(size=5)
+    check(here, X, np.vstack([X[:3], rng.normal(size=(3, 5))]), 4, "cosine")
+
+
 def test_mass_ties_reach_the_float64_path(here, monkeypatch):
     # Otherwise these rows are seen to be identical, and only a few of them are screened.
     monkeypatch.setattr("mgknn.search.cpu.copies.Copies.among", lambda *_: None)

@@ -51,9 +51,7 @@ def prepared(rows: Array, metric: Metric, monitor: Monitor) -> Paths:
 
 
 def _frame(rows: Array, space: Space, monitor: Monitor) -> Frame | None:
-    # Cosine's bias grows with the scale, and would overflow float32 if all rows were parallel.
-    largest = np.float64(2.0**-20 if space.metric.name == "cosine" else 0)
-    step = max(1, _PIECE // rows.shape[1])
+    largest, step = np.float64(0), max(1, _PIECE // rows.shape[1])
     for start in range(0, len(rows), step):
         piece = centred(space.vectors(rows[start : start + step]), space.centre, space.metric)
         largest = np.maximum(largest, norms(piece).max())
