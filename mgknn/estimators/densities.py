@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from mgknn.arrays import Array, namespace
+from mgknn.arrays import Array, namespace, to_host
 from mgknn.estimators.voting import sum_in_order
+from mgknn.index.request import BadRows
 from mgknn.inputs.dataset import TARGET
-from mgknn.search.metrics import with_nan
+from mgknn.search.metrics import INCOMPARABLE
 from mgknn.search.neighbors import Neighbors
 
 #: The columns kept beside a fitted row: how far its last neighbour is, its density, and its score.
@@ -24,8 +25,13 @@ def of_fitted_rows(distances: Array, positions: Array) -> Array:
 
 
 def scores(offset: float, found: Neighbors) -> list[Array]:
-    """A query that cannot be compared with enough rows scores NaN."""
-    kept, distances = found.payload[TARGET], with_nan(found.keys)
+    kept, distances = found.payload[TARGET], found.keys
+    if len(rows := np.flatnonzero(to_host(distances[:, -1]) == INCOMPARABLE)):
+        raise BadRows(
+            "Rows {rows} of {name} have a column in common with too few fitted rows to have a "
+            "density. Drop them.",
+            rows,
+        )
     return [_score(_density(distances, kept[..., REACH]), kept[..., DENSITY]) - offset]
 
 

@@ -59,7 +59,8 @@ class Donors:
 def _survey(rows: Rows, start: int, stop: int) -> tuple[Array, Array, Array]:
     values = to_host(rows.read(start, stop, Progress(None)).rows).astype(np.float64)
     present = ~np.isnan(values)
-    return np.packbits(present, axis=1), present.sum(axis=0), np.nansum(values, axis=0)
+    with np.errstate(over="ignore"):
+        return np.packbits(present, axis=1), present.sum(axis=0), np.nansum(values, axis=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +98,13 @@ class Imputation(Request):
             ):
                 for row, _ in np.argwhere(np.isinf(near.keys))[:1]:
                     raise overflow(batch[who[row]], name)
-                filled[batch[who], column] = self._means(column, near.keys, values)
+                with np.errstate(over="ignore"):
+                    filled[batch[who], column] = self._means(column, near.keys, values)
+        for row, column in np.argwhere(np.isinf(filled))[:1]:
+            raise ValueError(
+                f"The value for row {row}, column {column} of {name} is too large for "
+                f"{filled.dtype}. Pass a wider type, or scale the data down."
+            )
         result = np.hstack([filled[:, self.kept], gaps[:, self.flagged]], dtype=filled.dtype)
         return self.assemble([[result]], queries)
 
@@ -130,8 +137,9 @@ class Imputation(Request):
         unknown = keys == INCOMPARABLE
         weight = voting.weights_of(self.weights, np.where(unknown, np.nan, keys))
         weight = np.where(unknown | np.isnan(weight), 0, weight)
-        total, means = voting.sum_in_order(weight), np.full(len(keys), self.donors.means[column])
-        return np.divide(voting.sum_in_order(weight * values), total, out=means, where=total != 0)
+        total, mean = voting.sum_in_order(weight), self.donors.means[column]
+        shares = weight / np.where(total == 0, 1, total)[:, None]
+        return np.where(total == 0, mean, voting.sum_in_order(shares * values))
 
 
 def _fetched(

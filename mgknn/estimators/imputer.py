@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -25,6 +24,10 @@ from mgknn.inputs.matrices import with_nan_for
 from mgknn.inputs.targets import TargetKind
 from mgknn.search.functions import Function
 from mgknn.search.metrics import CALLABLE, Metric
+
+
+def _with_nan(block: Any, marker: float, block_id: tuple[int, ...] = (0,)) -> Any:
+    return with_nan_for(marker, block, f"X (partition {block_id[0]})")
 
 
 @filled
@@ -144,13 +147,13 @@ class KNNImputer(TransformerMixin, NeighborsBase):
         return Metric(CALLABLE, function=Function(self.metric, keywords, self._marker()))
 
     def _indexed(self, X: Source, y: Any, kind: TargetKind | None, metric: Metric) -> Index:
-        if not np.isnan(marker := self._marker()):
-            convert = partial(with_nan_for, marker)
+        if not (np.isnan(marker := self._marker()) or X.has_gaps):
             if is_lazy(X.rows):
                 rows = lazy_matrix(X.rows)
-                X = replace(X, rows=rows.map_blocks(convert, meta=header(rows).astype(float)))
+                meta = header(rows).astype(float)
+                X = replace(X, rows=rows.map_blocks(_with_nan, marker=marker, meta=meta))
             else:
-                X = replace(X, rows=convert(X.rows))
+                X = replace(X, rows=with_nan_for(marker, X.rows))
         return super()._indexed(X, y, kind, metric)
 
     def _adopt(self, index: Index) -> None:
@@ -168,7 +171,7 @@ class KNNImputer(TransformerMixin, NeighborsBase):
     def _saved_parameters(self) -> dict[str, Any]:
         """The format has no ``pandas.NA``."""
         same = {} if isinstance(self.missing_values, Real) else {"missing_values": np.nan}
-        return super()._saved_parameters() | same
+        return super()._saved_parameters() | same | {"add_indicator": self.indicator_ is not None}
 
     @filled
     def transform(self, X: Any) -> Any:

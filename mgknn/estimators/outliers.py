@@ -20,6 +20,7 @@ from mgknn.estimators.sources import Source, of_index
 from mgknn.index import Index, memory
 from mgknn.index.outputs import Output
 from mgknn.index.own_rows import targets_of
+from mgknn.index.request import overflow
 from mgknn.inputs.lazy import is_lazy
 from mgknn.inputs.targets import TargetKind, Values
 from mgknn.progress import Progress
@@ -66,7 +67,8 @@ class LocalOutlierFactor(OutlierMixin, NearestSearch):
     negative_outlier_factor_ : float64 ndarray of shape (n_samples,)
         Each fitted row's score: near -1 for an ordinary row, and lower for an outlier.
     offset_ : float
-        The score below which a row is an outlier.
+        The score below which a row is an outlier. Loading or attaching works it out anew, so only a
+        pickle keeps a value that you have set.
     n_neighbors_ : int
         How many neighbours are in use.
     {fitted attributes}
@@ -185,7 +187,11 @@ class LocalOutlierFactor(OutlierMixin, NearestSearch):
                 f"Row {row} of X has a column in common with fewer than {k} other rows, so it has "
                 "no density. Drop it, or lower n_neighbors."
             )
-        return densities.of_fitted_rows(*found)
+        with np.errstate(all="ignore"):
+            kept = densities.of_fitted_rows(*found)
+        for row, _ in np.argwhere(~np.isfinite(kept))[:1]:
+            raise overflow(row, "X")
+        return kept
 
     def _adopt(self, index: Index) -> None:
         kept, share = targets_of(index, self.timeout), self.contamination

@@ -96,7 +96,11 @@ class SavingEstimator:
         self.index_._publish(name, header, Deadline(self.timeout))
 
     def _saved_parameters(self) -> dict[str, Any]:
-        return self.get_params(deep=False)
+        parameters = self.get_params(deep=False)
+        if given := parameters.get("metric_params"):  # Such as a frame's variances.
+            plain = {n: v.to_numpy() if hasattr(v, "to_numpy") else v for n, v in given.items()}
+            return {**parameters, "metric_params": plain}
+        return dict(parameters)
 
     def _header(self) -> Header:
         check_is_fitted(self, "index_")

@@ -30,6 +30,8 @@ class Source:
     lazy: bool
     columns: list[Any] | None
     on_gpu: bool
+    #: Whether the rows are an index's, whose gaps are NaN however they were marked.
+    has_gaps: bool = False
 
 
 def of(X: Any, metric: Metric, client: Any, timeout: float | None) -> Source:
@@ -56,7 +58,9 @@ def of_index(index: Index, client: Any, timeout: float | None) -> Source:
     """With no `client`, rows that came from a Dask collection stay on their cluster."""
     if is_lazy(rows := rows_of(index, timeout)) and client is None:
         client = getattr(index._shards, "client", None)
-    return Source(rows, client, index._lazy, index._columns, index._on_gpu)
+    return Source(
+        rows, client, index._lazy, index._columns, index._on_gpu, index._metric.takes_gaps
+    )
 
 
 def _check_alike(estimator: Any, precomputed: bool, metric: Metric) -> None:

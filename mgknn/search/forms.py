@@ -8,6 +8,8 @@ from mgknn.arrays import Array, to_host
 
 #: How far below zero rounding may take an eigenvalue, once the diagonal is scaled to 1.
 _ROUNDING = 1e-6
+#: An eigenvalue below this leaves the inverse next to no digits.
+_SINGULAR = 1e-13
 
 
 def inverse_variances(variances: object) -> tuple[float, ...]:
@@ -32,15 +34,19 @@ def inverse_covariance(inverse: object, covariance: object) -> tuple[float, ...]
     name = "V" if inverse is None else "VI"
     matrix = _numbers(covariance if inverse is None else inverse, name, 2)
     if inverse is None:
-        try:
-            matrix = _numbers(np.linalg.inv(matrix), "The inverse of V", 2)
-        except np.linalg.LinAlgError:
-            raise ValueError("V is singular. Pass numpy.linalg.pinv(V) as VI instead.") from None
+        if np.linalg.matrix_rank(_unit_diagonal(matrix), _SINGULAR) < len(matrix):
+            raise ValueError("V is singular. Pass numpy.linalg.pinv(V) as VI instead.")
+        matrix = _numbers(np.linalg.inv(matrix), "The inverse of V", 2)
     matrix = matrix / 2 + matrix.T / 2
-    units = np.sqrt(np.abs(matrix.diagonal()) + (matrix.diagonal() == 0))
-    if not np.linalg.eigvalsh(matrix / units / units[:, None])[0] >= -_ROUNDING:
+    least = np.linalg.eigvalsh(_unit_diagonal(matrix))[0]
+    if matrix[matrix.diagonal() == 0].any() or not least >= -_ROUNDING:
         raise ValueError(f"{name} must be positive semi-definite, as a covariance matrix is.")
     return tuple(matrix.ravel().tolist())
+
+
+def _unit_diagonal(matrix: Array) -> Array:
+    units = np.sqrt(np.abs(matrix.diagonal()) + (matrix.diagonal() == 0))
+    return matrix / units / units[:, None]
 
 
 def _numbers(given: object, name: str, ndim: int) -> Array:

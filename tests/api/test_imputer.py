@@ -79,3 +79,12 @@ def test_frames_with_nulls_and_keeping_it(shared_cluster, tmp_path):
     mgknn.unpublish("gaps", client=shared_cluster(2))
     framed = clone(twin).set_output(transform="pandas").fit(rows).transform(queries)
     pd.testing.assert_frame_equal(framed, theirs.transform(queries))
+
+
+def test_extremes_and_changes_after_the_fit(tmp_path):
+    model = mgknn.KNNImputer(missing_values=-1).fit([[0, 1.5e308], [1, 1.5e308], [2, -1]])
+    assert mgknn.KNNImputer(missing_values=-1).fit(model).transform([[0, -1]])[0, 1] == 1.5e308
+    with pytest.raises(ValueError, match="row 0, column 1 of X is too large for float32"):
+        model.transform(np.array([[0, -1]], np.float32))
+    model.set_params(add_indicator=True).save(tmp_path)
+    assert mgknn.load(tmp_path).transform([[0, 1]]).shape == model.transform([[0, 1]]).shape

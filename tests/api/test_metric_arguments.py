@@ -132,3 +132,9 @@ def test_fit_on_another_estimator(either):
         assert hasattr(model, "feature_names_in_") == (asked is queries)
     with pytest.raises(NotFittedError):
         model.fit(mgknn.NearestNeighbors(), y)
+
+
+def test_a_callable_may_tell_the_two_zeros_apart():
+    model = mgknn.NearestNeighbors(metric=lambda a, b: abs(np.arctan2(*a) - np.arctan2(*b)))
+    model.fit([[-0.0, -1]] * 70 + [[0.0, -1]] * 70)
+    assert model.kneighbors([[0.0, -1]], 2)[1].tolist() == [[70, 71]]

@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from sklearn import neighbors
@@ -91,9 +90,13 @@ def test_rows_with_no_column_in_common_come_last(device, tiles):
         model.predict([[nan, np.inf]])
     with pytest.raises(ValueError, match="Row 80 of X has a column in common with fewer"):
         mgknn.LocalOutlierFactor(metric="nan_euclidean", device=device).fit(X)
+    judge = mgknn.LocalOutlierFactor(metric="nan_euclidean", novelty=True, device=device)
+    with pytest.raises(ValueError, match=r"Rows \[1\] of X have a column in common with too few"):
+        judge.fit(X[:80]).predict([[0, 1], [0, nan]])
 
 
 def test_a_tables_nulls_are_gaps():
+    pl = pytest.importorskip("polars")
     columns = {"a": [1, None, 3], "b": [True, False, None]}
     expected = mgknn.Index.build([[1, 1], [np.nan, 0], [3, None]], "nan_euclidean").search(None, 2)
     frame = pd.DataFrame(columns)
@@ -116,7 +119,9 @@ def test_a_tables_nulls_are_gaps():
         ("mahalanobis", {"VI": np.eye(3)}, "3 x 3, but X has 2"),
         ("mahalanobis", {"VI": [[1, 2], [2, 1]]}, "semi-definite"),
         ("mahalanobis", {"VI": [[1, 0], [0, np.nan]]}, "finite"),
+        ("mahalanobis", {"VI": [[0, 1e-7], [1e-7, 0]]}, "semi-definite"),
         ("mahalanobis", {"V": np.ones((2, 2))}, "singular"),
+        ("mahalanobis", {"V": np.cov([[0.1, 0.7, 0.3], [0.9, 0.3, 0.7]])}, "singular"),
     ],
 )
 def test_bad_parameters(metric, parameters, cause):
@@ -127,3 +132,16 @@ def test_bad_parameters(metric, parameters, cause):
 def test_a_covariance_matrix_is_inverted():
     index = mgknn.Index.build([[0, 0]], "mahalanobis", metric_params={"V": np.diag([4, 16])})
     assert index.search([[6, 16]], 1)[0] == 5
+
+
+def test_a_huge_column_with_no_weight(device):
+    X, options = [[3, 1e200], [1, 1e200], [2, 0]], {"metric_params": {"VI": [[1, 0], [0, 0]]}}
+    found = mgknn.Index.build(X, "mahalanobis", device=device, **options).search([[0, 0]], 3)
+    assert [each.tolist() for each in found] == [[[1, 2, 3]], [[1, 2, 0]]]
+
+
+def test_a_frames_variances_are_saved(tmp_path):
+    frame = pd.DataFrame({"a": [0, 1, 5], "b": [0, 9, 1]})
+    model = mgknn.NearestNeighbors(metric="seuclidean", metric_params={"V": frame.var()}).fit(frame)
+    model.save(tmp_path)
+    assert_identical(mgknn.load(tmp_path).kneighbors(frame, 2), model.kneighbors(frame, 2))

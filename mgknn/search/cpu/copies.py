@@ -38,11 +38,12 @@ class Copies:
         weighted = metric.name == "minkowski" and metric.weights
         columns = np.flatnonzero(metric.weights) if weighted else slice(None)
         step = max(1, _PIECE // rows.shape[1])
+        # Adding 0.0 gives -0.0 its bits. Only a user's function could tell those apart.
+        zero = rows.dtype.type(-0.0 if metric.function else 0.0)
 
         def words(which: slice | Array) -> Array:
             monitor.step()
-            # Adding zero gives -0.0 the bits of 0.0, and no key tells those apart.
-            values = np.add(rows[which][:, columns], rows.dtype.type(0), order="C")
+            values = np.add(rows[which][:, columns], zero, order="C")
             return values.view(f"u{min(rows.itemsize, 4)}")
 
         pieces = (words(slice(start, start + step)) for start in range(0, len(rows), step))

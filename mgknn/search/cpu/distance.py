@@ -81,6 +81,7 @@ def _nan_euclidean(gaps: Array) -> Array:
 
 
 def _mahalanobis(gaps: Array, matrix: Array) -> Array:
+    gaps[:, matrix.diagonal() == 0] = 0  # They do not count, so must not set the scale.
     scaled, exponents = _near_one(gaps)
     sums = _dot(scaled, np.column_stack([_dot(scaled, row) for row in matrix]))
     return np.where(np.isfinite(sums), np.ldexp(np.sqrt(np.maximum(sums, 0)), exponents), np.inf)

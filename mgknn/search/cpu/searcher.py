@@ -21,7 +21,7 @@ from mgknn.search.cpu.nearest import shortlist
 from mgknn.search.cpu.order import Visit
 from mgknn.search.cpu.radius import verify_within
 from mgknn.search.cpu.screens import Screen
-from mgknn.search.cpu.spaces import directionless
+from mgknn.search.cpu.spaces import tied_with_all
 from mgknn.search.footprint import screening_bytes
 from mgknn.search.hits import Hits, TooMany, unite
 from mgknn.search.mask import Mask
@@ -99,7 +99,7 @@ class CpuSearcher:
         keys, rows = np.empty((len(host), k)), np.empty((len(host), k), np.int64)
         ways = self._paths_for(host.size * n_rows, monitor)
         asked: slice | Array = slice(None)
-        if (tied := directionless(host, self._metric)).any():
+        if (tied := tied_with_all(host, self._metric)).any():
             asked, first = ~tied, self._first_rows(k, mask)
             keys[tied], rows[tied] = self._table(host[tied], first, monitor), first
             self._count(ways.screens[0].name, int(tied.sum()), 0)

@@ -48,8 +48,10 @@ def has_moderate_weights(metric: Metric) -> bool:
     return bool(weights) and min(weights) >= 2.0**-100 and max(weights) <= 2.0**100
 
 
-def directionless(queries: Array, metric: Metric) -> Array:
-    """Which queries are the zero vector in a metric of directions, so that all rows tie."""
+def tied_with_all(queries: Array, metric: Metric) -> Array:
+    """Which queries are equally far from every row: those with no direction, or with no value."""
+    if metric.takes_gaps and not metric.function:
+        return np.isnan(queries).all(axis=1)
     if metric.name == "correlation":
         return (queries == queries[:, :1]).all(axis=1)
     if metric.name in ("cosine", "inner_product"):

@@ -158,13 +158,15 @@ struct Pair {
 
   // The matrix is symmetric, so neighbouring lanes read neighbouring entries of its rows.
   DEVICE double mahalanobis(const double* matrix) const {
-    const double unit = shrink(chebyshev());
-    double total = 0;
+    // A column with no weight must not set the scale.
+    const auto gap = [&](int j) { return matrix[(i64)j * width + j] == 0 ? 0.0 : (double)query[j] - (double)row[j]; };
+    double most = 0, total = 0;
+    for (int j = team.lane; j < width; j += team.size) most = fmax(most, fabs(gap(j)));
+    const double unit = shrink(team.max(most));
     for (int j = team.lane; j < width; j += team.size) {
       double image = 0;
-      for (int i = 0; i < width; ++i)
-        image = fma(matrix[(i64)i * width + j], ((double)query[i] - (double)row[i]) * unit, image);
-      total = fma(image, ((double)query[j] - (double)row[j]) * unit, total);
+      for (int i = 0; i < width; ++i) image = fma(matrix[(i64)i * width + j], gap(i) * unit, image);
+      total = fma(image, gap(j) * unit, total);
     }
     total = team.sum(total);
     return isfinite(total) ? sqrt(fmax(total, 0.0)) / unit : (double)INF;
