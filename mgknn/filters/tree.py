@@ -250,16 +250,26 @@ def _among(column: Any, values: Any, negated: bool) -> Array:
     if not len(values):
         bits = np.zeros(_n_bytes(len(column)), np.uint8)
     elif len(values) <= (_FEW_NUMBERS if pa.types.is_primitive(values.type) else _FEW_TEXTS):
-        bits = functools.reduce(np.bitwise_or, (_bits(pc.equal(column, v)) for v in values))
+        bits = functools.reduce(np.bitwise_or, (_compared(column, "equal", v) for v in values))
     else:
         bits = _bits(pc.is_in(column, values))
     return ~bits & _bits(column.is_valid()) if negated else bits
 
 
 def _within(column: Any, bounds: tuple[tuple[str, Any], ...]) -> Array:
-    import pyarrow.compute as pc
-
     bits = _bits(column.is_valid())
     for operator, bound in bounds:
-        bits &= _bits(pc.call_function(_KERNELS[operator], [column, bound]))
+        bits &= _compared(column, _KERNELS[operator], bound)
     return bits
+
+
+def _compared(column: Any, kernel: str, value: Any) -> Array:
+    """NumPy has kernels of the same names, which for plain numbers are over twice as quick."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    if is_number and value.type == column.type and not column.null_count:
+        flags = getattr(np, kernel)(column.to_numpy(), value.as_py())
+        return np.packbits(flags, bitorder="little")
+    return _bits(pc.call_function(kernel, [column, value]))

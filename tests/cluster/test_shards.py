@@ -1,6 +1,5 @@
 """Where the rows go, how they get there, and that they go away again."""
 
-import gc
 import importlib
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +26,7 @@ from tests.support import (
     comms,
     id_of,
     indexes_on_workers,
+    plain_cluster,
     wait_until,
 )
 
@@ -137,14 +137,14 @@ def _gpu_bytes():
 
 @pytest.mark.comms
 @pytest.mark.gpu
-def test_only_serving_copies_take_gpu_memory(client):
-    gc.collect()
-    wait_until(lambda: not indexes_on_workers(client))
-    rows, before = gaussian(np.random.default_rng(0), 2**16, 128), client.run(_gpu_bytes)
-    with mgknn.Index.build(rows, client=client, device="gpu", replicas=3) as index:
-        index.search(rows[:100], 5)
-        assert sum(client.run(_gpu_bytes).values()) - sum(before.values()) < 1.6 * rows.nbytes
-    wait_until(lambda: client.run(_gpu_bytes) == before)
+def test_only_serving_copies_take_gpu_memory():
+    """On a cluster of its own, since Dask's caches keep other tests' lazy results alive."""
+    with plain_cluster(3) as client:
+        rows, before = gaussian(np.random.default_rng(0), 2**16, 128), client.run(_gpu_bytes)
+        with mgknn.Index.build(rows, client=client, device="gpu", replicas=3) as index:
+            index.search(rows[:100], 5)
+            assert sum(client.run(_gpu_bytes).values()) - sum(before.values()) < 1.6 * rows.nbytes
+        wait_until(lambda: client.run(_gpu_bytes) == before)
 
 
 def _mapped_bytes():
