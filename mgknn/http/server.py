@@ -17,6 +17,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from mgknn import allocator
 from mgknn.http import limits
 from mgknn.storage.folder import Folder
 
@@ -138,6 +139,7 @@ def run(server: uvicorn.Server, listener: socket.socket) -> None:
     """Until SIGTERM or Ctrl-C."""
     # A search takes the GIL back many times, and beside an upsert would wait 5 ms each time.
     sys.setswitchinterval(0.001)
+    allocator.keep_freed(2**28)  # Faulting pages in would be a third of an upsert's time.
     gc.freeze()  # A full collection of all that is imported would stall every request.
     host, port = listener.getsockname()[:2]
     scheme, shown = "https" if server.config.ssl else "http", f"[{host}]" if ":" in host else host

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import socket
 from typing import Any
 
 import psutil
 
+from mgknn import allocator
 from mgknn.cluster.protocol.messages import Room
 
 #: The share of a worker's memory limit beyond which Dask spills, and at which it ends the worker.
@@ -37,8 +37,5 @@ def keep_freed_memory() -> None:
     With it glibc hands each large buffer back to the system and faults the next one in, which more
     than doubles a search's time on the CPU. These are the values at which glibc settles by itself.
     """
-    if psutil.LINUX and os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536":
-        trim_threshold, mmap_threshold, library = -1, -3, ctypes.CDLL(None)
-        if hasattr(library, "mallopt"):  # musl has neither the function nor the problem.
-            library.mallopt(trim_threshold, 2**26)
-            library.mallopt(mmap_threshold, 2**25)
+    if os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536":
+        allocator.keep_freed(2**26)
