@@ -230,8 +230,8 @@ def test_no_private_name_of_dasks_is_used_elsewhere():
                 for alias in node.names:
                     name = f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
                     assert not (name.startswith(("dask.", "distributed.")) and "._" in name), path
-    # UCXX's; a named tuple's; and fsspec's, whose coroutines are public despite their names.
-    others = "_input_port", "_fields", "_replace", "_cat_file"
+    # scikit-learn's; UCXX's; a named tuple's; and fsspec's, which is public despite its name.
+    others = "_fit_X", "_input_port", "_fields", "_replace", "_cat_file"
     not_dasks = {*dir(BaseEstimator), *dir(copyreg), *others}
     assert used - ours <= not_dasks
     assert not used & {name.rpartition(".")[2] for name in support.NEEDED}

@@ -305,11 +305,27 @@ def test_overflows_are_counted(client):
         assert counted == answered_by_float64 > 0
 
 
+def test_a_broken_connection_does_not_end_the_wait_for_a_name(client, monkeypatch):
+    publish(client, "late", [[0], [1]], device="cpu")
+    call, replies = handle.RemoteShards.call_catalog, [None, "It is being loaded."]
+
+    def troubled(self, op, *arguments, **options):
+        if op != "hold" or not replies:
+            return call(self, op, *arguments, **options)
+        if reply := replies.pop():
+            return reply
+        raise mgknn.ClusterError("The scheduler crashed.")
+
+    monkeypatch.setattr(handle.RemoteShards, "call_catalog", troubled)
+    assert mgknn.attach("late", client=client).kneighbors([[1]], 1)[1].item() == 1
+    assert not replies
+
+
 @pytest.mark.parametrize("name", [name for name in mgknn.__all__ if estimator_class(name)])
 def test_every_estimator_answers_alike_when_loaded_or_attached(client, data, name, tmp_path):
     (X, Q), y, kind = data, np.arange(300) % 3, estimator_class(name)
-    wide = {"radius": 9.0} if "radius" in kind().get_params() else {}
-    model = kind(p=3, **wide).fit(X, y)
+    unusual = {"p": 3, "radius": 9.0, "novelty": True, "add_indicator": True}
+    model = kind(**{n: unusual[n] for n in unusual.keys() & kind().get_params()}).fit(X, y)
     model.save(tmp_path)
     with mgknn.load(tmp_path, client=client) as loaded:
         loaded.publish(name)

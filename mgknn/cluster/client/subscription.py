@@ -106,10 +106,17 @@ class Subscription:
     ) -> Lookup:
         """Waits for a name that the scheduler is still loading."""
         request, began, why = (self.name, hold, shards.client.id, known), time.monotonic(), ""
+
+        def ask() -> Lookup | str:
+            try:
+                return shards.call_catalog("hold", *request, deadline=deadline)  # type: ignore[no-any-return]
+            except ClusterError as error:
+                if not why or isinstance(error, DeadlineError):
+                    raise
+                return str(error)  # One broken connection among many does not end the wait.
+
         try:
-            while isinstance(
-                found := shards.call_catalog("hold", *request, deadline=deadline), str
-            ):
+            while isinstance(found := ask(), str):
                 why = f"The scheduler is not yet serving {self.name!r}. {found}"
                 if time.monotonic() - began > shards.link.limits.recovery:
                     raise ClusterError(why)
@@ -118,5 +125,4 @@ class Subscription:
             if why:
                 raise DeadlineError(f"The call's timeout has passed. {why}") from None
             raise
-        assert isinstance(found, Lookup)
         return found
