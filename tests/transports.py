@@ -12,6 +12,7 @@ import psutil
 from distributed import Security
 from distributed.utils import LoopRunner
 
+from mgknn.cluster.protocol.transports import tls
 from mgknn.search import driver
 
 NAMES = ["tcp", "tls", "ucx", "nccl", "fake-nccl"]
@@ -63,6 +64,7 @@ def cluster_options(name):
     if problem := obstacle(name):
         raise RuntimeError(problem)
     if name == "tls":
+        tls.make_safe()  # Or the cluster may lose a worker as it starts, before mgknn is on it.
         return {"protocol": "tls", "security": Security.temporary()}
     if name == "ucx":
         context = {"create-cuda-context": bool(driver.gpu_count())}

@@ -15,12 +15,11 @@ import numpy as np
 import psutil
 from distributed import NannyPlugin
 
-from mgknn.cluster.protocol import dask_internals
+from mgknn.cluster.protocol import dask_internals, transports
 from mgknn.cluster.protocol.entry_points import PLUGIN
 from mgknn.cluster.protocol.leaving import hand_over
 from mgknn.cluster.protocol.ledger import Ledger
 from mgknn.cluster.protocol.messages import Look
-from mgknn.cluster.protocol.transports import ucx
 from mgknn.settings import Limits
 
 
@@ -28,7 +27,7 @@ class Warden(NannyPlugin):
     """Owns the scratch folder in which a nanny's successive workers keep their copies."""
 
     def setup(self, nanny: Any) -> None:
-        ucx.make_safe()
+        transports.make_safe()
         self._directory = dask_internals.work_directory(nanny)
         self.folder = Path(self._directory.dir_path)
 

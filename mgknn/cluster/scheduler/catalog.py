@@ -12,7 +12,7 @@ from typing import Any
 from distributed import SchedulerPlugin
 
 from mgknn import settings
-from mgknn.cluster.protocol import calls, checkup, dask_internals
+from mgknn.cluster.protocol import calls, checkup, dask_internals, transports
 from mgknn.cluster.protocol.calls import Channel, Service
 from mgknn.cluster.protocol.catalog_keys import RELEASE, lease_key
 from mgknn.cluster.protocol.faults import Fault, Kind
@@ -63,6 +63,7 @@ class Catalog(SchedulerPlugin):
         dask_internals.add_stream_handler(scheduler, RELEASE, self.release)
         dask_internals.surround_retirement(scheduler, self.leave, self._stay)
         dask_internals.spare_restarting_workers(scheduler)
+        transports.make_safe()
         entries = state.entries.values()
         dask_internals.keep_workers(
             scheduler, lambda: max((e.n_workers for e in entries), default=0)

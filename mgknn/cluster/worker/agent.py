@@ -13,7 +13,7 @@ import numpy as np
 from distributed import WorkerPlugin
 
 from mgknn.arrays import Array
-from mgknn.cluster.protocol import calls, dask_internals, entry_points, shard_file
+from mgknn.cluster.protocol import calls, dask_internals, entry_points, shard_file, transports
 from mgknn.cluster.protocol.calls import Channel, Service
 from mgknn.cluster.protocol.entry_points import PLUGIN
 from mgknn.cluster.protocol.faults import Fault, Kind
@@ -48,7 +48,7 @@ _enrolling: WeakKeyDictionary[Any, asyncio.Lock] = WeakKeyDictionary()
 async def enrol(limits: Limits, dask_worker: Any) -> None:
     """Run by the catalog on each worker. Repeating it is harmless."""
     device_buffers.check_allowed(dask_worker.address, dask_worker.security.require_encryption)
-    ucx.make_safe()
+    transports.make_safe()
     folder = Path(dask_worker.local_directory, "mgknn")
     if dask_worker.nanny:
         nanny = Channel(dask_worker, dask_worker.nanny, limits)

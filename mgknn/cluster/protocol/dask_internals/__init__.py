@@ -1,7 +1,7 @@
 """Every use of what Dask does not document, and every patch to it, each with its reason.
 
-`support` says which releases they are known to work on. The patches to UCXX, which is no part of
-Dask, are in ``transports.ucx``.
+`support` says which releases they are known to work on. The patches to UCXX and Tornado, which
+are no part of Dask, are in ``transports``.
 """
 
 from mgknn.cluster.protocol.dask_internals import support

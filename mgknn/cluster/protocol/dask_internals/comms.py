@@ -11,9 +11,9 @@ from typing import Any
 from distributed.core import Status, send_recv
 from distributed.protocol.serialize import Serialize, Serialized, ToPickle, deserialize
 
+from mgknn.cluster.protocol import transports
 from mgknn.cluster.protocol.dask_internals import support
 from mgknn.cluster.protocol.dask_internals.nodes import inherited, scheduler_address
-from mgknn.cluster.protocol.transports import ucx
 from mgknn.cluster.protocol.transports.device_buffers import Parcel, is_ucx
 
 #: What a handler returns when there is nobody left to answer.
@@ -79,8 +79,8 @@ async def _connect(pool: Any, address: str, timeout: float) -> Any:
         if not (done.cancelled() or done.exception()):
             pool.reuse(address, done.result())
 
+    transports.make_safe()
     # UCX's handshake is slow on a busy machine, so one that outlasts the caller serves the next.
-    ucx.make_safe()
     task = asyncio.ensure_future(pool.connect(address, timeout=max(timeout, 10)))
     try:
         return await asyncio.wait_for(asyncio.shield(task), timeout)
