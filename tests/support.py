@@ -74,11 +74,12 @@ def another_client(client):
 
 
 def wait_until(condition, seconds=60):
-    """The limit only turns a hang into a failure."""
-    end = time.monotonic() + seconds
+    """The limit only turns a hang into a failure. Asking a cluster takes CPU, so it backs off."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < end, "the condition never came true"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, "the condition never came true"
+        time.sleep(min(0.02 + waited / 8, 0.25))
     return result
 
 

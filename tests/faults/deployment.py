@@ -29,6 +29,11 @@ class Deployment(ExitStack):
         super().__init__()
         self.folder, self._host = Path(folder), host
 
+    def __exit__(self, kind, error, traceback):
+        if error and (log := self.folder / "log").exists():
+            error.add_note(f"The processes' log ends:\n{log.read_text(errors='replace')[-6000:]}")
+        return super().__exit__(kind, error, traceback)
+
     def start(self, *command, prefix=(), **options):
         log = self.enter_context((self.folder / "log").open("a"))
         options = {"stdout": log, "stderr": log, "start_new_session": True, **options}

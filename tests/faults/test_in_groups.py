@@ -14,7 +14,7 @@ import pytest
 
 import mgknn
 from mgknn.cluster.client import shares
-from mgknn.cluster.protocol import messages
+from mgknn.cluster.protocol import costs, messages
 from mgknn.cluster.protocol.faults import CRASH_BUDGET
 from tests import transports
 from tests.faults import injection as faults
@@ -37,6 +37,12 @@ def four_workers():
 def client(four_workers):
     yield four_workers
     faults.restore(four_workers)
+
+
+@pytest.fixture(autouse=True)
+def cheap_copies(monkeypatch):
+    """A few searches then earn the copies, where it would take a hundred."""
+    monkeypatch.setattr(costs, "LEAST_COPYING", 0.01)
 
 
 @pytest.fixture
