@@ -1,6 +1,6 @@
 """Time search on the CPU beside faiss and scikit-learn, with the same threads.
 
-    python benchmarks/cpu.py [--filters]
+    python benchmarks/cpu.py [--filters | --bits]
 
 Each contender has its own process, because importing faiss can leave scikit-learn one thread. They
 take turns, so that the machine's pace drifts alike for all.
@@ -80,20 +80,37 @@ def filtered(name, share, n_queries):
         bits = np.packbits(passing, bitorder="little")
         options = {"params": SearchParameters(sel=(chosen := IDSelectorBitmap(bits)))}
         assert chosen.is_member(int(passing.argmax()))
-    time.sleep(0.2)
     once = functools.partial(search.func, search.args[0][:n_queries], K, **options)
-    return min(timeit.repeat(once, number=1, repeat=30 if n_queries == 1 else 2))
+    return best_time(once, n_queries)
 
 
-def filters():
-    print("| Passing | Queries | mgknn, ms | faiss-cpu, ms |\n|--:|--:|--:|--:|")
+def of_bits(name, width, n_queries):
+    """100,000 rows, with three bits in ten set."""
+    X, Q = np.split(np.random.default_rng(0).random((100_000 + n_queries, width)) < 0.3, [100_000])
+    if name == "mgknn":
+        import mgknn
+
+        index = mgknn.Index.build(X, "hamming", device="cpu")
+    else:
+        from faiss import IndexBinaryFlat
+
+        index, Q = IndexBinaryFlat(width), np.packbits(Q, axis=1)
+        index.add(np.packbits(X, axis=1))
+    return best_time(functools.partial(index.search, Q, K), n_queries)
+
+
+def best_time(search, n_queries):
+    time.sleep(0.2)
+    return min(timeit.repeat(search, number=1, repeat=30 if n_queries == 1 else 3))
+
+
+def beside_faiss(timing, heading, cases):
+    print(f"| {heading} | Queries | mgknn, ms | faiss-cpu, ms |\n|--:|--:|--:|--:|")
     with ExitStack() as stack:
         processes = {name: stack.enter_context(_fresh()) for name in ("mgknn", "faiss-cpu")}
-        for case in itertools.product([0.9, 0.5, 0.1, 0.01], [1, 256]):
-            times = (
-                pool.submit(filtered, name, *case).result() for name, pool in processes.items()
-            )
-            print("| {:.0%} | {} |".format(*case), *(f"{t * 1e3:.1f} |" for t in times), flush=True)
+        for case in itertools.product(cases, [1, 256]):
+            times = (pool.submit(timing, name, *case).result() for name, pool in processes.items())
+            print("| {} | {} |".format(*case), *(f"{t * 1e3:.1f} |" for t in times), flush=True)
 
 
 def _fresh():
@@ -116,4 +133,9 @@ def main():
 
 
 if __name__ == "__main__":
-    filters() if "--filters" in sys.argv else main()
+    if "--filters" in sys.argv:
+        beside_faiss(filtered, "Share that passes", [0.9, 0.5, 0.1, 0.01])
+    elif "--bits" in sys.argv:
+        beside_faiss(of_bits, "Bits", [64, 256, 1024, 2048])
+    else:
+        main()

@@ -11,6 +11,8 @@ def screening_bytes(metric: Metric, width: int, on_cpu: bool) -> int:
         mapped = metric.name == "correlation" or (metric.name == "minkowski" and metric.p == 2)
         if metric.has_product_form or mapped:
             return 8 + 4 * (width + 2)
+        if metric.name == "hamming":
+            return 8 + 8 * -(-width // 64)
         return 40 if metric.name == "haversine" else 8
     # The tensor cores read fp16 rows in chunks of 128 bytes.
     return 16 + 128 * -(-width // 64) * (metric.has_product_form and width > 8)

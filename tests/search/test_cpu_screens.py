@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mgknn.search.block import Block
-from mgknn.search.cpu import copies, paths, searcher
+from mgknn.search.cpu import bits, copies, paths, searcher
 from mgknn.search.cpu.distance import pair_keys
 from mgknn.search.hits import TooMany
 from mgknn.search.mask import Mask
@@ -16,6 +16,7 @@ from tests.oracle import assert_identical, form
 WIDTH = 6
 WEIGHTS = (0.0, 1e-9, 0.3, 1.0, 7.0, 1e6)
 EUCLIDEAN, WEIGHTED = Metric("euclidean"), Metric("minkowski", 2.0, WEIGHTS)
+HAMMING = Metric("hamming")
 METRICS = [
     *(Metric(name) for name in NAMES if name not in ("minkowski", "mahalanobis")),
     Metric.resolve("mahalanobis", parameters={"VI": form(WIDTH)}),
@@ -156,6 +157,23 @@ def test_ties_of_exact_scores_are_not_verified(verified, name):
     X = np.random.default_rng(5).integers(2, size=(2000, 30), dtype=np.uint8)
     check(X, X[:9] * 2.0 + 2 * (name == "hamming"), 4, Metric(name), X[:, 0] > 0, radius=False)
     assert sum(verified) < 20 * 9
+
+
+@pytest.mark.parametrize("width", [1, 63, 64, 65, 256, 300])
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_zeros_and_ones_are_counted_by_the_word(tiles, monkeypatch, width, dtype):
+    monkeypatch.setattr(bits, "_PIECE", 48)
+    monkeypatch.setattr(bits, "_PACKED", 1000)
+    rng = np.random.default_rng(9)
+    X = rng.integers(2, size=(130, width)).astype(dtype)
+    # The farthest row of a negated one differs in every column.
+    Q = np.vstack([1 - X[:3], rng.integers(2, size=(6, width))])
+    for k, flags in (3, None), (len(X), None), (3, rng.random(len(X)) < 0.5):
+        (screen,) = check(X, Q, k, HAMMING, flags)._paths.screens
+    assert screen.probe(Q).packing == 64
+    check(X, np.vstack([Q, Q[:1] / 2, -Q[:1]]), 3, HAMMING)
+    X[-1, -1] = 2
+    check(X, Q, len(X), HAMMING)
 
 
 def test_weights_get_the_tree_and_ignore_an_offset():

@@ -207,14 +207,14 @@ class HammingScreen(KeyScreen):
                 counts += (ours[:, None] != theirs).view(np.uint8)
             return counts
 
-        def scores(slots: slice | Array) -> Scores:
-            counts = count(slots)
-            return Scores(np.negative(counts, dtype=np.result_type(counts, np.float32)))
-
         def least(bounds: Array) -> Array:
             return 1.0 - np.searchsorted(np.arange(width + 1) / width, bounds, "right")
 
-        return Probe(scores, least)
+        return Probe(lambda slots: self._scores(count(slots)), least)
+
+    @staticmethod
+    def _scores(counts: Array) -> Scores:
+        return Scores(np.negative(counts, dtype=np.result_type(counts, np.float32)))
 
 
 class SphereScreen(KeyScreen):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search.cpu import direct, powers, tree
+from mgknn.search.cpu import bits, direct, powers, tree
 from mgknn.search.cpu.copies import Copies
 from mgknn.search.cpu.order import Order
 from mgknn.search.cpu.screens import ProductScreen, Screen
@@ -46,6 +46,8 @@ def prepared(rows: Array, metric: Metric, monitor: Monitor) -> Paths:
         screens = [*(ProductScreen(rows, order, space, frame, t, monitor) for t in kinds), *finer]
     elif unit := powers.unit_for(rows, metric):
         screens = [powers.PowerScreen(rows, metric, unit)]
+    elif packed := bits.screen_for(rows, metric, monitor):
+        screens = [packed]
     copies = Copies.among(rows, metric, monitor)
     return Paths(screens, tree.grow(rows, space, copies, monitor), copies)
 

@@ -52,6 +52,8 @@ class Probe:
     scores: Callable[[slice | Array], Scores]
     #: ``least(bounds)``: the least upper bound of a row whose key is within its query's bound.
     least: Callable[[Array], Array]
+    #: Columns in each value that it reads.
+    packing: int = 1
 
 
 class Screen(Protocol):

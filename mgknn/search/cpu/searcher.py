@@ -20,7 +20,7 @@ from mgknn.search.cpu.distance import pair_keys
 from mgknn.search.cpu.nearest import shortlist
 from mgknn.search.cpu.order import Visit
 from mgknn.search.cpu.radius import verify_within
-from mgknn.search.cpu.screens import Screen
+from mgknn.search.cpu.screens import Probe, Screen
 from mgknn.search.cpu.spaces import tied_with_all
 from mgknn.search.footprint import screening_bytes
 from mgknn.search.hits import Hits, TooMany, unite
@@ -137,7 +137,7 @@ class CpuSearcher:
                 verify = partial(self._verify, visit, wide, monitor)
                 with monitor.span("screen"):
                     known = None if bounds is None else bounds[which]
-                    probe, blocks = screen.probe(wide), _blocks(screen, visit, wide)
+                    blocks = _blocks(screen, probe := screen.probe(wide), visit, wide)
                     lists = shortlist(
                         probe, visit, blocks, (len(wide), k), known, verify, finer, monitor
                     )
@@ -185,7 +185,7 @@ class CpuSearcher:
                 which = left[start : start + batch]
                 wide = np.ascontiguousarray(host[which], np.float64)
                 visit = screen.order.visit(copies.searched if copies else mask)
-                probe, blocks = screen.probe(wide), _blocks(screen, visit, wide)
+                blocks = _blocks(screen, probe := screen.probe(wide), visit, wide)
                 verify = partial(self._verify, visit, wide, monitor)
                 counts, keys, rows, hard[start : start + batch] = verify_within(
                     probe, visit, blocks, bounds[which], verify, finer, most, monitor
@@ -228,7 +228,8 @@ class CpuSearcher:
         return keys
 
 
-def _blocks(screen: Screen, visit: Visit, queries: Array) -> list[slice]:
+def _blocks(screen: Screen, probe: Probe, visit: Visit, queries: Array) -> list[slice]:
+    width = -(-queries.shape[1] // probe.packing)
     # Few queries take longer blocks, as long as the block's rows stay a modest size.
-    size = max(BLOCK, min(BLOCK * BATCH // len(queries), 2**21 // queries.shape[1]))
-    return visit.blocks(max(1, min(size, screen.step_work // queries.size)))
+    size = max(BLOCK, min(BLOCK * BATCH // len(queries), 2**21 // width))
+    return visit.blocks(max(1, min(size, screen.step_work // (len(queries) * width))))
