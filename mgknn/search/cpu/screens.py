@@ -15,7 +15,7 @@ from mgknn.search.frame import MAX_QUERY_NORM, MAX_SLACK, Frame, norms, verify_e
 from mgknn.search.monitor import Monitor
 
 #: So many queries are few, and a mask that passes one row in so many is dense.
-_FEW, _DENSE = 8, 2
+_FEW, _DENSE = 8, 5
 #: Fewer doubtful rows than this do not show that a screen is too coarse for a query.
 _EVIDENCE = 32
 
