@@ -174,6 +174,13 @@ def test_a_failed_save_keeps_the_rows_whatever_became_of_the_manifest(cli, spoil
     assert set(Path("index").rglob("*")) == {*before, Path("index/epochs/000000000002")}
 
 
+def test_a_failed_build_is_not_taken_for_data(cli):
+    np.save("nan.npy", [[np.nan]])
+    np.save("q.npy", [[1.0]])
+    cli("build nan.npy index", code=2)
+    assert "No saved index is at" in cli("search index q.npy -k 1 -o found.npz", code=2)
+
+
 def test_decimal_ids_are_integers_and_numbered_columns_match(cli):
     frame = pd.DataFrame([[0.0, 9.0], [9.0, 0.0]])
     mgknn.Index.build(frame).save("index")
