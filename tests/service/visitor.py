@@ -13,6 +13,7 @@ import numpy as np
 from distributed import Client
 
 import mgknn
+from mgknn.cluster.protocol.transports import tls
 
 NO_PRIVILEGE = 77
 _CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x40000000, 0x8914, 1
@@ -56,6 +57,7 @@ def main(port, queries, result, fenced=None):
         fence(int(port))
     with Client(f"tls://127.0.0.1:{port}"), mgknn.attach("the products") as index:
         np.savez(result, *index.search(np.load(queries)))
+        assert tls.make_safe.cache_info().currsize, "a client guards its connections too"
         for worker in index.status()["workers"]:
             with socket.socket() as probe:
                 refused = probe.connect_ex(("127.0.0.1", int(worker.rpartition(":")[2])))

@@ -70,6 +70,7 @@ def _forget_dead_addresses(pool: Any) -> None:
 
 
 async def _connect(pool: Any, address: str, timeout: float) -> Any:
+    transports.make_safe()
     if address not in pool.available:
         _forget_dead_addresses(pool)
     if not is_ucx(address):
@@ -79,7 +80,6 @@ async def _connect(pool: Any, address: str, timeout: float) -> Any:
         if not (done.cancelled() or done.exception()):
             pool.reuse(address, done.result())
 
-    transports.make_safe()
     # UCX's handshake is slow on a busy machine, so one that outlasts the caller serves the next.
     task = asyncio.ensure_future(pool.connect(address, timeout=max(timeout, 10)))
     try:
