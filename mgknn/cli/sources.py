@@ -31,7 +31,8 @@ def is_index(path: str) -> bool:
 
 
 def _is_failed_build(folder: Folder) -> bool:
-    return folder.names() == {epochs.EPOCHS} and epochs.are_ours(folder)
+    only_epochs = folder.names() == {epochs.EPOCHS} and epochs.are_ours(folder)
+    return only_epochs and bool(epochs.latest_owner(folder))
 
 
 def _open(path: str, header: bool | None, *names: str | None) -> Dataset:
