@@ -7,7 +7,7 @@ from functools import partial
 
 from mgknn.arrow import ID
 from mgknn.search.metrics import Metric
-from mgknn.storage import epochs, manifest
+from mgknn.storage import manifest
 from mgknn.storage.contents import Contents, Header
 from mgknn.storage.folder import Folder, absolute, within
 from mgknn.storage.readers import columns
@@ -22,17 +22,12 @@ EUCLIDEAN = Metric("euclidean")
 def is_index(path: str) -> bool:
     folder = Folder(absolute(path))
     try:
-        return manifest.is_index(folder) or _is_failed_build(folder)
+        return manifest.is_index(folder)
     except PermissionError:
         # Without the right to list, a store will not say that there is no manifest.
         if folder.has():
             return False
         raise
-
-
-def _is_failed_build(folder: Folder) -> bool:
-    only_epochs = folder.names() == {epochs.EPOCHS} and epochs.are_ours(folder)
-    return only_epochs and bool(epochs.latest_owner(folder))
 
 
 def _open(path: str, header: bool | None, *names: str | None) -> Dataset:

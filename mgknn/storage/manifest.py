@@ -14,7 +14,7 @@ from mgknn.inputs.dataset import Description
 from mgknn.inputs.matrices import stored_type
 from mgknn.inputs.targets import Labels, Targets, Values
 from mgknn.search import metrics
-from mgknn.storage import commits, parts, records, values
+from mgknn.storage import commits, epochs, parts, records, values
 from mgknn.storage.contents import Contents, Header, Model
 from mgknn.storage.filesystems import Missing
 from mgknn.storage.folder import Folder
@@ -122,7 +122,9 @@ def is_index(folder: Folder) -> bool:
         with suppress(ValueError, TypeError, LookupError):
             if json.loads(text)["format"] == FORMAT:
                 return True
-    return any(map(SUBFOLDER.fullmatch, folder.names()))
+    if (names := folder.names()) == {epochs.EPOCHS}:  # All that a failed first build leaves.
+        return epochs.are_ours(folder) and bool(epochs.latest_owner(folder))
+    return any(map(SUBFOLDER.fullmatch, names))
 
 
 def read(folder: Folder) -> Contents:
