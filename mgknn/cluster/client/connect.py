@@ -90,7 +90,7 @@ def _attempt(address: str, outcome: Future[Client]) -> None:
 
 
 def connect(address: str) -> Client:
-    """A new client, which the caller closes. Either takes at most twice ``mgknn.stall-timeout``."""
+    """A new client, which the caller closes. Either takes at most twice its connect timeout."""
     dask_internals.support.check()
     try:  # A Client that fails on this takes long to go away.
         get_address_host(address)
@@ -108,10 +108,9 @@ def connect(address: str) -> Client:
         device_buffers.check_allowed(
             address, bool(dask.config.get("distributed.comm.require-encryption"))
         )
+    timeout = device_buffers.connect_timeout(address, Limits.current().stall)
     try:
-        return dask_internals.BoundedClient(
-            address, set_as_default=False, timeout=Limits.current().stall
-        )
+        return dask_internals.BoundedClient(address, set_as_default=False, timeout=timeout)
     except OSError as error:
         also = "it knows this client's certificate" if secure else "it does not want tls://"
         raise ClusterError(

@@ -14,7 +14,7 @@ from distributed.protocol.serialize import Serialize, Serialized, ToPickle, dese
 from mgknn.cluster.protocol import transports
 from mgknn.cluster.protocol.dask_internals import support
 from mgknn.cluster.protocol.dask_internals.nodes import inherited, scheduler_address
-from mgknn.cluster.protocol.transports.device_buffers import Parcel, is_ucx
+from mgknn.cluster.protocol.transports.device_buffers import Parcel, connect_timeout, is_ucx
 
 #: What a handler returns when there is nobody left to answer.
 NO_REPLY = Status.dont_reply
@@ -80,8 +80,8 @@ async def _connect(pool: Any, address: str, timeout: float) -> Any:
         if not (done.cancelled() or done.exception()):
             pool.reuse(address, done.result())
 
-    # UCX's handshake is slow on a busy machine, so one that outlasts the caller serves the next.
-    task = asyncio.ensure_future(pool.connect(address, timeout=max(timeout, 10)))
+    # A handshake that outlasts the caller serves the next.
+    task = asyncio.ensure_future(pool.connect(address, timeout=connect_timeout(address, timeout)))
     try:
         return await asyncio.wait_for(asyncio.shield(task), timeout)
     except BaseException:

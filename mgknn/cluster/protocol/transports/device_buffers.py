@@ -24,6 +24,11 @@ def is_ucx(address: str) -> bool:
     return address.startswith(("ucx://", "ucxx://"))
 
 
+def connect_timeout(address: str, seconds: float) -> float:
+    """UCX's handshake is slow on a busy machine, and a process's first also starts UCX and CUDA."""
+    return max(seconds, 10) if is_ucx(address) else seconds
+
+
 def check_allowed(address: str, requires_encryption: bool) -> None:
     """Dask itself lets UCX ignore the requirement."""
     if is_ucx(address) and requires_encryption and not settings.flag("allow-unencrypted"):
