@@ -4,6 +4,7 @@ python -m benchmarks.catalog
 """
 
 import pickle
+import statistics
 import time
 
 from tests.cluster.simulation import Simulation, spec
@@ -36,10 +37,13 @@ def cluster(n_workers):
 
 
 def report(world, what, function, runs=1):
-    world.state.ms = 0.0
-    results = [function() for _ in range(runs)]
-    print(f"| {what} | {world.state.ms / runs:.2f} |", flush=True)
-    return results[-1]
+    times = []
+    for _ in range(runs):
+        world.state.ms = 0.0
+        result = function()
+        times.append(world.state.ms)
+    print(f"| {what} | {statistics.median(times):.2f} |", flush=True)
+    return result
 
 
 def main():
@@ -66,7 +70,7 @@ def main():
 
         for _ in range(others):
             fit()
-        report(world, f"A small fit beside {others} live indexes", fit, 5)
+        report(world, f"A small fit beside {others} live indexes", fit, 9)
     print(f"\nThe route takes {len(pickle.dumps(route)) / 1024:.0f} KiB.")
 
 

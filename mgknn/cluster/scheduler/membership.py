@@ -34,6 +34,8 @@ class Member:
     asked: float = 0.0
     heard: float = float("-inf")
     holdings: dict[str, Holding] = field(default_factory=dict)
+    #: The indexes of which some rows have found no room on its GPU.
+    streams: set[str] = field(default_factory=set)
     epoch: int = 0
     room: Mapping[str, Room] = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
@@ -58,11 +60,6 @@ class Member:
         if self.up:
             return "leaving" if self.leaving else "up"
         return "restarting" if not self.address else "unresponsive" if self.trouble else "joining"
-
-    @property
-    def streams(self) -> bool:
-        """Whether some rows have found no room on its GPU."""
-        return any(holding.streams for holding in self.holdings.values())
 
     def holding(self, index: str) -> Holding:
         return self.holdings.get(index, _NOTHING)

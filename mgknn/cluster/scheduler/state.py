@@ -166,6 +166,7 @@ class ClusterState:
             self._record("lost", message, self.entries.values())
         member.address, member.stamp, member.epoch, member.room = None, 0.0, 0, {}
         member.holdings = {index: Holding(had.held) for index, had in member.holdings.items()}
+        member.streams.clear()
         self._goes_down(member, now)
 
     def set_leaving(self, member: Member, leaving: bool, now: float) -> None:
@@ -231,6 +232,7 @@ class ClusterState:
         if new is not None:
             member.holdings[index] = new
         before, after = old or Holding(), member.holding(index)
+        (member.streams.add if after.streams else member.streams.discard)(index)
         if (entry := self.entries.get(index)) and entry.defined:
             for shard in before.held - after.held:
                 entry.holders[shard].discard(member.key)
