@@ -27,7 +27,7 @@ def connect_slowly(address):
     """Starting UCX holds up the event loop, for seconds on a busy GPU."""
     with (
         dask.config.set({"mgknn.stall-timeout": "0.2s"}),
-        mock.patch("distributed_ucxx.ucxx.init_once", lambda: time.sleep(0.5)),
+        mock.patch("distributed_ucxx.ucxx.init_once", side_effect=lambda: time.sleep(0.5)),
         connect(address) as client,
     ):
         assert client.status == "running"
