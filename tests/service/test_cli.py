@@ -242,6 +242,7 @@ def bad_files(cli, data):
     table("text.parquet", a=[1.0], note=["x"])
     table("two.parquet", u=[[1.0]], v=[[1.0]])
     table("ragged.parquet", v=[[1.0, 2.0], [1.0, 2.0], [3.0]])
+    table("gap.parquet", v=pa.array([[1, 2], [3, None]], pa.list_(pa.int8())))
     table("null.parquet", v=[[1.0], None], key=[None, 1], price=[1.5, 2.5])
     table("hole.parquet", v=[[1, 2], [3, None]])
     table("differ/1.parquet", a=[1.0])
@@ -291,6 +292,8 @@ def test_errors_are_one_line_and_change_nothing(cli, bad_files, client):
         "build null.parquet index --column price --id-column key": "no value in column 'key'",
         "build null.parquet index --id-column price": "holds double, but ids must",
         "build hole.parquet index": "hole.parquet has nan in column 1",
+        "build gap.parquet index": "gap.parquet has nan in column 1",
+        "build gap.parquet index --metric nan_euclidean": "gap.parquet has nan in column 1",
         "build differ index": "differ in 'b'",
         "build delta index": "in Delta format",
         "build lake index": "in Delta format",

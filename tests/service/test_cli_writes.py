@@ -243,6 +243,21 @@ def test_a_wrong_write_does_not_oust_the_writer(cli, shop):
         assert writer.delete(["a"]) == writer.version == 1
 
 
+def test_gaps_in_files_are_taken_only_by_the_metric_for_them(cli):
+    Path("x.csv").write_text("a,b\n0,0\n,4\n9,nan\n")
+    np.save("new.npy", [[np.nan, 1.0]])
+    np.save("q.npy", [[np.nan, 3.0]])
+    np.save("far.npy", [[np.nan, np.inf]])
+    assert "line 3" in cli("build x.csv index", code=2).lower()
+    cli("build x.csv index --metric nan_euclidean")
+    cli("upsert new.npy index")
+    cli("search index q.npy -k 4 -o found.npz")
+    found = np.load("found.npz")
+    assert found["positions"].tolist() == [[1, 3, 0, 2]]
+    np.testing.assert_allclose(found["distances"], np.array([[1, 2, 3, np.nan]]) * 2**0.5)
+    assert "has inf in column 1" in cli("search index far.npy -o other.npz -k 1", code=2)
+
+
 @pytest.mark.filterwarnings("default:The first")
 def test_an_upsert_that_fails_says_how_far_it_got(cli, monkeypatch):
     np.save("x.npy", np.zeros((1, 2)))

@@ -57,6 +57,8 @@ class _Part:
     url: str
     piece: Piece
     layout: Layout
+    #: Whether the metric takes missing values.
+    gaps: bool = False
 
     @property
     def n_rows(self) -> int:
@@ -69,7 +71,7 @@ class _Part:
             for batch in self.piece.batches(at, stop):
                 while at < (end := min(batch.stop, stop, at + layout.step)):
                     some, at = batch.between(at, end), end
-                    rows = vectors.rows(some, layout.names, layout.width, layout.dtype)
+                    rows = vectors.rows(some, layout.names, layout.width, layout.dtype, self.gaps)
                     yield Block(rows, table=layout.table(some))
                 if at == stop:
                     return
@@ -96,7 +98,8 @@ class Table:
         column = self.columns[0] if self.columns and not names else None
         dtype, schema, id_name = self.layout.dtype, self.layout.schema, self.layout.id_name
         known = Description((self.n_rows,), width, dtype, None, column, schema, id_name)
-        return Contents(self.url, Header(metric, known, feature_names=names), self.parts)
+        parts = [replace(part, gaps=metric.takes_gaps) for part in self.parts]
+        return Contents(self.url, Header(metric, known, feature_names=names), parts)
 
 
 class _Survey:

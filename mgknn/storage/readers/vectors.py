@@ -47,7 +47,9 @@ def _numbers(column: Any) -> Array:
     return (column.cast(pa.float64(), safe=False) if wide else column).to_numpy(False)
 
 
-def rows(batch: Batch, names: Sequence[str], width: int, dtype: np.dtype[Any]) -> Array:
+def rows(batch: Batch, names: Sequence[str], width: int, dtype: np.dtype[Any], gaps: bool) -> Array:
+    """With `gaps`, floats may be NaN."""
+    gaps &= dtype.kind == "f"
     if columns.is_list(batch.records.column(names[0]).type):
         lists = _lists(batch, names[0])
         for row in np.flatnonzero((lengths := _lengths(lists)) != width)[:1]:
@@ -58,10 +60,14 @@ def rows(batch: Batch, names: Sequence[str], width: int, dtype: np.dtype[Any]) -
             )
         values, labels = _numbers(lists.flatten()).reshape(-1, width), None
     else:
-        values, labels = np.column_stack([_numbers(batch.column(name)) for name in names]), names
-    values = np.require(values, dtype, ["C", "A", "W"])
-    if dtype.kind == "f" and not (good := np.isfinite(values)).all():
-        row, column = np.argwhere(~good)[0]
+        read = batch.records.column if gaps else batch.column
+        values, labels = np.column_stack([_numbers(read(name)) for name in names]), names
+    # Integers come as floats too if one is missing, and the cast would make up a value for it.
+    if (
+        values.dtype.kind == "f"
+        and (bad := np.isinf(values) if gaps else ~np.isfinite(values)).any()
+    ):
+        row, column = np.argwhere(bad)[0]
         label = repr(labels[column]) if labels else column
         raise batch.refusal(row, f"has {values[row, column]} in column {label}.")
-    return values
+    return np.require(values, dtype, ["C", "A", "W"])
