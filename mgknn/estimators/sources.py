@@ -44,6 +44,9 @@ def of(X: Any, metric: Metric, client: Any, timeout: float | None) -> Source:
     if isinstance(X, BaseEstimator) and hasattr(X, "effective_metric_") and hasattr(X, "_fit_X"):
         _check_alike(X, is_precomputed(X.effective_metric_), metric)
         X = X._fit_X
+    elif hasattr(X, "query_radius") and hasattr(X, "get_arrays"):  # A KDTree or a BallTree.
+        _check_alike(X, False, metric)
+        X = X.get_arrays()[0]
     lazy, meta = is_lazy(X), header(X)
     source = Source(X, client, lazy, tables.column_names(meta), in_gpu_memory(meta))
     if metric.name != PRECOMPUTED:

@@ -138,7 +138,7 @@ def _as_array(data: Any, name: str, gaps: bool) -> Array:
     if hasattr(data, "fit") or hasattr(data, "query_radius"):
         raise TypeError(
             f"{name} must be the rows themselves; a {type(data).__name__} is not supported. Only "
-            "an estimator's fit takes another neighbours estimator, once that is fitted."
+            "an estimator's fit takes a tree, or another neighbours estimator that is fitted."
         )
     if data is None:
         raise ValueError(f"Expected 2D array for {name}, got None instead.")

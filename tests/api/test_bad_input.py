@@ -41,7 +41,6 @@ BAD_ROWS = [
     ([[1, 2, 3], [1, 2]], "inhomogeneous.*row 1 has 2 values"),
     (np.ma.masked_less(X, 0), "masked"),
     (scipy.sparse.csr_array(X), "Sparse"),
-    (KDTree(X), "KDTree is not supported"),
     (narrowing(), "[Pp]artition 1"),
 ]
 
@@ -54,6 +53,8 @@ def test_bad_data_leaves_the_model_and_its_cluster_usable(place):
             model.fit(rows, y)
         with pytest.raises(errors, match=cause):
             place.get(model.predict(rows))
+    with pytest.raises(TypeError, match="KDTree is not supported"):
+        model.predict(KDTree(X))
     for labels, cause in [
         (y[:39], "X has 40 rows, but y has 39"),
         (chunked(y[:39], (20, 19)), "X has 40 rows, but y has 39"),

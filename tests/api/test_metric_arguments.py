@@ -125,6 +125,8 @@ def test_fit_on_another_estimator(either):
         (mgknn.NearestNeighbors(**either.options).fit(chunked(X, (15, 0, 25))), Q),
         (mgknn.NearestNeighbors(**either.options).fit(rows), queries),
         (neighbors.NearestNeighbors().fit(rows), queries),
+        (neighbors.KDTree(X), Q),
+        (neighbors.BallTree(X, metric="chebyshev"), Q),
     ]:
         model = mgknn.KNeighborsClassifier(p=1, device=either.device).fit(source, y)
         getattr(source, "close", int)()
