@@ -45,14 +45,14 @@ BAD_ROWS = [
 ]
 
 
-def test_bad_data_leaves_the_model_and_its_cluster_usable(place):
-    model = mgknn.KNeighborsClassifier(1, **place.options).fit(X, y)
+def test_bad_data_leaves_the_model_and_its_cluster_usable(either):
+    model = mgknn.KNeighborsClassifier(1, **either.options).fit(X, y)
     errors = ValueError, TypeError
     for rows, cause in BAD_ROWS:
         with pytest.raises(errors, match=cause):
             model.fit(rows, y)
         with pytest.raises(errors, match=cause):
-            place.get(model.predict(rows))
+            either.get(model.predict(rows))
     with pytest.raises(TypeError, match="KDTree is not supported"):
         model.predict(KDTree(X))
     for labels, cause in [
@@ -81,18 +81,18 @@ def test_bad_data_leaves_the_model_and_its_cluster_usable(place):
     assert model.score(X, y) == 1
 
 
-def test_a_lazy_input_that_turns_out_to_have_no_rows(place):
+def test_a_lazy_input_that_turns_out_to_have_no_rows(either):
     rows = chunked(X, (20, 20))
     with pytest.raises(ValueError, match="no rows"):
-        place.index(rows[rows[:, 0] > 100])
+        either.index(rows[rows[:, 0] > 100])
 
 
-def test_an_error_in_the_users_own_graph_comes_through(place):
+def test_an_error_in_the_users_own_graph_comes_through(either):
     def fail(block):
         raise ZeroDivisionError("theirs")
 
     with pytest.raises(ZeroDivisionError, match="theirs"):
-        place.index(chunked(X, (20, 20)).map_blocks(fail, meta=X[:0]))
+        either.index(chunked(X, (20, 20)).map_blocks(fail, meta=X[:0]))
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,8 @@ def test_common_offset(place):
     assert (distances == [0, 1, 2, 3]).all()
 
 
-def test_distances_are_unsquared_and_ordered(place):
-    distances, _ = place.index([[0, 0], [3, 4], [6, 8]]).search([[6, 8]], 3)
+def test_distances_are_unsquared_and_ordered(either):
+    distances, _ = either.index([[0, 0], [3, 4], [6, 8]]).search([[6, 8]], 3)
     assert distances.tolist() == [[0, 5, 10]]
 
 
@@ -65,11 +65,11 @@ def test_inner_products_merge_largest_first(place):
     assert (products.tolist(), positions.tolist()) == ([[4, 3]], [[3, 2]])
 
 
-def test_memory_order(place):
+def test_memory_order(either):
     X = gaussian(np.random.default_rng(0), 300, 20)
-    expected = place.index(X).search(X[:30], 4)
+    expected = either.index(X).search(X[:30], 4)
     for copy in np.asfortranarray(X), X.repeat(2, axis=1)[:, ::2], X.astype(">f4"):
-        assert_identical(place.index(copy).search(copy[:30], 4), expected)
+        assert_identical(either.index(copy).search(copy[:30], 4), expected)
 
 
 @pytest.mark.parametrize("classes", [[-1, 7, 2**40], ["a", "b", "c"]])
@@ -88,24 +88,24 @@ def test_outputs_after_the_first(place):
 
 # Dask 2026.7.1 handles Parquet in a way that pandas 3.1 deprecates.
 @pytest.mark.filterwarnings("ignore:The inplace keyword")
-def test_x_and_y_from_one_parquet_set(place, tmp_path):
+def test_x_and_y_from_one_parquet_set(either, tmp_path):
     rng, columns = np.random.default_rng(0), list("abcdef")
     frame = pd.DataFrame(rng.normal(size=(240, 6)), columns=columns).assign(y=rng.normal(size=240))
     dd.from_pandas(frame, npartitions=12).to_parquet(tmp_path)
     lazy = dd.read_parquet(tmp_path)
-    model = mgknn.KNeighborsRegressor(3, **place.options).fit(lazy[columns], lazy.y)
+    model = mgknn.KNeighborsRegressor(3, **either.options).fit(lazy[columns], lazy.y)
     expected = neighbors.KNeighborsRegressor(3).fit(frame[columns], frame.y).predict(frame[columns])
     np.testing.assert_allclose(model.predict(frame[columns]), expected, rtol=1e-12)
-    np.testing.assert_allclose(*place.get(model.predict(lazy[columns])), expected, rtol=1e-12)
+    np.testing.assert_allclose(*either.get(model.predict(lazy[columns])), expected, rtol=1e-12)
 
 
-def test_embeddings_in_a_list_column(place, tmp_path):
+def test_embeddings_in_a_list_column(either, tmp_path):
     frame = pd.DataFrame({"embedding": [[x, -x] for x in L.ravel()]})
     frame.to_parquet(tmp_path / "rows.parquet")
     lazy = dd.read_parquet(tmp_path / "rows.parquet")
-    assert place.index(lazy).search([[7.2, -7.2]], 3)[1].tolist() == [[7, 8, 6]]
+    assert either.index(lazy).search([[7.2, -7.2]], 3)[1].tolist() == [[7, 8, 6]]
     with pytest.raises(ValueError, match=r"'embedding'.*text.*convert-string"):
-        place.index(dd.from_pandas(frame, npartitions=2))
+        either.index(dd.from_pandas(frame, npartitions=2))
 
 
 def test_radius_with_no_hits(place):

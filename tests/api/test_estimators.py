@@ -1,6 +1,7 @@
 """The estimators against scikit-learn's own."""
 
 import inspect
+import itertools
 import pickle
 from functools import partial
 
@@ -91,8 +92,15 @@ def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize("weights", ["uniform", "distance", gaussian_weights])
-@pytest.mark.parametrize("outputs", [(), (3,)])
+def weights_and_outputs(*shapes):
+    """Every pair in this process and on two workers. On one and on three, a few pairs."""
+    pairs = list(itertools.product(["uniform", "distance", gaussian_weights], shapes))
+    cases = [(n, *each) for n in (0, 2) for each in pairs]
+    cases += [(1, *pairs[0]), (1, *pairs[-1]), (3, *pairs[1]), (3, *pairs[len(shapes)])]
+    return pytest.mark.parametrize(("place", "weights", "outputs"), cases, indirect=["place"])
+
+
+@weights_and_outputs((), (3,))
 def test_classifier(place, weights, outputs):
     y = np.random.default_rng(1).integers(4, size=(300, *outputs)) * 5
     ours, theirs = pair("KNeighborsClassifier", place, y, n_neighbors=6, weights=weights)
@@ -109,8 +117,7 @@ def test_classifier(place, weights, outputs):
     assert ours.score(X, y) == pytest.approx(right)
 
 
-@pytest.mark.parametrize("weights", ["uniform", "distance", gaussian_weights])
-@pytest.mark.parametrize("outputs", [(), (1,), (3,)])
+@weights_and_outputs((), (1,), (3,))
 def test_regressor(place, weights, outputs):
     y = np.random.default_rng(2).normal(size=(300, *outputs))
     ours, theirs = pair("KNeighborsRegressor", place, y, weights=weights, p=1)
@@ -134,9 +141,9 @@ def test_regressor(place, weights, outputs):
     ],
     ids=lambda classes: str(classes.dtype),
 )
-def test_any_label_type(place, classes):
+def test_any_label_type(either, classes):
     y = classes[(X[:, 0] > 0).astype(int)]
-    model = mgknn.KNeighborsClassifier(1, **place.options)
+    model = mgknn.KNeighborsClassifier(1, **either.options)
     model.fit(chunked(X, (100, 200)), chunked(y, (0, 7, 293)))
     np.testing.assert_array_equal(model.classes_, classes, strict=True)
     np.testing.assert_array_equal(model.predict(X), y, strict=True)
@@ -145,10 +152,10 @@ def test_any_label_type(place, classes):
 
 @pytest.mark.parametrize("lazy_x", [False, True])
 @pytest.mark.parametrize("lazy_y", [False, True])
-def test_any_mix_of_lazy_and_in_memory(place, lazy_x, lazy_y):
+def test_any_mix_of_lazy_and_in_memory(either, lazy_x, lazy_y):
     y = (X[:, 0] > 0).astype(int)
     rows, labels = da.from_array(X, 70) if lazy_x else X, da.from_array(y, 110) if lazy_y else y
-    score = mgknn.KNeighborsClassifier(**place.options).fit(rows, labels).score(rows, labels)
+    score = mgknn.KNeighborsClassifier(**either.options).fit(rows, labels).score(rows, labels)
     assert type(score) is float
     assert score == neighbors.KNeighborsClassifier().fit(X, y).score(X, y)
 

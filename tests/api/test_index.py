@@ -57,11 +57,11 @@ def test_a_dask_query_gives_lazy_arrays_partitioned_like_it(place):
     assert_exact(X, Q, 4, da.compute(distances, positions, scheduler="threads"))
 
 
-def test_split_columns_and_unknown_chunk_sizes(place):
+def test_split_columns_and_unknown_chunk_sizes(either):
     X, Q = rows_and_queries(gaussian, 2, 300, 10)
     rows, queries = (da.from_array(a, chunks=(70, 4)) for a in (X, Q))
-    found = place.index(rows[rows[:, 0] > 0]).search(queries[queries[:, 1] > 0], 3)
-    assert_exact(X[X[:, 0] > 0], Q[Q[:, 1] > 0], 3, place.get(*found))
+    found = either.index(rows[rows[:, 0] > 0]).search(queries[queries[:, 1] > 0], 3)
+    assert_exact(X[X[:, 0] > 0], Q[Q[:, 1] > 0], 3, either.get(*found))
 
 
 def test_with_no_query_the_result_has_the_fitted_kind(place):
@@ -86,30 +86,30 @@ def test_rows_stay_with_their_labels_when_the_input_differs_from_run_to_run(plac
     np.testing.assert_array_equal(np.abs(model.predict(Q)[:, None] - Q), model.kneighbors(Q)[0])
 
 
-def test_the_index_keeps_its_own_copy(place):
+def test_the_index_keeps_its_own_copy(either):
     X, Q = rows_and_queries(gaussian, 4, 200, 10)
     given_rows = X.copy()
-    index = place.index(given_rows)
+    index = either.index(given_rows)
     given_rows[:] = 0
     assert_exact(X, Q, 3, index.search(Q, 3))
 
 
-def test_a_lazy_result_outlives_refit_and_its_estimator(place):
+def test_a_lazy_result_outlives_refit_and_its_estimator(either):
     X, Q = rows_and_queries(gaussian, 5, 200, 10)
-    model = mgknn.NearestNeighbors(**place.options).fit(X)
+    model = mgknn.NearestNeighbors(**either.options).fit(X)
     lazy = model.kneighbors(chunked(Q, (len(Q),)))
     model.fit(-X)
     del model
     gc.collect()
-    assert_exact(X, Q, 5, place.get(*lazy))
+    assert_exact(X, Q, 5, either.get(*lazy))
 
 
-def test_after_close_everything_raises(place):
+def test_after_close_everything_raises(either):
     X, Q = rows_and_queries(gaussian, 6, 200, 10)
-    with place.index(X) as index:
+    with either.index(X) as index:
         lazy = index.search(chunked(Q, (len(Q),)), 2)
     index.close()
-    for call in (lambda: index.search(Q, 2), index.status, lambda: place.get(*lazy)):
+    for call in (lambda: index.search(Q, 2), index.status, lambda: either.get(*lazy)):
         with pytest.raises(ValueError, match="closed"):
             call()
 
