@@ -7,6 +7,7 @@ from click.testing import CliRunner
 import mgknn
 from mgknn.cli import main
 from mgknn.storage import contents
+from mgknn.storage.readers import idsurvey
 from tests.service.s3 import Server, environment, using
 
 
@@ -17,6 +18,13 @@ def data():
     X = rng.normal(size=(300, 8)).astype(np.float32)
     X[250:] = X[:50]
     return X, rng.normal(size=(20, 8)).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def few_buckets(request, monkeypatch):
+    """With small steps a few ids go to disk, where each bucket costs a millisecond or so."""
+    if {"small_files", "tiny_steps"} & set(request.fixturenames):
+        monkeypatch.setattr(idsurvey, "_BUCKETS", 4)
 
 
 @pytest.fixture
