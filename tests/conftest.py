@@ -1,7 +1,7 @@
 import gc
 import multiprocessing
 import os
-from contextlib import ExitStack
+from contextlib import closing
 from multiprocessing import forkserver, resource_tracker
 
 import dask.config
@@ -16,7 +16,7 @@ from mgknn.search.cpu import nearest, tree
 from mgknn.search.cpu import searcher as cpu_searcher
 from mgknn.search.gpu import schedule
 from tests import transports
-from tests.support import PATIENCE, Place, patient_workers, plain_cluster, wait_until
+from tests.support import PATIENCE, QUIET, Place, SharedClusters, wait_until
 
 settings.register_profile(
     "seeded",
@@ -37,13 +37,6 @@ PRELOADED = [
     "sklearn.neighbors",
     "tests.conftest",
 ]
-#: Dask's own diagnostics keep a quarter of a core busy for each idle cluster of three workers.
-QUIET = {
-    "distributed.admin.system-monitor.interval": "10s",
-    "distributed.admin.tick.interval": "1s",
-    "distributed.worker.memory.monitor-interval": "10s",
-    "distributed.worker.profile.enabled": False,
-}
 #: Idle threads of OpenBLAS and OpenMP otherwise spin, on cores that other tests could use.
 NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
 #: `make test` hands out whole files in this order, and then the rest. Those that wait for short
@@ -55,8 +48,13 @@ FIRST = [
     "tests/service/test_faults.py",
     "tests/service/test_notebooks.py",
     "tests/search/test_kernels.py",
+    "tests/search/test_exactness.py",
     "tests/service/",
+    "tests/cluster/test_launch.py",
+    "tests/cluster/test_groups.py",
     "tests/api/",
+    "tests/live/",
+    "tests/http/",
 ]
 
 
@@ -77,7 +75,7 @@ def pytest_configure(config):
 
 def pytest_sessionstart():
     """Importing is most of what a small cluster costs, so its workers are forked from a process
-    that has done it. The scripts and deployments that tests start use Dask's defaults."""
+    that has done it. The scripts and deployments that tests start spawn theirs, as usual."""
     dask.config.set(QUIET)
     if not driver.gpu_count() and "forkserver" in multiprocessing.get_all_start_methods():
         dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
@@ -94,9 +92,15 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=turn)
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
     """A full collection holds up the schedulers in this process, so it skips what is imported."""
-    gc.freeze()
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -113,17 +117,23 @@ def no_process_left_behind():
 
 
 @pytest.fixture(scope="session")
-def shared_cluster(no_process_left_behind):
+def _shared_clusters(no_process_left_behind):
+    # Each cluster restores these as it closes, and they do not close in order.
+    usual = transports.settings(transports.default())
+    with dask.config.set(usual), closing(SharedClusters()) as clusters:
+        yield clusters
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_idle_cluster(_shared_clusters):
+    yield
+    _shared_clusters.close_unused()
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(_shared_clusters):
     """``shared_cluster(n)`` is a client of n workers, for tests that do them no harm."""
-    clients = {}
-    with ExitStack() as stack:
-
-        def get(n_workers):
-            if n_workers not in clients:
-                clients[n_workers] = patient_workers(stack.enter_context(plain_cluster(n_workers)))
-            return clients[n_workers]
-
-        yield get
+    return _shared_clusters.get
 
 
 @pytest.fixture

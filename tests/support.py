@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import dask
@@ -18,6 +18,13 @@ from tests import transports
 
 #: Seconds for a first connection, in tests that count attempts. The stall timeout still caps it.
 PATIENCE = 60
+#: Dask's own diagnostics keep a quarter of a core busy for each idle cluster of three workers.
+QUIET = {
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.admin.tick.interval": "1s",
+    "distributed.worker.memory.monitor-interval": "10s",
+    "distributed.worker.profile.enabled": False,
+}
 
 
 @contextmanager
@@ -37,6 +44,41 @@ def plain_cluster(n_workers, transport=None, **options):
         Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+class SharedClusters:
+    """One of each size. An idle worker and its scheduler cost as much in half a minute as a new
+    worker does, so a cluster is kept only while it is being used."""
+
+    def __init__(self):
+        self._clients, self._stacks, self._used = {}, {}, set()
+
+    def get(self, n_workers):
+        if n_workers not in self._clients:
+            stack = self._stacks[n_workers] = ExitStack()
+            client = stack.enter_context(plain_cluster(n_workers))
+            _slow_heartbeats(client.cluster.scheduler)
+            self._clients[n_workers] = patient_workers(client)
+        self._used.add(n_workers)
+        return self._clients[n_workers]
+
+    def close_unused(self):
+        """Those that nobody has asked for since the last call."""
+        for n_workers in self._stacks.keys() - self._used:
+            self._clients.pop(n_workers, None)
+            self._stacks.pop(n_workers).close()
+        self._used.clear()
+
+    def close(self):
+        self._used.clear()
+        self.close_unused()
+
+
+def _slow_heartbeats(scheduler):
+    def answer(**beat):
+        return {**scheduler.heartbeat_worker(**beat), "heartbeat-interval": 5}
+
+    scheduler.handlers["heartbeat_worker"] = answer
 
 
 @dataclass

@@ -10,9 +10,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tests import transports
-from tests.support import wait_until
+from tests.support import QUIET, wait_until
 
 ROOT = Path(__file__).parents[2]
+
+#: For children that are not there to try Dask's defaults.
+QUIET_VARIABLES = {
+    f"DASK_{name.upper().replace('.', '__').replace('-', '_')}": str(value)
+    for name, value in QUIET.items()
+}
 
 
 def environment(folder, **settings):
@@ -37,7 +43,7 @@ class Deployment(ExitStack):
     def start(self, *command, prefix=(), **options):
         log = self.enter_context((self.folder / "log").open("a"))
         options = {"stdout": log, "stderr": log, "start_new_session": True, **options}
-        env = environment(self.folder, stall_timeout="2s")
+        env = environment(self.folder, stall_timeout="2s") | QUIET_VARIABLES
         process = subprocess.Popen([*prefix, sys.executable, *command], env=env, **options)
         self.callback(_kill_group, process)
         return process

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults.deployment import ROOT, environment
+from tests.faults.deployment import QUIET_VARIABLES, ROOT, environment
 
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
 traitlets = pytest.importorskip("traitlets.config")
@@ -17,7 +17,7 @@ def test_it_runs(name, tmp_path):
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
     # For the kernel's interpreter, and the mgknn command.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    env = {**environment(tmp_path), "PATH": path, "IPYTHONDIR": str(tmp_path)}
+    env = {**environment(tmp_path), **QUIET_VARIABLES, "PATH": path, "IPYTHONDIR": str(tmp_path)}
     # A kernel's TCP ports are chosen seconds before they are bound, and others could take them.
     config = traitlets.Config(KernelManager={"transport": "ipc", "ip": str(tmp_path / "kernel")})
     nbclient.NotebookClient(notebook, timeout=120, config=config).execute(cwd=tmp_path, env=env)
