@@ -6,7 +6,7 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-
 	| awk 'NR == 1 && $$1 >= 12 { print $$1 == 12 ? "cuda12" : "cuda13" }')
 BIN := $(VENV)/bin
 READY := $(VENV)/ready-$(or $(CUDA),cpu)
-PYTEST = $(BIN)/pytest $(if $(CUDA),--gpu)
+PYTEST = $(BIN)/python -m pytest $(if $(CUDA),--gpu)
 DEVICE := $(if $(CUDA),gpu,cpu)
 
 # uv installs several times faster than pip, but does not read pip's settings.
@@ -57,10 +57,12 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/search.py
 
 # The import compiles the bulk of what is used once, where the tests' processes would each do it.
-$(READY): pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "uv>=0.7"
+$(READY): pyproject.toml | $(BIN)/uv
 	$(INSTALL) --group test --group lint --group notebooks \
 		$(if $(CUDA),--editable ".[$(CUDA)]",--group nvrtc --editable .)
 	$(BIN)/python -c 'import dask.dataframe; from mgknn import *'
 	touch $@
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "uv>=0.7"
