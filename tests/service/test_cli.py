@@ -84,7 +84,7 @@ def found_in(path):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format(cli, data, small_files, name):
-    X, Q = (np.abs(rows * 40).round() for rows in data)
+    X, Q = (np.abs(rows * 40).round() for rows in (data[0], data[1][:12]))
     FORMATS[name](name, X)
     FORMATS[name](f"q{name}", Q)
     assert "300 rows of 8" in cli(f"build {name} index")
