@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
@@ -60,5 +61,7 @@ def like(array: Array, model: Array) -> Array:
 
 
 def all_finite(array: Array) -> bool:
-    array = to_host(array) if array.size <= FEW_VALUES else array
-    return bool(namespace(array).isfinite(array).all())
+    if on_gpu(array) and array.size > FEW_VALUES:
+        # CuPy ships these two compiled, and a NaN wins both. Its `all` takes seconds to compile.
+        return math.isfinite(array.min()) and math.isfinite(array.max())
+    return bool(np.isfinite(to_host(array)).all())

@@ -64,8 +64,10 @@ TEXTS = {
         ``"euclidean"`` (``"l2"``), ``"sqeuclidean"``, ``"cosine"``, ``"manhattan"`` (``"l1"``,
         ``"cityblock"``), ``"chebyshev"`` (``"infinity"``), ``"minkowski"`` (``"p"``),
         ``"correlation"``, ``"hamming"``, ``"canberra"``, ``"braycurtis"``, ``"haversine"``,
-        ``"seuclidean"``, ``"mahalanobis"``, or ``"nan_euclidean"``, which takes NaN and nulls.
-        The first three, and minkowski with p = 2, are by far the fastest on a GPU.""",
+        ``"seuclidean"``, ``"mahalanobis"``, or ``"nan_euclidean"``, which takes NaN and nulls; or,
+        for the sets of columns that are not zero, ``"jaccard"`` (``"tanimoto"``), ``"dice"``,
+        ``"rogerstanimoto"``, ``"russellrao"``, ``"sokalsneath"`` or ``"yule"``. The first three,
+        correlation, seuclidean and minkowski with p = 2 are by far the fastest on a GPU.""",
     "p": """
         p : float, default=2
             The power of the minkowski metric: 1 is manhattan, 2 euclidean and infinity

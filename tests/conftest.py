@@ -14,7 +14,7 @@ from mgknn.cluster.client import retry
 from mgknn.search import devices, driver
 from mgknn.search.cpu import nearest, tree
 from mgknn.search.cpu import searcher as cpu_searcher
-from mgknn.search.gpu import schedule
+from mgknn.search.gpu import choice, clusters, schedule
 from tests import transports
 from tests.support import PATIENCE, QUIET, Place, SharedClusters, wait_until
 
@@ -175,4 +175,8 @@ def tiles(request, monkeypatch):
         monkeypatch.setattr(schedule, "LEAST_CAPACITY", 256)
         monkeypatch.setattr(schedule, "DUPLICATES", 8)
         monkeypatch.setattr(schedule, "FEW", 1)
+        monkeypatch.setattr(schedule, "GUESS_FROM", 1)
+        monkeypatch.setattr(choice, "LEAST_ROWS", 1)
+        monkeypatch.setattr(choice, "NARROW", 16)
+        monkeypatch.setattr(clusters, "LEAST_ROWS", 1)
         monkeypatch.setattr(tree, "LEAST_ROWS", 1)

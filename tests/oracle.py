@@ -12,7 +12,7 @@ METRICS = [
     "chebyshev",
     "minkowski",
 ]
-#: Those that no screen serves on a GPU. Haversine takes two columns.
+#: Those that are no norm or product of the rows as they are. Haversine takes two columns.
 PLAIN_METRICS = ["correlation", "hamming", "canberra", "braycurtis", "haversine"]
 #: The power that goes with "minkowski" above.
 P = 3

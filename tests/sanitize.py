@@ -8,12 +8,20 @@ import numpy as np
 
 import mgknn
 from mgknn.cluster.protocol.transports.nccl_binding import Binding
-from mgknn.search.gpu import compiler, launch, schedule, streaming, tensor
+from mgknn.search.gpu import choice, clusters, compiler, copies, launch, schedule, streaming
 from mgknn.search.merge import merge
 from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.view import Positions, View
-from tests.datasets import duplicates, gaussian, pixels, rows_and_queries, small_integers, trend
+from tests.datasets import (
+    duplicates,
+    far_blobs,
+    gaussian,
+    pixels,
+    rows_and_queries,
+    small_integers,
+    trend,
+)
 from tests.oracle import assert_exact, assert_within
 from tests.search.test_masks import check, check_masked, mask_of, opened, scattered
 
@@ -28,6 +36,8 @@ CASES = [  # metric, data, rows, width, k
     ("inner_product", duplicates, 2001, 20, 1),
     ("manhattan", small_integers, 1100, 17, 5),
     ("chebyshev", gaussian, 1, 1, 1),
+    ("euclidean", far_blobs, 1001, 70, 3),
+    ("cosine", far_blobs, 1001, 20, 3),
     ("minkowski", gaussian, 700, 40, 300),
     ("sqeuclidean", gaussian, 4500, 12, 4400),
     ("correlation", gaussian, 300, 33, 4),
@@ -61,6 +71,7 @@ def main():
     cp.cuda.set_allocator(None)
     schedule.FIRST_ROWS, schedule.GROWTH, schedule.LEAST_CAPACITY = 1, 4, 256
     schedule.FEW = 16
+    schedule.GUESS_FROM = choice.LEAST_ROWS = clusters.LEAST_ROWS = 1
     for metric, maker, n_rows, width, k in CASES:
         X, Q = rows_and_queries(maker, 0, n_rows, width, 5)
         index = mgknn.Index.build(X, metric, p=3, device="gpu")
@@ -68,8 +79,8 @@ def main():
         radii = found[0][:, -1]
         assert_within(X, Q, radii, index.radius_search(Q, radii), metric)
     search_under_masks()
-    with patch.object(tensor, "architecture", lambda: "sm_80"):
-        for maker, width in (gaussian, 100), (gaussian, 200), (pixels, 200):
+    with patch.object(copies, "architecture", lambda: "sm_80"):
+        for maker, width in (gaussian, 100), (gaussian, 200), (pixels, 200), (far_blobs, 70):
             X, Q = rows_and_queries(maker, 0, 1500, width, 5)
             assert_exact(X, Q, 3, mgknn.Index.build(X, device="gpu").search(Q, 3))
             check_masked(opened(X, "gpu"), X, scattered(len(X), 0.5), Q, 3)

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+from mgknn.search import booleans
 from mgknn.search.metrics import Metric
+
+
+def has_tensor_copy(metric: Metric, width: int) -> bool:
+    """Below four columns fp16 excludes too little, and skipping tiles is quicker anyway."""
+    return metric.is_screened_by_product and width >= 4
 
 
 def screening_bytes(metric: Metric, width: int, on_cpu: bool) -> int:
@@ -11,8 +17,9 @@ def screening_bytes(metric: Metric, width: int, on_cpu: bool) -> int:
         mapped = metric.name == "correlation" or (metric.name == "minkowski" and metric.p == 2)
         if metric.has_product_form or mapped:
             return 8 + 4 * (width + 2)
-        if metric.name == "hamming":
-            return 8 + 8 * -(-width // 64)
+        if metric.name in ("hamming", *booleans.NAMES):
+            return 16 + 8 * -(-width // 64)
         return 40 if metric.name == "haversine" else 8
-    # The tensor cores read fp16 rows in chunks of 128 bytes.
-    return 16 + 128 * -(-width // 64) * (metric.has_product_form and width > 8)
+    # The tensor cores read rows in chunks of 128 bytes. Whether int8 serves shows only later.
+    mapping = {"correlation": 16, "haversine": 24}.get(metric.name, 0)
+    return 16 + mapping + 128 * -(-width // 64) * has_tensor_copy(metric, width)

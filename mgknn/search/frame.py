@@ -144,13 +144,3 @@ class Frame:
         else:
             square = 2 * delta
         return constant, linear, square
-
-    def distance_slack(self) -> tuple[float, float, float]:
-        """The same for a distance from float32 differences, where it also covers the inputs."""
-        width = len(self.centre)
-        constant, linear = 2.0**-50, 2.0**-22
-        if self.metric.name == "cosine":
-            constant += 8 * math.sqrt(verify_error(width)) * self.scale
-        if self.metric.name == "manhattan":
-            linear *= math.sqrt(width)
-        return constant, linear, 0.0

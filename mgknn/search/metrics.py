@@ -13,7 +13,7 @@ import numpy as np
 
 from mgknn.arrays import Array, namespace
 from mgknn.errors import Refusal
-from mgknn.search import forms
+from mgknn.search import booleans, forms
 from mgknn.search.functions import INCOMPARABLE as INCOMPARABLE
 from mgknn.search.functions import Function, is_function
 
@@ -33,6 +33,7 @@ NAMES = (
     "haversine",
     "nan_euclidean",
     "mahalanobis",
+    *booleans.NAMES,
 )
 #: Only for estimators.
 PRECOMPUTED, CALLABLE = "precomputed", "callable"
@@ -44,6 +45,8 @@ _ALIASES = {
     "cityblock": "manhattan",
     "infinity": "chebyshev",
     "p": "minkowski",
+    "tanimoto": "jaccard",
+    "sokalmichener": "rogerstanimoto",
 }
 _NAME_OF_POWER = {1.0: "manhattan", 2.0: "euclidean", math.inf: "chebyshev"}
 
@@ -133,9 +136,25 @@ class Metric:
         return with_nan if self.takes_gaps else _unchanged
 
     @property
-    def has_frame(self) -> bool:
-        """Whether rows can be screened in float32."""
-        return self.has_product_form or self.name in ("manhattan", "chebyshev")
+    def has_moderate_terms(self) -> bool:
+        """For minkowski: whether p leaves its powers some range in float32, and no weight can make
+        a term count that has underflowed, or the other way round."""
+        weights = [weight for weight in self.weights or [1] if weight] or [0]
+        return 1 / 4 <= self.p <= 32 and min(weights) >= 2.0**-100 and max(weights) <= 2.0**100
+
+    @property
+    def screened_as(self) -> Metric | None:
+        """The metric that a GPU screens by, of vectors that stand for the rows; if there is one."""
+        if self.name == "minkowski":
+            return Metric.resolve(self.name, self.p) if self.has_moderate_terms else None
+        if self.name in ("nan_euclidean", "mahalanobis", PRECOMPUTED, CALLABLE):
+            return None
+        return Metric({"correlation": "cosine", "haversine": "euclidean"}.get(self.name, self.name))
+
+    @property
+    def is_screened_by_product(self) -> bool:
+        """Whether a matrix product can rank the rows, or vectors that stand for them."""
+        return (plain := self.screened_as) is not None and plain.has_product_form
 
     @property
     def has_product_form(self) -> bool:

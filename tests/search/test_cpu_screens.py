@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from mgknn.search import booleans
 from mgknn.search.block import Block
 from mgknn.search.cpu import bits, copies, paths, searcher
 from mgknn.search.cpu.distance import pair_keys
@@ -148,7 +149,7 @@ def test_rows_that_are_parallel_but_for_rounding(name):
 @pytest.mark.parametrize("metric", METRICS, ids=name_of)
 def test_every_metric_is_screened(verified, metric):
     X, Q = rows_and_queries(gaussian, 4, 1500, width_for(metric), 6)
-    check(X, Q, 4, metric, radius=metric.name != "hamming")
+    check(X, Q, 4, metric, radius=metric.name not in ("hamming", *booleans.NAMES))
     assert sum(verified) < 20 * len(Q)
 
 

@@ -43,12 +43,12 @@ def tensor_cores(request, cp, monkeypatch):
     if capability < 80 or (request.param == "scan_wgmma" and capability != 90):
         pytest.skip("this GPU cannot run that kernel")
     if request.param == "scan_mma":
-        monkeypatch.setattr("mgknn.search.gpu.tensor.architecture", lambda: "sm_80")
+        monkeypatch.setattr("mgknn.search.gpu.copies.architecture", lambda: "sm_80")
 
 
 @pytest.fixture
 def other_gpu(monkeypatch):
-    monkeypatch.setattr("mgknn.search.gpu.tensor.architecture", lambda: "sm_75")
+    monkeypatch.setattr("mgknn.search.gpu.copies.architecture", lambda: "sm_75")
 
 
 def answered(index):
@@ -64,50 +64,12 @@ def test_without_tensor_cores(other_gpu, tiles, maker, metric):
     assert "tensor-core" not in answered(index)
 
 
-@pytest.mark.parametrize("metric", PRODUCT_METRICS)
-@pytest.mark.parametrize("width", [40, 784])
-@pytest.mark.parametrize("maker", HARD)
-def test_every_tensor_core_interval_holds_the_true_score(cp, tensor_cores, maker, width, metric):
-    _check_intervals(cp, *rows_and_queries(maker, 2, 1024, width), metric)
-
-
-@pytest.mark.parametrize("maker", HARD)
-def test_int8_intervals_hold_for_any_values(cp, tensor_cores, monkeypatch, maker):
-    monkeypatch.setattr("mgknn.search.gpu.tensor.fits_int8", lambda *_: True)
-    X, Q = rows_and_queries(maker, 2, 1024, 200)
-    _check_intervals(cp, X, Q * 1.1, "euclidean")
-
-
-def _check_intervals(cp, X, Q, metric):
-    """Returns the widest one, in the units of the data."""
-    from mgknn.search.gpu.lists import Lists
-    from mgknn.search.gpu.resident import Resident
-
-    monitor = Monitor()
-    screen = Resident(Block(cp.asarray(X)), Metric(metric), monitor).screens[0]
-    lists = Lists(len(Q), 256, 1024, 1, monitor)
-    screen.open(cp.asarray(Q, np.float64), lists, monitor)((1, 3), cp.arange(8, dtype=np.int32))
-    _, slots, values, _ = lists.arguments
-    slots, values = (cp.ndarray((len(Q), 1024), t, m) for t, m in [("i4", slots), ("f8", values)])
-    opened = lists.counts.get() == 1024
-    assert opened.sum() > len(Q) / 2
-    y, z = screen.frame.rows(X)[0], screen.frame.queries(Q.astype(np.float64))
-    true = z[opened].astype(np.longdouble) @ y.T.astype(np.longdouble)
-    true = np.take_along_axis(true, screen.order.get()[slots.get()[opened]], axis=1)
-    lower, upper = values.get()[opened].view(np.float32).reshape(-1, 1024, 2).transpose(2, 0, 1)
-    assert ((lower <= true) & (true <= upper)).all()
-    return float((upper - lower).max()) / screen.frame.scale**2
-
-
-@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
-def test_8_bit_data_loses_nothing_to_rounding(cp, tensor_cores, dtype):
-    X, Q = (array.view(dtype) for array in rows_and_queries(pixels, 2, 1024, 100))
-    assert _check_intervals(cp, X, Q, "euclidean") < 1
-
-
 @pytest.mark.parametrize(
     ("maker", "width"),
-    [*((gaussian, w) for w in (9, 64, 100, 128, 129, 300)), *((pixels, w) for w in (9, 256, 600))],
+    [
+        *((gaussian, w) for w in (5, 9, 64, 100, 128, 129, 300)),
+        *((pixels, w) for w in (9, 256, 600)),
+    ],
 )
 @pytest.mark.parametrize("n_queries", [70, 260])
 def test_every_shape_of_the_tensor_core_kernels(tensor_cores, tiles, maker, width, n_queries):
@@ -129,6 +91,7 @@ def test_many_identical_rows_stay_on_the_tensor_cores(tensor_cores, metric):
 
 def test_each_query_goes_only_as_far_as_it_must(tensor_cores, monkeypatch):
     monkeypatch.setattr(schedule, "DUPLICATES", 10**6)
+    monkeypatch.setattr("mgknn.search.gpu.clusters.LEAST_ROWS", 10**6)
     rng = np.random.default_rng(0)
     blob = gaussian(rng, 9000, 32) + 3000
     X = np.vstack([gaussian(rng, 20_000, 32), blob, np.full((9000, 32), -500, np.float32)])
@@ -158,7 +121,7 @@ def test_rows_are_sorted_again_for_a_better_pivot(other_gpu, monkeypatch, span, 
     X[::7], Q[0] = X[2500], X[2500]
     index = mgknn.Index.build(X, device="gpu")
     assert_exact(X, Q, k, index.search(Q, k))
-    screen = index._shards.rows._searcher._resident.screens[0]
+    screen = index._shards.rows._searcher._resident.direct[0]
     assert screen._tiling.pivots[0].any()
     assert sorted(screen._tiling.order.tolist()) == list(range(len(X)))
 
@@ -202,6 +165,16 @@ def test_a_few_queries_on_the_gpu_are_still_checked(cp, metric, value, word):
         mgknn.Index.build(X, metric, device="gpu").search(cp.asarray(Q), 3)
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_many_rows_on_the_gpu_are_checked(cp, value, dtype):
+    for row in 0, 77_777, 99_999:
+        X = np.ones((100_000, 3), dtype)
+        X[row, 2] = value
+        with pytest.raises(ValueError, match=f"row {row}, column 2"):
+            mgknn.Index.build(cp.asarray(X))
+
+
 def test_sparse_rows_and_small_counts_stay_on_the_tensor_cores(tensor_cores, monkeypatch):
     monkeypatch.setattr(schedule, "FEW", 1)
     rng, X = np.random.default_rng(0), np.zeros((2**16, 256), np.float32)
@@ -221,6 +194,8 @@ def test_many_launches_a_stage(monkeypatch):
     X, Q = rows_and_queries(far_blobs, 3, 30_000, 32)
     for metric in ("euclidean", "minkowski"):
         assert_exact(X, Q, 9, mgknn.Index.build(X, metric, p=3, device="gpu").search(Q, 9), metric)
+    monkeypatch.setattr(Metric, "screened_as", None)
+    assert_exact(X, Q, 9, mgknn.Index.build(X, device="gpu").search(Q, 9))
 
 
 def test_offsets_past_32_bits(cp):
@@ -328,7 +303,7 @@ def test_memory_is_bounded_and_freed(cp):
     gc.collect()
     before = pool.used_bytes()
     index = mgknn.Index.build(X, device="gpu")
-    assert pool.used_bytes() - before <= len(X) * (4 * 128 + 2 * 128 + 16)
+    assert pool.used_bytes() - before <= len(X) * (4 * 128 + 128 + 16)
     pool.free_all_blocks()
     resident = pool.total_bytes()
     with dask.config.set({"mgknn.scratch": "64MiB"}):

@@ -53,7 +53,7 @@ def test_every_scan_takes_a_mask(cp, monkeypatch, architecture, maker, width):
     if int(cp.cuda.Device().compute_capability) < 80 and architecture != "sm_75":
         pytest.skip("this GPU has no such kernel")
     if architecture:
-        monkeypatch.setattr("mgknn.search.gpu.tensor.architecture", lambda: architecture)
+        monkeypatch.setattr("mgknn.search.gpu.copies.architecture", lambda: architecture)
     X, Q = rows_and_queries(maker, 0, 3001, width, 70)
     for share in 0.9, 0.3, 0.002:
         searcher, flags = opened(X, "gpu"), scattered(len(X), share)

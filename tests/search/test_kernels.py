@@ -11,6 +11,8 @@ from mgknn.search.gpu.shapes import shape_for
 from mgknn.search.metrics import NAMES, Metric
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90a", "sm_120"]
+SCREENED = sorted({plain.name for name in NAMES if (plain := Metric(name, 3).screened_as)})
+MAPS = {"euclidean": "WEIGHTS", "cosine": "DEVIATIONS", "sqeuclidean": "SPHERE"}
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "f2", "f4", "f8"]
 
 
@@ -23,22 +25,35 @@ def compiler():
     return compiler
 
 
+def served_by(name):
+    if name.startswith(("sweep", "verify")):
+        return NAMES
+    in_float32 = name in ("measure", "round_queries", "scan_direct", "set_thresholds")
+    return [metric for metric in SCREENED if in_float32 or Metric(metric).has_product_form]
+
+
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_portable_kernels_compile(compiler, arch):
-    names = [name[:-3] for name in compiler._sources() if name.endswith(".cu")]
-    names = [name for name in names if name not in ("scan_wgmma", "scan_mma")]
-    for name in names:
-        plain = b"Defines:" not in compiler._sources()[f"{name}.cu"]
+def test_portable_kernels_compile(compiler, monkeypatch, arch):
+    options = compiler._options
+    for file, source in compiler._sources().items():
+        if (name := file.removesuffix(".cu")) in (file, "scan_wgmma", "scan_mma"):
+            continue
         # Every metric that it serves and every row type, though not every pair of them.
-        metrics = [m for m in NAMES if name.startswith("sweep") or Metric(m).has_frame]
-        pairs = zip(itertools.cycle(metrics), itertools.cycle(TYPES))
-        count = 1 if plain else max(len(metrics), len(TYPES))
+        metrics = served_by(name) if b"METRIC" in source else ["euclidean"]
+        types = TYPES if b" ROW" in source else ["f4"]
+        count = max(len(metrics), len(types), len(ARCHITECTURES))
+        pairs = zip(itertools.cycle(metrics), itertools.cycle(types))
         # Each architecture compiles every kernel, and its share of the pairs.
-        first, step = (0, 1) if plain else (ARCHITECTURES.index(arch), len(ARCHITECTURES))
-        for metric, dtype in itertools.islice(pairs, first, count, step):
+        share = itertools.islice(pairs, ARCHITECTURES.index(arch), count, len(ARCHITECTURES))
+        for number, (metric, dtype) in enumerate(share):
+            # Most of the time goes into optimising, which only the first of them is put through.
+            quickly = ["-Ofc=max"] * (number > 0 and compiler.nvrtc.nvrtcVersion()[1] >= 13)
+            monkeypatch.setattr(compiler, "_options", lambda *a, more=quickly: options(*a) + more)
             defines = compiler.row_defines(Metric(metric), np.dtype(dtype))
             defines |= {"WORK": "double" if dtype[1] > "2" else "float", "QUERY_BLOCK": 256}
             defines |= {"INTEGERS": int(dtype[1] == "1"), "PRUNED": int(metric == "euclidean")}
+            defines |= {"MAP": MAPS.get(metric, "PLAIN"), "WHOLE": int(dtype == "u1"), "ROOM": 3072}
+            defines |= {} if name.endswith(("sweep", "within")) else {"QUERY": "float"}
             assert compiler.compile_kernel(name, arch, defines).startswith(b"\x7fELF")
 
 
@@ -50,7 +65,7 @@ def test_portable_kernels_compile(compiler, arch):
     ],
 )
 def test_the_tensor_core_kernels_compile(compiler, arch, width, integers):
-    shape = shape_for(arch, width, integers)
+    shape = shape_for(arch, width, integers, grouped=width in (128, 784))
     assert compiler.compile_kernel(shape.kernel, arch, shape.defines).startswith(b"\x7fELF")
     assert shape.shared_bytes <= (227 if arch == "sm_90a" else 99) * 1024
 

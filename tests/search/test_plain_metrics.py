@@ -1,4 +1,4 @@
-"""The metrics that only float64 serves on a GPU, against the oracle and against scikit-learn."""
+"""The metrics beyond norms and products, against the oracle and against scikit-learn."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The hamming screen for rows of zeros and ones, which counts 64 columns at a time."""
+"""Screens that count 64 columns at a time: for sets, and for hamming on zeros and ones."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search.cpu.direct import HammingScreen
-from mgknn.search.cpu.screens import Probe, Scores
+from mgknn.search import booleans
+from mgknn.search.cpu.direct import HammingScreen, KeyScreen
+from mgknn.search.cpu.screens import Probe, Scores, Screen
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
 
@@ -19,29 +20,30 @@ _PACKED, _PIECE = 2**20, 2**15
 _RUN = 255 // _WORD
 
 
-def _words(vectors: Array) -> Array | None:
-    """One row for each word of the vectors. None if they hold anything but 0 and 1."""
-    bits = vectors == 1
-    if np.count_nonzero(bits) != np.count_nonzero(vectors):
-        return None
-    packed = np.packbits(bits, axis=1)
+def _only_bits(vectors: Array) -> bool:
+    return bool(np.count_nonzero(vectors == 1) == np.count_nonzero(vectors))
+
+
+def _words(vectors: Array) -> Array:
+    """One row for each word of the vectors, with a bit for each value but zero."""
+    packed = np.packbits(vectors != 0, axis=1)
     padded = np.zeros((len(packed), -(-packed.shape[1] // 8) * 8), np.uint8)
     padded[:, : packed.shape[1]] = packed
     return padded.view(np.uint64).T
 
 
-def screen_for(rows: Array, metric: Metric, monitor: Monitor) -> BitScreen | None:
-    """None if this screen does not serve those rows."""
-    if metric.name != "hamming":
+def screen_for(rows: Array, metric: Metric, monitor: Monitor) -> Screen | None:
+    """None if no such screen serves those rows."""
+    if not (of_sets := metric.name in booleans.NAMES) and metric.name != "hamming":
         return None
     words = np.empty((-(-rows.shape[1] // _WORD), len(rows)), np.uint64)
     step = max(1, _PACKED // rows.shape[1])
     for start in range(0, len(rows), step):
-        if (part := _words(rows[start : start + step])) is None:
+        if not (of_sets or _only_bits(rows[start : start + step])):
             return None
-        words[:, start : start + step] = part
+        words[:, start : start + step] = _words(rows[start : start + step])
         monitor.step()
-    return BitScreen(rows, metric, words)
+    return (SetScreen if of_sets else BitScreen)(rows, metric, words)
 
 
 class BitScreen(HammingScreen):
@@ -53,26 +55,54 @@ class BitScreen(HammingScreen):
 
     def probe(self, queries: Array) -> Probe:
         by_column = super().probe(queries)
-        if (asked := _words(queries)) is None:
+        if not _only_bits(queries):
             return by_column
+        asked = _words(queries)
 
         def scores(slots: slice | Array) -> Scores:
-            rows = self._words[:, slots] if isinstance(slots, slice) else self._words.take(slots, 1)
-            counts = np.zeros((len(queries), rows.shape[1]), np.min_scalar_type(queries.shape[1]))
-            n_rows = min(rows.shape[1], _PIECE)
-            for start in range(0, rows.shape[1], n_rows):
-                for first in range(0, len(queries), n_queries := _PIECE // n_rows):
-                    some, part = slice(first, first + n_queries), slice(start, start + n_rows)
-                    _count(asked[:, some], rows[:, part], counts[some, part])
-            return self._scores(counts)
+            return self._scores(_counts(np.bitwise_xor, asked, self._words, slots))
 
         return replace(by_column, scores=scores, packing=_WORD)
 
 
-def _count(queries: Array, rows: Array, counts: Array) -> None:
-    differing = np.empty(counts.shape, np.uint64)
+class SetScreen(KeyScreen):
+    """Its scores are the negated keys themselves."""
+
+    step_work = HammingScreen.step_work
+
+    def __init__(self, rows: Array, metric: Metric, words: Array) -> None:
+        super().__init__(rows, metric)
+        self._words, self._sizes = words, np.bitwise_count(words).sum(axis=0, dtype=np.float64)
+
+    def probe(self, queries: Array) -> Probe:
+        asked, sizes = _words(queries), np.count_nonzero(queries, axis=1, keepdims=True) * 1.0
+
+        def scores(slots: slice | Array) -> Scores:
+            both = _counts(np.bitwise_and, asked, self._words, slots) * 1.0
+            keys = booleans.keys(
+                self._metric.name, both, sizes, self._sizes[slots], queries.shape[1]
+            )
+            return Scores(np.negative(keys, out=keys))
+
+        return Probe(scores, np.negative, packing=_WORD)
+
+
+def _counts(combine: np.ufunc, queries: Array, words: Array, slots: slice | Array) -> Array:
+    """For each query and each of those slots, the bits that are set once they are combined."""
+    rows = words[:, slots] if isinstance(slots, slice) else words.take(slots, 1)
+    counts = np.zeros((queries.shape[1], rows.shape[1]), np.min_scalar_type(_WORD * len(words)))
+    n_rows = min(rows.shape[1], _PIECE)
+    for start in range(0, rows.shape[1], n_rows):
+        for first in range(0, len(counts), n_queries := _PIECE // n_rows):
+            some, part = slice(first, first + n_queries), slice(start, start + n_rows)
+            _count(combine, queries[:, some], rows[:, part], counts[some, part])
+    return counts
+
+
+def _count(combine: np.ufunc, queries: Array, rows: Array, counts: Array) -> None:
+    combined = np.empty(counts.shape, np.uint64)
     for start in range(0, len(rows), _RUN):
         run = np.zeros(counts.shape, np.uint8)
         for word in range(start, min(start + _RUN, len(rows))):
-            run += np.bitwise_count(np.bitwise_xor(queries[word, :, None], rows[word], differing))
+            run += np.bitwise_count(combine(queries[word, :, None], rows[word], combined))
         counts += run

@@ -10,6 +10,7 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.errors import Refusal
+from mgknn.search import booleans
 from mgknn.search.metrics import INCOMPARABLE, PRECOMPUTED, Metric
 
 
@@ -24,6 +25,10 @@ def pair_keys(queries: Array, rows: Array, metric: Metric) -> Array:
             return _cosine(queries, rows)
         if metric.name in _PLAIN:
             return _PLAIN[metric.name](queries, rows)
+        if metric.name in booleans.NAMES:
+            sets = (queries != 0) & (rows != 0), queries, rows
+            both, in_query, in_row = (np.count_nonzero(each, axis=1) * 1.0 for each in sets)
+            return booleans.keys(metric.name, both, in_query, in_row, rows.shape[1])
         if metric.name == "inner_product":
             # An overflowed product sorts first, so that the caller sees it and refuses the query.
             product = _dot(queries, rows)

@@ -9,7 +9,6 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.search.cpu.order import Order
 from mgknn.search.cpu.screens import Probe, Scores
-from mgknn.search.cpu.spaces import has_moderate_weights
 from mgknn.search.frame import MAX_WIDTH, choose_centre, moderate, sample_of
 from mgknn.search.metrics import Metric
 
@@ -21,14 +20,13 @@ _RANGE = 100
 
 def unit_for(rows: Array, metric: Metric) -> float | None:
     """A power of two near the rows' spread; None if this screen does not serve them."""
-    if metric.name != "minkowski" or not 1 / 4 <= metric.p <= 32 or rows.shape[1] > MAX_WIDTH:
+    if metric.name != "minkowski" or not metric.has_moderate_terms or rows.shape[1] > MAX_WIDTH:
         return None
     with np.errstate(over="ignore"):
         gaps = np.abs(sample_of(rows) - choose_centre(rows, metric))
     spreads = gaps.max(axis=1, where=np.array(metric.weights or 1) > 0, initial=0)
     spread = np.quantile(spreads[spreads > 0], 0.5, method="lower") if spreads.any() else 1.0
-    usable = moderate(spread) and has_moderate_weights(metric)
-    return math.ldexp(1, math.frexp(spread)[1] - 1) if usable else None
+    return math.ldexp(1, math.frexp(spread)[1] - 1) if moderate(spread) else None
 
 
 class PowerScreen:

@@ -29,7 +29,7 @@ def space_of(rows: Array, metric: Metric) -> Space:
         cosine = Metric("cosine")
         return Space(cosine, deviations, choose_centre(deviations(sample_of(rows)), cosine))
     centre = choose_centre(rows, metric)
-    if not (metric.name == "minkowski" and metric.p == 2 and has_moderate_weights(metric)):
+    if not (metric.name == "minkowski" and metric.p == 2 and metric.has_moderate_terms):
         return Space(metric, lambda vectors: vectors, centre)
     roots = np.sqrt(metric.weights)
     columns = slice(None) if roots.all() else np.flatnonzero(roots)
@@ -40,12 +40,6 @@ def space_of(rows: Array, metric: Metric) -> Space:
             return (vectors[:, columns] - centre[columns]) * roots[columns]
 
     return Space(Metric("euclidean"), stretched, np.zeros(np.count_nonzero(roots)), 2.0**-46)
-
-
-def has_moderate_weights(metric: Metric) -> bool:
-    """Whether no weight can make a term count that has underflowed, or the other way round."""
-    weights = [weight for weight in metric.weights or [1] if weight]
-    return bool(weights) and min(weights) >= 2.0**-100 and max(weights) <= 2.0**100
 
 
 def tied_with_all(queries: Array, metric: Metric) -> Array:

@@ -36,6 +36,8 @@ def in_batches(
             start += len(found[-1])
             monitor.progress(start, len(queries))
             continue
+        for part in parts:
+            part.rows.shed()
         if not (scratch := less_than(scratch)):
             return None
     return concatenate(found)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,12 @@ from mgknn.search.driver import NO_MEMORY
 from mgknn.search.gpu.compiler import cubin_path
 from mgknn.search.monitor import Monitor
 
+#: Lanes that share one vector in the kernels that work in the frame.
+TEAM = 8
+
 _loaded: dict[tuple[object, ...], Kernel] = {}
+_compiled: dict[tuple[object, ...], Future[object]] = {}
+_compilers = ThreadPoolExecutor(6, "mgknn-compiler")
 _c_int, _NULL = functools.lru_cache(maxsize=1024)(np.int32), np.uint64(0)
 
 
@@ -45,6 +52,17 @@ def multiprocessors() -> int:
     return _hardware(cp.cuda.runtime.getDevice())[1]
 
 
+def compile_ahead(name: str, defines: Mapping[str, object]) -> None:
+    """Have a kernel that is likely to be wanted compiled meanwhile, unless it is cached."""
+    if (key := _key(name, defines)) not in _compiled and key not in _loaded:
+        with suppress(RuntimeError):  # The interpreter is ending.
+            _compiled[key] = _compilers.submit(cubin_path, name, architecture(), defines)
+
+
+def _key(name: str, defines: Mapping[str, object]) -> tuple[object, ...]:
+    return cp.cuda.runtime.getDevice(), name, *defines.items()
+
+
 def kernel(
     name: str,
     defines: Mapping[str, object] | None = None,
@@ -53,9 +71,10 @@ def kernel(
 ) -> Kernel:
     """The kernel of ``kernels/<name>.cu``, with `shared` bytes of dynamic shared memory."""
     defines = defines or {}
-    key = (cp.cuda.runtime.getDevice(), name, *defines.items())
-    if (loaded := _loaded.get(key)) is None:
+    if (loaded := _loaded.get(key := _key(name, defines))) is None:
         with (monitor or Monitor()).slow_step():
+            if (ahead := _compiled.get(key)) and not ahead.cancel():
+                wait([ahead])
             path = cubin_path(name, architecture(), defines)
             try:
                 function = cp.RawModule(path=str(path)).get_function(name)

@@ -11,6 +11,8 @@ from mgknn.search.gpu.schedule import FEW
 from mgknn.search.monitor import Monitor
 
 ENTRY_BYTES = 12
+#: In place of a count, why a list has no answer. ``kernels/common.cuh`` has their meanings.
+MISSED, TIED, GIVEN_UP = range(2**31 - 3, 2**31)
 
 
 class Lists:
@@ -31,23 +33,29 @@ class Lists:
     def counts(self) -> Array:
         return cp.ndarray((self.n_queries,), np.int32, self.count_memory)
 
-    def tighten(self, biases: Array | None, n_rows: int, most: int) -> None:
-        """Drop the rows that k others beat. A list that keeps more than `most` is given up."""
+    def tighten(
+        self, rank: int, trust: float, biases: Array | None, n_rows: int, most: int
+    ) -> None:
+        """Drop the rows that `rank` others beat, if those score `trust` of the way up their
+        intervals. A list that keeps more than `most` is given up."""
         threads = 1024 if self.n_queries <= FEW else 128
         kernel("tighten", monitor=self._monitor)(
-            self.n_queries, threads, self.k, most, biases, n_rows, self.thresholds, *self.arguments
-        )
+            self.n_queries, threads, rank, np.float32(trust), most, biases, n_rows,
+            self.thresholds, *self.arguments,
+        )  # fmt: skip
 
     def sort(self, length: int = 0) -> None:
         """Sort the verified lists in place, and cut them to k.
 
         `length` is about how long they are, if that is not about k.
         """
-        threads = sorting_threads(length or self.k)
+        threads = sorting(length or self.k)[0]
         kernel("sort_lists", monitor=self._monitor)(
             self.n_queries, threads, self.k, *self.arguments
         )
 
 
-def sorting_threads(length: int) -> int:
-    return 64 if length <= 64 else 256 if length <= 2048 else 1024
+def sorting(length: int) -> tuple[int, dict[str, int]]:
+    """The threads that sort a list of about that length, and the defines of `admit` for it."""
+    threads = 64 if length <= 64 else 256 if length <= 2048 else 1024
+    return threads, {"ROOM": 512 if threads == 64 else 3072}

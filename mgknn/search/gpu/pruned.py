@@ -12,15 +12,13 @@ import cupy as cp
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search.frame import sample_of
-from mgknn.search.gpu import schedule
-from mgknn.search.gpu.compiler import row_defines
+from mgknn.search.gpu import clusters, schedule
 from mgknn.search.gpu.direct import DirectScreen
-from mgknn.search.gpu.launch import Queue, kernel
+from mgknn.search.gpu.launch import TEAM, Queue, kernel
 from mgknn.search.gpu.lists import Lists
-from mgknn.search.gpu.measures import TEAM, Measures
 from mgknn.search.gpu.ordering import Ordering
 from mgknn.search.gpu.screens import Scan
+from mgknn.search.gpu.spaces import Measures
 from mgknn.search.mask import Mask
 from mgknn.search.monitor import Monitor
 
@@ -42,8 +40,8 @@ class _Tiling(NamedTuple):
 class PrunedScreen(DirectScreen):
     METRICS = ("euclidean", "sqeuclidean", "cosine")
 
-    def __init__(self, rows: Array, measures: Measures, ordering: Ordering) -> None:
-        super().__init__(rows, measures)
+    def __init__(self, measures: Measures, ordering: Ordering) -> None:
+        super().__init__(measures)
         self._ordering = ordering
         #: Most indexes never need it.
         self._tiling: _Tiling | None = None
@@ -58,12 +56,12 @@ class PrunedScreen(DirectScreen):
         return self._ordering.slots_for(k)
 
     def _tile(self, monitor: Monitor) -> _Tiling:
-        """The rows go by their distance from the first pivot. They come sorted for the centre."""
+        """The rows go by their distance from the first pivot. They come sorted for a centre."""
         with monitor.slow_step():
-            sample = self.frame.rows(sample_of(self._rows))[0]
+            sample = self.space.sample()[1]
             points = np.vstack([np.zeros(sample.shape[1]), sample])
             # Cosine's inverse norms leave no room for a second order within 16 bytes a row.
-            first = 0 if self.frame.metric.name == "cosine" else _best_to_sort_by(points)
+            first = 0 if self.space.directions is not None else _best_to_sort_by(points)
         others = np.linspace(0, len(points) - 1, _PIVOTS, dtype=int)[0 if first else 1 :]
         pivots, order = cp.asarray(points[[first, *others][:_PIVOTS]]), self._ordering.rows
         if first:
@@ -79,20 +77,20 @@ class PrunedScreen(DirectScreen):
         return _Tiling(pivots, order, boxes)
 
     def _boxes(self, pivots: Array, order: Array, keys: Array | None, monitor: Monitor) -> Array:
-        rows, frame = self._rows, self.frame
+        space, rows = self.space, self.space.rows
         boxes = cp.empty((schedule.tile_count(len(order)), 2, _PIVOTS), np.float32)
-        kernel("box_rows", row_defines(frame.metric, rows.dtype), monitor)(
-            len(boxes), schedule.TILE * TEAM, rows, len(order), rows.shape[1], self.centre,
-            frame.scale, order, self._row_facts, pivots, boxes, keys,
+        kernel("box_rows", space.row_defines, monitor)(
+            len(boxes), schedule.TILE * TEAM, rows, len(order), rows.shape[1], space.centre,
+            space.frame.scale, order, self._row_facts, pivots, boxes, keys,
         )  # fmt: skip
         return boxes
 
     def _pruning(self, queries: Array, lists: Lists, monitor: Monitor) -> tuple[Array | None, ...]:
         tiling = self._tiling = self._tiling or self._tile(monitor)
-        padded = lists.padded
+        space, padded = self.space, lists.padded
         spots, keys = cp.empty((padded, 2, _PIVOTS), np.float32), cp.empty(padded, np.float32)
-        kernel("box_queries", self._metric, monitor)(
-            padded * TEAM // 256, 256, queries, *queries.shape, self.centre, self.frame.scale,
+        kernel("box_queries", space.defines, monitor)(
+            padded * TEAM // 256, 256, queries, *queries.shape, space.centre, space.frame.scale,
             tiling.pivots, lists.count_memory, spots, keys,
         )  # fmt: skip
         with monitor.slow_step():
@@ -105,9 +103,7 @@ def _best_to_sort_by(points: Array) -> int:
 
     The first point is the centre.
     """
-    products = points @ points.T
-    squares = products.diagonal()
-    apart = np.sqrt(np.maximum(0, squares[:, None] + squares - 2 * products))
+    apart = clusters.apart(points)
     walks = np.argsort(apart, axis=1)
     lengths = apart[walks[:, 1:], walks[:, :-1]].sum(axis=1)
     # The centre gathers the remote queries, whose reach is long, into a few blocks.

@@ -25,7 +25,7 @@ _LONGER = 16
 
 
 class RadiusSearch:
-    """One search. A query's list is short at first; if it overflows, a float32 screen fills a
+    """One search. A query's list is short at first; if it overflows, finer screens fill a
     list as long as the first count asked for; if that overflows too, every row is verified."""
 
     def __init__(
@@ -46,18 +46,28 @@ class RadiusSearch:
 
     def run(self, answered: Counter[str]) -> Hits:
         left = np.arange(len(self._queries))
-        screens = self._rows.screens_for(len(left), self._mask, self._monitor)
+        rows, monitor = self._rows, self._monitor
+        screen = rows.first_screen(len(left), 0, self._mask, monitor)
         capacity = schedule.capacity(self._n_rows, 1)
         longest = min(_LONGER * capacity, schedule.tile_count(self._n_rows) * schedule.TILE)
-        for screen in screens[:1] + [screen for screen in screens if not screen.coarse][:1]:
+        second = False
+        while screen:
             batches = self._batches(left, capacity)
-            counts = np.concatenate([self._screen(screen, which, capacity) for which in batches])
+            counts, hits = np.hstack([self._screen(screen, which, capacity) for which in batches])
+            if not second:
+                rows.record(screen, 0, len(left), int((np.minimum(counts, capacity) - hits).sum()))
             if done := int((counts <= capacity).sum()):
                 answered[screen.name] += done
             left, capacity = left[counts > capacity], min(int(counts.max()), longest)
             overflows.count(screen.name, len(left))
             if not len(left):
                 return unite(self._parts)
+            # A list's length does not depend on the order of the rows, so two tries will do.
+            if screen.coarse:
+                screen = rows.next_screen(screen, monitor)
+            elif second:
+                break
+            second = True
         for which in self._batches(left, longest):
             self._sweep(which, longest)
         answered["float64"] += len(left)
@@ -65,7 +75,7 @@ class RadiusSearch:
 
     def _batches(self, which: Array, capacity: int) -> Iterator[Array]:
         # A full list is collected into 16 more bytes an entry.
-        size = schedule.batch_size(capacity * (ENTRY_BYTES + 16), self._width, self._scratch)
+        size = self._rows.batch_size(capacity * (ENTRY_BYTES + 16), self._scratch)
         return (which[start : start + size] for start in range(0, len(which), size))
 
     def _load(self, which: Array) -> tuple[Array, Array]:
@@ -76,23 +86,23 @@ class RadiusSearch:
         return wide, cp.asarray(self._bounds[which])
 
     def _screen(self, screen: Screen, which: Array, capacity: int) -> Array:
-        """Answer the queries whose lists do not overflow. Returns how long each list got."""
+        """Answer the queries whose lists do not overflow. Returns each list's length and hits."""
         rows, monitor, n = self._rows, self._monitor, len(which)
         queries, bounds = self._load(which)
         lists = Lists(n, -(-n // screen.query_block) * screen.query_block, capacity, 0, monitor)
         with monitor.span("screen", gpu=True):
             scan = screen.open(queries, lists, monitor, self._mask)
             set_thresholds(screen, queries, bounds[:, None], lists, monitor)
-            rows.scan(screen, scan, lists, rows.tiles(self._n_rows), self._queue)
+            rows.scan(screen, scan, lists, rows.tiles(screen, self._n_rows), self._queue)
         with monitor.span("verify", gpu=True):
             hits = cp.zeros(n, np.int32)
             kernel("verify_within", rows.defines, monitor)(
-                n, 128, queries, rows.block.rows, self._n_rows, self._width, screen.order,
-                bounds, hits, *lists.arguments,
+                n, 128, queries, rows.block.rows, self._n_rows, self._width, *rows.parameters,
+                screen.order, bounds, hits, *lists.arguments,
             )  # fmt: skip
-            survivors = lists.counts.get()
-            self._collect(which, lists, hits.get())
-        return survivors
+            counts = np.array([lists.counts.get(), hits.get()])
+            self._collect(which, lists, counts[1])
+        return counts
 
     def _sweep(self, which: Array, capacity: int) -> None:
         queries, bounds = self._load(which)

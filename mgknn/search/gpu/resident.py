@@ -7,19 +7,20 @@ from contextlib import suppress
 from typing import Any
 
 import cupy as cp
+import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.search.block import Block
-from mgknn.search.gpu import masks, schedule
+from mgknn.search.gpu import clusters, copies, groups, masks, schedule
 from mgknn.search.gpu.compiler import row_defines
 from mgknn.search.gpu.direct import DirectScreen
-from mgknn.search.gpu.launch import Queue, kernel, multiprocessors
-from mgknn.search.gpu.lists import Lists
-from mgknn.search.gpu.measures import measure
+from mgknn.search.gpu.launch import Queue, compile_ahead, kernel, multiprocessors
+from mgknn.search.gpu.lists import Lists, sorting
 from mgknn.search.gpu.ordering import sort_rows
 from mgknn.search.gpu.pruned import PrunedScreen
-from mgknn.search.gpu.screens import Scan, Screen
-from mgknn.search.gpu.tensor import TensorScreen, tensor_shape
+from mgknn.search.gpu.screens import Scan, Scores, Screen
+from mgknn.search.gpu.spaces import measure
+from mgknn.search.gpu.tensor import TensorScreen
 from mgknn.search.mask import Mask
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
@@ -40,11 +41,13 @@ class Resident:
         self.block, self.metric = block, metric
         self.defines = row_defines(metric, block.rows.dtype)
         self._multiprocessors = multiprocessors()
-        self._weights = cp.asarray(metric.weights) if metric.weights else None
-        #: From the quickest to the surest.
-        self.screens: list[Screen] = []
+        #: What every kernel that verifies takes of the metric.
+        self.parameters = metric.p, cp.asarray(metric.weights) if metric.weights else None
+        #: The screens, from the quickest to the surest: those on the tensor cores, and the others.
+        self.copies: copies.Copies | None = None
+        self.direct: list[Screen] = []
         self._orders: dict[int, Array] = {}
-        self._stages: dict[tuple[int, int, int], Array] = {}
+        self._stages: dict[tuple[int, int, int, bool], Array] = {}
         self._lazy, self._unpaid = lazily, float(SCREENS_PRICE)
         if lazily:
             Queue(monitor).drain()
@@ -52,33 +55,70 @@ class Resident:
             self._prepare(monitor)
 
     def _prepare(self, monitor: Monitor) -> None:
-        screens = _screens_for(self.block.rows, self.metric, monitor)
-        for n in {len(self.block), *(screen.slots_for(1) for screen in screens)}:
+        for name in "tighten", "gather":
+            compile_ahead(name, {})
+        compile_ahead("find_duplicates", {"ROW": self.defines["ROW"]})
+        compile_ahead("verify", self.defines | {"QUERY": "float"})
+        compile_ahead("admit", sorting(1)[1])
+        tensor, direct = _screens_for(self.block.rows, self.metric, monitor)
+        slots = [screen.slots_for(1) for screen in direct] + [tensor.slots_for(1) if tensor else 1]
+        for n in {len(self.block), *slots}:
             self._orders.setdefault(n, cp.asarray(schedule.visiting_order(schedule.tile_count(n))))
         # Later searches may come on other streams.
         Queue(monitor).drain()
-        self.screens, self._unpaid = screens, math.inf
+        self.direct, self.copies, self._unpaid = direct, tensor, math.inf
 
-    def screens_for(self, n_queries: int, mask: Mask | None, monitor: Monitor) -> list[Screen]:
-        """Those that one search is to use. Threads that race may each prepare them."""
+    def first_screen(
+        self, n_queries: int, k: int, mask: Mask | None, monitor: Monitor
+    ) -> Screen | None:
+        """For one search; None to verify every row. Threads that race may each prepare them."""
         if self._lazy:
             work = n_queries * self.count(mask) * self.block.rows.shape[1]
             if work <= QUICK_SWEEP:
-                return []
+                return None
             if work < self._unpaid:
                 self._unpaid -= work
             else:
                 with suppress(MemoryError):
                     self._prepare(monitor)
-        return self.screens
+        tensor = self.copies.first(k, n_queries, monitor) if self.copies else None
+        return tensor or next(iter(self.direct), None)
+
+    def next_screen(self, screen: Screen, monitor: Monitor) -> Screen | None:
+        """For the queries that it gave up."""
+        if self.copies and isinstance(screen, TensorScreen):
+            return self.copies.after(screen, monitor) or self.direct[0]
+        return self.direct[-1] if isinstance(screen, PrunedScreen) else None
+
+    def record(self, screen: Screen, k: int, n_queries: int, surplus: int) -> None:
+        """A search's first screen has left so many rows to verify that were not wanted."""
+        if self.copies and isinstance(screen, TensorScreen) and screen.shape.integers:
+            self.copies.record(k, n_queries, surplus)
+
+    def batch_size(self, list_bytes: int, scratch: int) -> int:
+        """How many queries fit in `scratch` bytes, if each one's lists take `list_bytes`."""
+        n_rows, width = self.block.rows.shape
+        undecided = self._unpaid < math.inf and n_rows >= clusters.LEAST_ROWS
+        n_groups = self.copies.n_groups if self.copies else clusters.MOST_CLUSTERS * undecided
+        return schedule.batch_size(list_bytes + n_groups * (2 * width + 148), width, scratch)
+
+    def shed(self) -> None:
+        """Memory is short: give up what only makes searches quicker."""
+        if self.copies:
+            self.copies.shed()
 
     def count(self, mask: Mask | None) -> int:
         return len(self.block) if mask is None else mask.count
 
-    def tiles(self, slots: int, first: int = 0, last: int = MAX_ROWS) -> Array:
+    def tiles(self, screen: Screen, slots: int, first: int = 0, last: int = MAX_ROWS) -> Array:
         """A range of the order in which to visit the tiles of so many slots."""
-        if (key := (slots, first, last)) not in self._stages:
-            self._stages[key] = self._orders[slots][first:last]
+        grouped = screen.scores is Scores.GROUPED_PRODUCTS
+        if (key := (slots, first, last, grouped)) not in self._stages:
+            tiles = self._orders[slots][first:last]
+            # A group at a time, so that its queries stay in the cache.
+            tiles = cp.asarray(np.sort(tiles.get()), blocking=True) if grouped else tiles
+            # Another stream may be reading an entry, so none is replaced.
+            self._stages.setdefault(key, tiles)
         return self._stages[key]
 
     def scan(self, screen: Screen, scan: Scan, lists: Lists, wanted: Array, queue: Queue) -> None:
@@ -104,7 +144,8 @@ class Resident:
     ) -> None:
         """Verify a span of the passing rows, a step at a time, and keep those within `cut`."""
         sweep, width = kernel(name, self.defines, queue.monitor), self.block.rows.shape[1]
-        work = int(_SWEEP_WORK * queue.monitor.step_share) // (1 if self.metric.has_frame else 64)
+        plain = self.metric.has_product_form or self.metric.name in ("manhattan", "chebyshev")
+        work = int(_SWEEP_WORK * queue.monitor.step_share) // (1 if plain else 64)
         work //= width if self.metric.name == "mahalanobis" else 1
         per_step = max(1, work // (len(queries) * max(width, 16)))
         passing = masks.passing_rows(mask, self)
@@ -112,23 +153,27 @@ class Resident:
             last = min(span.stop, first + per_step)
             blocks = min(-(-(last - first) // 16), -(-32 * self._multiprocessors // len(queries)))
             sweep(
-                (len(queries), blocks), 128, queries, self.block.rows, width, self.metric.p,
-                self._weights, passing, first, last, *cut, *lists.arguments,
+                (len(queries), blocks), 128, queries, self.block.rows, width, *self.parameters,
+                passing, first, last, *cut, *lists.arguments,
             )  # fmt: skip
             queue.add((last - first) / per_step)
 
 
-def _screens_for(rows: Array, metric: Metric, monitor: Monitor) -> list[Screen]:
-    shape, prunes = tensor_shape(rows, metric), metric.name in PrunedScreen.METRICS
-    integers = shape is not None and shape.integers
-    if not metric.has_frame or not (measures := measure(rows, metric, monitor, integers)):
-        return []
-    screens: list[Screen] = []
-    if shape or prunes:
-        ordering = sort_rows(rows, measures, monitor)
-        if shape:
-            screens.append(TensorScreen(rows, measures, ordering, shape, monitor))
-        if prunes:
-            screens.append(PrunedScreen(rows, measures, ordering))
-    # Sorted tiles are a poor sample of clustered rows, so a list may overflow for that alone.
-    return [*screens, DirectScreen(rows, measures)]
+def _screens_for(
+    rows: Array, metric: Metric, monitor: Monitor
+) -> tuple[copies.Copies | None, list[Screen]]:
+    on_tensor_cores = copies.serves(rows, metric)
+    whole = on_tensor_cores and copies.fits_int8(rows, metric)
+    if not (measures := measure(rows, metric, monitor, whole)):
+        return None, []
+    space, tensor = measures.space, None
+    direct: list[Screen] = [DirectScreen(measures)]
+    prunes = space.frame.metric.name in PrunedScreen.METRICS
+    if on_tensor_cores or prunes:
+        grouped = groups.group(rows, space, monitor) if on_tensor_cores and not whole else None
+        ordering, centres = grouped or (sort_rows(rows, measures.keys, monitor), None)
+        if on_tensor_cores:
+            tensor = copies.Copies(space, ordering, centres, whole, monitor)
+        # Sorted tiles are a poor sample of clustered rows, so a list may overflow for that alone.
+        direct[:0] = [PrunedScreen(measures, ordering)] if prunes else []
+    return tensor, direct

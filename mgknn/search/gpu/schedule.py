@@ -21,6 +21,10 @@ LEAST_CAPACITY = 4096
 FEW = 256
 #: Identical rows tie, and the earliest win. So for k up to this, later copies need no screening.
 DUPLICATES = 256
+#: Among fewer rows than this, guessing thresholds saves less than confirming them costs.
+GUESS_FROM = 2**15
+#: If the rows are in random order, a guess is too high less often than e to the minus this.
+_CONFIDENCE = 13
 
 
 def tile_count(n_rows: int) -> int:
@@ -69,6 +73,20 @@ def stages(n_rows: int, k: int, boost: int) -> Iterator[tuple[int, int]]:
     while start < n_tiles:
         yield start, min(stop, n_tiles)
         start, stop = stop, stop * GROWTH * boost
+
+
+@functools.lru_cache(maxsize=1024)
+def rank(k: int, share: float) -> int:
+    """A place, among a random `share` of the rows, that is nearly sure to be past the k-th of all.
+
+    Chernoff's bound gives the chance that so many of the best k are in that share.
+    """
+    for place in range(math.floor(k * share) + 1, k):
+        part = place / k
+        divergence = part * math.log(part / share) + (1 - part) * math.log((1 - part) / (1 - share))
+        if k * divergence >= _CONFIDENCE:
+            return place
+    return k
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Protocol
 
 import cupy as cp
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search.frame import Frame, threshold_margin
+from mgknn.search.frame import threshold_margin
 from mgknn.search.gpu.compiler import C_TYPES
-from mgknn.search.gpu.launch import kernel
+from mgknn.search.gpu.launch import TEAM, kernel
 from mgknn.search.gpu.lists import Lists
-from mgknn.search.gpu.measures import TEAM
+from mgknn.search.gpu.spaces import Space
 from mgknn.search.mask import Mask
 from mgknn.search.monitor import Monitor
 
 #: ``scan(grid, tiles)`` appends to the lists what those tiles hold of interest.
 Scan = Callable[[tuple[int, int], Array], None]
+
+
+class Scores(IntEnum):
+    """What a screen's scores are, as in ``kernels/thresholds.cuh``."""
+
+    PRODUCTS, DISTANCES, GROUPED_PRODUCTS = range(3)
 
 
 class Screen(Protocol):
@@ -28,12 +35,13 @@ class Screen(Protocol):
     occupancy: int
     #: Queries x rows x columns that make one step.
     step_work: int
-    #: Its coordinates, with their centre on the GPU, and whether a score is a negated distance.
-    frame: Frame
-    centre: Array
-    scores_distances: bool
-    #: Whether a query that fares badly early on should go to a finer screen at once.
+    space: Space
+    scores: Scores
+    #: Whether its thresholds may be guessed, and a query that fares badly early on should go to a
+    #: finer screen at once.
     coarse: bool
+    #: How far up its interval a score is nearly sure to be, as a share of the interval.
+    trust: float
     #: If the lists hold slots of a sorted copy: each slot's row, and its bias.
     order: Array | None
     biases: Array | None
@@ -51,11 +59,24 @@ def set_thresholds(
     screen: Screen, queries: Array, bounds: Array, lists: Lists, monitor: Monitor
 ) -> None:
     """Close open lists to the rows whose keys exceed the last column of `bounds`."""
-    (count, width), frame = queries.shape, screen.frame
-    kernel("set_thresholds", {"METRIC": frame.metric.name.upper()}, monitor)(
-        -(-count * TEAM // 256), 256, widened(queries, monitor), count, width, screen.centre,
-        frame.scale, bounds, bounds.shape[1], threshold_margin(width),
-        int(screen.scores_distances), lists.count_memory, lists.thresholds,
+    with_bounds("set_thresholds", screen, queries, bounds, lists, monitor, lists.count_memory)
+
+
+def with_bounds(
+    name: str,
+    screen: Screen,
+    queries: Array,
+    bounds: Array,
+    lists: Lists,
+    monitor: Monitor,
+    *more: object,
+) -> None:
+    """Launch a kernel that turns the last column of `bounds` into the screen's scores."""
+    (count, width), space = queries.shape, screen.space
+    kernel(name, space.defines | {"QUERY": C_TYPES[queries.dtype]}, monitor)(
+        -(-count * TEAM // 256), 256, queries, count, width, space.centre, space.frame.scale,
+        space.metric.p, threshold_margin(width), int(screen.scores), bounds, bounds.shape[1],
+        lists.thresholds, *more,
     )  # fmt: skip
 
 

@@ -102,9 +102,10 @@ class GpuSearcher:
     def gain(self, n_rows: int, n_queries: int) -> float:
         if n_rows <= FEW_ROWS or (kept := self._resident) is None:
             return 1
-        if not kept.screens:
+        if not kept.direct:
             return 0  # The sweep takes only the passing rows anyway.
-        screen, (total, width) = kept.screens[0], kept.block.rows.shape
+        screen = TensorScreen if kept.copies else kept.direct[0]
+        total, width = kept.block.rows.shape
         saved = max(n_queries, screen.query_block) * (total - n_rows) * max(width, 16)
         slowness = TensorScreen.step_work / screen.step_work
         return float(saved * slowness / (_PRICE + _PRICE_IN_QUERIES * n_rows * width))
@@ -133,8 +134,7 @@ class GpuSearcher:
         k = min(k, len(self.block) if mask is None else mask.count)
 
         def attempt(rows: Resident) -> Neighbors | None:
-            screens = rows.screens_for(len(queries), mask, monitor)
-            part = Part(rows, screens, 0, self.answered, rows.block.payload, mask)
+            part = Part(rows, 0, self.answered, rows.block.payload, mask)
             return in_batches([part], queries, k, monitor)
 
         with cp.cuda.Device(self._device):
@@ -155,7 +155,7 @@ class GpuSearcher:
         def run(batch: Array) -> Neighbors:
             def advance(piece: Block, start: int, best: Neighbors | None) -> Neighbors | None:
                 rows = Resident(piece, self._metric, monitor)
-                part = Part(rows, rows.screens, start, self.answered, {}, _cut(mask, start, piece))
+                part = Part(rows, start, self.answered, {}, _cut(mask, start, piece))
                 return in_batches([part], batch, k, monitor, best)
 
             found = stream(Block(block.rows), advance, monitor).map(to_host)
@@ -175,6 +175,7 @@ class GpuSearcher:
                 search = RadiusSearch(rows, mask, queries, bounds, most, scratch, monitor)
                 with suppress(MemoryError):
                     return search.run(self.answered)
+                rows.shed()
                 if not (scratch := less_than(scratch)):
                     return None
 
@@ -230,9 +231,8 @@ def search_resident(
         if not isinstance(searcher, GpuSearcher) or (rows := searcher._resident) is None:
             left.append((start, each))
             continue
-        screens = rows.screens_for(len(queries), mask, monitor)
         payload = {} if each is view else rows.block.payload
-        parts.append(Part(rows, screens, start, searcher.answered, payload, mask, view.positions))
+        parts.append(Part(rows, start, searcher.answered, payload, mask, view.positions))
     k = min(k, sum(part.rows.count(part.mask) for part in parts))
     found = in_batches(parts, queries, k, monitor) if parts else None
     return ([], searchers) if found is None else ([found], left)

@@ -21,6 +21,8 @@ class Shape:
     #: Whether a block keeps its queries, rather than fetching them with every tile.
     resident: bool
     shared_bytes: int
+    #: Whether tiles have centres of their own, and so each needs its own queries.
+    grouped: bool
 
     @property
     def chunks(self) -> int:
@@ -30,22 +32,25 @@ class Shape:
     def defines(self) -> dict[str, int]:
         ring = {"STAGES": self.stages, "RESIDENT": int(self.resident)}
         row = {"INTEGERS": int(self.integers), "STEPS": -(-self.row_bytes // 32)}
-        return {"QUERY_BLOCK": QUERY_BLOCK, **row, **ring}
+        return {"QUERY_BLOCK": QUERY_BLOCK, "GROUPED": int(self.grouped), **row, **ring}
 
 
-def shape_for(architecture: str, width: int, integers: bool) -> Shape | None:
-    """None if the GPU is older than sm_80."""
+def has_tensor_cores(architecture: str) -> bool:
+    """Those of sm_80 and later."""
+    return int(architecture.removeprefix("sm_").removesuffix("a")) >= 80
+
+
+def shape_for(architecture: str, width: int, integers: bool, grouped: bool = False) -> Shape:
     row = integers, width if integers else 2 * width
     chunks = -(-row[1] // 128)
     if architecture == "sm_90a":
-        resident = chunks <= 4
+        resident = chunks <= 4 and not grouped
         stages = (8 if chunks <= 2 else 6) if resident else 4
         queries = (chunks if resident else stages) * _QUERY_CHUNK_BYTES
         # 2 KiB more hold the barriers and let the operands start on a 1 KiB boundary.
         shared = 2048 + queries + stages * _ROW_CHUNK_BYTES
-        return Shape("scan_wgmma", 640, *row, stages, resident, shared)
-    if int(architecture.removeprefix("sm_")) < 80:
-        return None
-    if chunks <= 2:
-        return Shape("scan_mma", 256, *row, 4, True, 4 * _ROW_CHUNK_BYTES)
-    return Shape("scan_mma", 256, *row, 2, False, 2 * (_ROW_CHUNK_BYTES + _QUERY_CHUNK_BYTES))
+        return Shape("scan_wgmma", 640, *row, stages, resident, shared, grouped)
+    if chunks <= 2 and not grouped:
+        return Shape("scan_mma", 256, *row, 4, True, 4 * _ROW_CHUNK_BYTES, False)
+    shared = 2 * (_ROW_CHUNK_BYTES + _QUERY_CHUNK_BYTES)
+    return Shape("scan_mma", 256, *row, 2, False, shared, grouped)

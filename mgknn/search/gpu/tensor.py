@@ -2,37 +2,23 @@
 
 from __future__ import annotations
 
+import math
+
 import cupy as cp
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search.frame import sample_of
 from mgknn.search.gpu import masks, schedule
-from mgknn.search.gpu.compiler import C_TYPES, row_defines
-from mgknn.search.gpu.launch import architecture, kernel
+from mgknn.search.gpu.compiler import C_TYPES
+from mgknn.search.gpu.groups import Groups
+from mgknn.search.gpu.launch import TEAM, compile_ahead, kernel
 from mgknn.search.gpu.lists import Lists
-from mgknn.search.gpu.measures import TEAM, Measures
 from mgknn.search.gpu.ordering import Ordering
-from mgknn.search.gpu.screens import Scan
-from mgknn.search.gpu.shapes import QUERY_BLOCK, Shape, shape_for
+from mgknn.search.gpu.screens import Scan, Scores
+from mgknn.search.gpu.shapes import QUERY_BLOCK, Shape
+from mgknn.search.gpu.spaces import Space
 from mgknn.search.mask import Mask
-from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
-
-
-def fits_int8(rows: Array, metric: Metric) -> bool:
-    """Other metrics normalise a side, which then is no longer whole numbers. Where most columns
-    vary little, rounding a fractional query to whole numbers would blur too much."""
-    if rows.dtype.itemsize > 1 or metric.name not in ("euclidean", "sqeuclidean"):
-        return False
-    return bool(np.median(sample_of(rows).std(axis=0)) >= 16)
-
-
-def tensor_shape(rows: Array, metric: Metric) -> Shape | None:
-    """Below nine columns fp16 excludes too little, and the direct screen is quick anyway."""
-    if not metric.has_product_form or rows.shape[1] <= 8:
-        return None
-    return shape_for(architecture(), rows.shape[1], fits_int8(rows, metric))
 
 
 class TensorScreen:
@@ -42,49 +28,65 @@ class TensorScreen:
     query_block = QUERY_BLOCK
     occupancy = 1
     step_work = 2**44
-    scores_distances = False
     coarse = True
     order: Array | None
     biases: Array | None
 
     def __init__(
-        self, rows: Array, measures: Measures, ordering: Ordering, shape: Shape, monitor: Monitor
+        self,
+        space: Space,
+        ordering: Ordering,
+        groups: Groups | None,
+        shape: Shape,
+        whole: bool,
+        monitor: Monitor,
     ) -> None:
-        n_rows, self._width = rows.shape
-        self.frame, self.centre = frame, centre = measures.frame, measures.centre
-        self._shape, self._ordering, self.order = shape, ordering, ordering.rows
-        self._slack = cp.asarray(np.array(frame.score_slack()))
+        """If `whole`, the rows are bytes that lose nothing."""
+        n_rows, width = space.rows.shape
+        self.space, self.shape, self._ordering, self.order = space, shape, ordering, ordering.rows
+        self._centres = groups.centres if groups else None
+        self._groups = groups.of_tiles if groups else None
+        self._n_groups = len(groups.centres) if groups else 1
+        self.scores = Scores.GROUPED_PRODUCTS if groups else Scores.PRODUCTS
+        # The bound takes rounding errors to line up. Random ones reach this at five deviations.
+        self.trust = max(0, 1 - 3.5 / math.sqrt(width)) / 2 if shape.integers and not whole else 0
+        self._slack = cp.asarray(np.array(space.frame.score_slack()))
         self._accumulation = 2.0**-30 if shape.integers else 64 * shape.chunks * 2.0**-22
-        integers = {"INTEGERS": int(shape.integers)}
-        self._defines = {"METRIC": frame.metric.name.upper(), "QUERY_BLOCK": QUERY_BLOCK} | integers
+        kind = {"INTEGERS": int(shape.integers), "WHOLE": int(whole)}
+        self._defines = space.defines | kind | {"QUERY_BLOCK": QUERY_BLOCK}
+        compile_ahead(shape.kernel, shape.defines)
+        compile_ahead("pack_queries", self._defines | {"ROW": "float"})
+        if n_rows >= schedule.GUESS_FROM:
+            compile_ahead("confirm", space.defines | {"QUERY": "float"})
         n_tiles = schedule.tile_count(n_rows)
         self._packed = cp.empty((n_tiles, shape.chunks, schedule.TILE, 128), np.uint8)
         self._facts = cp.empty((n_tiles, 4), np.float32)
         self.biases = cp.empty(n_rows, np.float32)
-        kernel("pack_rows", row_defines(frame.metric, rows.dtype) | integers, monitor)(
-            n_tiles, schedule.TILE * TEAM,
-            rows, n_rows, self._width, shape.chunks, centre, frame.scale,
-            self.order, measures.norms, measures.biases, measures.inverse_norms,
-            self._packed, self.biases, self._facts,
+        kernel("pack_rows", space.row_defines | kind, monitor)(
+            n_tiles, schedule.TILE * TEAM, space.rows, n_rows, width, shape.chunks,
+            groups.centres if groups else space.centre, self._groups, space.frame.scale,
+            self.order, space.directions, self._packed, self.biases, self._facts,
         )  # fmt: skip
 
     def open(
         self, queries: Array, lists: Lists, monitor: Monitor, mask: Mask | None = None
     ) -> Scan:
-        padded, shape = lists.padded, self._shape
-        packed = cp.cuda.alloc(padded * shape.chunks * 128)
-        facts = cp.cuda.alloc(padded * 16)
+        space, shape, places = self.space, self.shape, self._n_groups * lists.padded
+        packed, facts = cp.cuda.alloc(places * shape.chunks * 128), cp.cuda.alloc(places * 16)
+        offsets = cp.cuda.alloc(places * 4) if shape.grouped else None
         kernel("pack_queries", self._defines | {"ROW": C_TYPES[queries.dtype]}, monitor)(
-            padded * TEAM // 256, 256,
-            queries, len(queries), self._width, shape.chunks, self.centre, self.frame.scale,
-            self._slack, self._accumulation, packed, facts, lists.count_memory, lists.thresholds,
+            (lists.padded * TEAM // 256, self._n_groups), 256, queries, *queries.shape,
+            shape.chunks, space.centre, self._centres, space.frame.scale, self._slack,
+            self._accumulation, lists.k, packed, facts, offsets, lists.count_memory,
+            lists.thresholds,
         )  # fmt: skip
         words, defines = None, shape.defines
         if mask is not None:
-            words, defines = masks.by_slot(mask, self, self.order, monitor), defines | {"MASKED": 1}
+            words = masks.by_slot(mask, self._ordering, self.order, monitor)
+            defines = defines | {"MASKED": 1}
         scan = kernel(shape.kernel, defines, monitor, shape.shared_bytes)
         return lambda grid, tiles: scan(
-            grid, shape.threads, packed, facts, self._packed, self._facts,
+            grid, shape.threads, packed, facts, offsets, self._packed, self._facts, self._groups,
             tiles, len(tiles), lists.thresholds, *lists.arguments, words,
         )  # fmt: skip
 

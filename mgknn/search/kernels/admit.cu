@@ -1,9 +1,7 @@
 // One block a query: sort its verified list, and merge that with its best k among other rows.
 // An entry's place is its own index plus the number of the other side's entries that come before it.
+// Defines: ROOM (entries that are sorted in shared memory).
 #include "lists.cuh"
-
-// Until k rows are known, the last places are blank. A blank sorts after every row with its key.
-constexpr i64 BLANK = 1ll << 62;
 
 // The positions of a list's rows. A block's `positions` ascend, and are null if they have no gaps.
 struct Placed {
@@ -14,10 +12,10 @@ struct Placed {
   DEVICE i64 operator[](int i) const { return start + (positions ? positions[found[i]] : found[i]); }
 };
 
-// A list that was given up adds nothing.
+// A list that was closed adds nothing. A query's outcome is its list's count.
 // `old_keys` is null if no rows came before.
 KERNEL void admit(int k, i64 start, const i64* positions, const double* old_keys, const i64* old_positions,
-                  double* new_keys, i64* new_positions, bool* given_up,
+                  double* new_keys, i64* new_positions, int* outcomes,
                   const int* counts, int* found, double* keys, int capacity) {
   const int query = blockIdx.x;
   const bool whole = counts[query] <= capacity;
@@ -25,7 +23,14 @@ KERNEL void admit(int k, i64 start, const i64* positions, const double* old_keys
   const i64 best = (i64)query * k;
   found += (i64)query * capacity;
   keys += (i64)query * capacity;
-  if (threadIdx.x == 0) given_up[query] = !whole;
+  if (threadIdx.x == 0) outcomes[query] = counts[query];
+  __shared__ double near_keys[ROOM];
+  __shared__ int near_found[ROOM];
+  if (length <= ROOM) {
+    for (int i = threadIdx.x; i < length; i += blockDim.x) near_keys[i] = keys[i], near_found[i] = found[i];
+    keys = near_keys, found = near_found;
+    __syncthreads();
+  }
   sort_list(found, keys, length);
   const Placed placed{start, positions, found};
 

@@ -20,6 +20,12 @@ typedef unsigned long long u64;
 #define HAVERSINE 11
 #define NAN_EUCLIDEAN 12
 #define MAHALANOBIS 13
+#define JACCARD 14
+#define DICE 15
+#define ROGERSTANIMOTO 16
+#define RUSSELLRAO 17
+#define SOKALSNEATH 18
+#define YULE 19
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL extern "C" __global__
@@ -34,8 +40,16 @@ DEVICE bool passes(const unsigned char* mask, int row) { return mask[row / 8] >>
 
 constexpr int TILE = 128;  // rows in a tile
 
-// A list whose count exceeds its capacity belongs to a query that the screen has given up on.
-constexpr int GIVEN_UP = 0x7FFFFFFF;
+// A count above its list's capacity says why the screen has no answer: a threshold was guessed too
+// high, all rows tie, or too many cannot be told apart. gpu/lists.py has the same numbers.
+constexpr int MISSED = 0x7FFFFFFD, TIED = 0x7FFFFFFE, GIVEN_UP = 0x7FFFFFFF;
+
+// Within one unit in the last place.
+DEVICE float reciprocal(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
 
 struct Half {
   unsigned short bits;
@@ -52,6 +66,9 @@ DEVICE Half to_half(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(value));
   return half;
 }
+
+// The lanes that sum one pair's terms in the verify step.
+DEVICE int team_size(int width) { return width < 32 ? 1 : 8; }
 
 // `size` neighbouring lanes of a warp (a power of two) that work on one vector together.
 struct Team {

@@ -3,19 +3,20 @@
 // which is why partitioning and batching cannot change a bit of it.
 // Defines: METRIC, ROW, and perhaps QUERY (the type of the queries).
 #pragma once
-#include "common.cuh"
+#include "booleans.cuh"
 
 #ifndef QUERY
 #define QUERY double
 #endif
-
-DEVICE int team_size(int width) { return width < 32 ? 1 : 8; }
 
 // Outside this range a sum has overflowed, or may have lost terms to underflow.
 DEVICE bool in_range(double sum) { return sum >= 0x1p-450 && sum <= 0x1p450; }
 
 // The power of two that brings `most` near 1, as far as float64 has one.
 DEVICE double shrink(double most) { return scalbn(1.0, -min(ilogb(fmax(most, 0x1p-1000)), 1000)); }
+
+// A copy in each step of an unrolled loop would take seconds to compile.
+__device__ __noinline__ double power(double base, double exponent) { return pow(base, exponent); }
 
 struct Pair {
   const QUERY* query;
@@ -27,7 +28,7 @@ struct Pair {
   template <class Add>
   DEVICE double sum(Add add) const {
     double total = 0;
-#pragma unroll 4
+#pragma unroll 8
     for (int j = team.lane; j < width; j += team.size) total = add(total, (double)query[j], (double)row[j]);
     return team.sum(total);
   }
@@ -60,30 +61,34 @@ struct Pair {
   }
 
   DEVICE double minkowski(double p) const {
-    const double plain = sum([=](double s, double q, double x) { return s + pow(fabs(q - x), p); });
-    if (in_range(plain)) return pow(plain, 1 / p);
+    const double plain = sum([=](double s, double q, double x) { return s + power(fabs(q - x), p); });
+    if (in_range(plain)) return power(plain, 1 / p);
     const double most = chebyshev();
     if (most == 0 || isinf(most)) return most;
-    return most * pow(sum([=](double s, double q, double x) { return s + pow(fabs(q - x) / most, p); }), 1 / p);
+    return most * power(sum([=](double s, double q, double x) { return s + power(fabs(q - x) / most, p); }), 1 / p);
   }
 
   // Columns of weight zero are left out, however far apart their values are.
   DEVICE double weighted_powers(double p, const double* weights, double unit) const {
     double total = 0;
-    for (int j = team.lane; j < width; j += team.size)
-      if (weights[j] > 0) total += weights[j] * pow(fabs((double)query[j] - (double)row[j]) / unit, p);
+#pragma unroll 4
+    for (int j = team.lane; j < width; j += team.size) {
+      double gap = fabs((double)query[j] - (double)row[j]);
+      if (unit != 1) gap /= unit;
+      if (weights[j] > 0) total += weights[j] * (p == 2 ? gap * gap : p == 1 ? gap : power(gap, p));
+    }
     return team.sum(total);
   }
 
   DEVICE double weighted_minkowski(double p, const double* weights) const {
     const double plain = weighted_powers(p, weights, 1);
-    if (in_range(plain)) return pow(plain, 1 / p);
+    if (in_range(plain)) return power(plain, 1 / p);
     double most = 0;
     for (int j = team.lane; j < width; j += team.size)
       if (weights[j] > 0) most = fmax(most, fabs((double)query[j] - (double)row[j]));
     most = team.max(most);
     if (most == 0 || isinf(most)) return most;
-    return most * pow(weighted_powers(p, weights, most), 1 / p);
+    return most * power(weighted_powers(p, weights, most), 1 / p);
   }
 
   DEVICE double dot() const {
@@ -91,9 +96,9 @@ struct Pair {
   }
 
   DEVICE double cosine() const {
-    double qx = dot();
-    double qq = sum([](double s, double q, double) { return fma(q, q, s); });
-    double xx = sum([](double s, double, double x) { return fma(x, x, s); });
+    double qq = 0, xx = 0;
+    double qx = sum([&](double s, double q, double x) { return qq = fma(q, q, qq), xx = fma(x, x, xx), fma(q, x, s); });
+    qq = team.sum(qq), xx = team.sum(xx);
     if (!in_range(qq) || !in_range(xx)) {
       const double q_most = largest([](double q, double) { return q; });
       const double x_most = largest([](double, double x) { return x; });
@@ -172,8 +177,15 @@ struct Pair {
     return isfinite(total) ? sqrt(fmax(total, 0.0)) / unit : (double)INF;
   }
 
+  DEVICE double of_sets() const {
+    double in_query = 0, in_row = 0;
+    const double both = sum([&](double s, double q, double x) { return in_query += q != 0, in_row += x != 0, s + (q != 0 && x != 0); });
+    return boolean_key<double>(both, team.sum(in_query), team.sum(in_row), width);
+  }
+
   // `weights` is null unless a minkowski metric has some. For mahalanobis it is the matrix.
-  DEVICE double key(double p, const double* weights = nullptr) const {
+  DEVICE double key(double p, const double* weights) const {
+    if (BOOLEAN) return of_sets();
     if (METRIC == EUCLIDEAN) return euclidean();
     if (METRIC == SQEUCLIDEAN) return sqeuclidean();
     if (METRIC == COSINE) return cosine();

@@ -1,6 +1,6 @@
 // What both tensor-core screens do with a warp's products of 16 queries and one tile: append the
 // rows that the bound cannot exclude. wgmma and mma.sync lay the products out alike.
-// Defines: INTEGERS, and perhaps MASKED.
+// Defines: INTEGERS, GROUPED (tiles have centres of their own), and perhaps MASKED.
 #pragma once
 #include "common.cuh"
 
@@ -28,14 +28,34 @@ DEVICE float error_bound(float4 query, float4 tile) {
   return __fmaf_ru(query.x, tile.x, __fmaf_ru(query.y, tile.y, query.z));
 }
 
-DEVICE float inverse_power_of_two(float value) { return __int_as_float(0x7F000000 - __float_as_int(value)); }
+// At most value / unit, or too near zero for a product to lie between. For fp16, units are powers of two.
+DEVICE float in_units(float value, float unit) {
+  if (!INTEGERS) return __fmul_rd(value, __int_as_float(0x7F000000 - __float_as_int(unit)));
+  return value * reciprocal(unit) * (value > 0 ? 1 - 0x1p-21f : 1 + 0x1p-21f);
+}
+
+// What pack_queries.cu says of a thread's two queries, which are 8 places apart.
+struct QueryFacts {
+  float4 bound[2];
+  float offset[2];
+
+  DEVICE void load(const float4* facts, const float* offsets, i64 place) {
+#pragma unroll
+    for (int h = 0; h < 2; h++) bound[h] = facts[place + 8 * h], offset[h] = GROUPED ? offsets[place + 8 * h] : 0;
+  }
+};
+
+// Where the block's queries are, among all the blocks that are packed, for that tile's centre.
+DEVICE i64 query_block_for(int tile, const int* groups) {
+  return (GROUPED ? __ldg(groups + tile) * gridDim.x : 0) + blockIdx.x;
+}
 
 // Bit 8 * group + i says whether the thread's row (group, i) passes; order_mask.cu lays them out.
 // It is fetched while the tile is multiplied: if the nearest rows are masked, most tiles need it.
 DEVICE u32 passing_in(int tile, const u32* mask) { return MASKED ? __ldg(mask + 4 * tile + threadIdx.x % 4) : ~0u; }
 
 // The thread's queries are `query` and `query + 8`.
-DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)[2], const float4 (&facts)[2],
+DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)[2], const QueryFacts& facts,
                      int tile, float4 tile_fact, u32 passing,
                      int* counts, int* found, float2* intervals, int capacity) {
   // The least product that could reach the threshold, given the tile's least bias.
@@ -43,8 +63,9 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
   bool any = false;
 #pragma unroll
   for (int h = 0; h < 2; h++) {
-    const float least = __fsub_rd(__fadd_rd(threshold[h], tile_fact.z), error_bound(facts[h], tile_fact));
-    cut[h] = least_from(__fmul_rd(least, inverse_power_of_two(facts[h].w * tile_fact.w)));
+    const float wanted = GROUPED ? __fsub_rd(threshold[h], facts.offset[h]) : threshold[h];
+    const float least = __fsub_rd(__fadd_rd(wanted, tile_fact.z), error_bound(facts.bound[h], tile_fact));
+    cut[h] = least_from(in_units(least, facts.bound[h].w * tile_fact.w));
 #pragma unroll
     for (int g = 0; g < 4; g++) {
       best[h][g] = a[accumulator(h, g, 0)];
@@ -72,7 +93,9 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     if (MASKED && at[h] >= capacity) continue;
-    const float error = error_bound(facts[h], tile_fact), unit = facts[h].w * tile_fact.w;
+    const float error = error_bound(facts.bound[h], tile_fact), unit = facts.bound[h].w * tile_fact.w;
+    const float less = GROUPED ? __fsub_rd(facts.offset[h], error) : -error;
+    const float more = GROUPED ? __fadd_ru(facts.offset[h], error) : error;
     const i64 list = (i64)(query + 8 * h) * capacity;
 #pragma unroll
     for (int g = 0; g < 4; g++) {
@@ -83,7 +106,7 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
         if (product < cut[h] || masked(g, i) || at[h] >= capacity) continue;
         found[list + at[h]] = tile * TILE + row_in_tile(g, i);
         intervals[list + at[h]++] =
-            make_float2(__fmaf_rd(down(product), unit, -error), __fmaf_ru(up(product), unit, error));
+            make_float2(__fmaf_rd(down(product), unit, less), __fmaf_ru(up(product), unit, more));
       }
     }
   }

@@ -7,10 +7,13 @@
 DEVICE float bias_floor(float bias) { return __fmaf_rd(fabsf(bias), -0x1p-22f, bias); }
 DEVICE float bias_ceiling(float bias) { return __fmaf_ru(fabsf(bias), 0x1p-22f, bias); }
 
-// An empty list that accepts every row, or a closed one that accepts none.
-DEVICE void open_list(bool open, int* count, float* threshold) {
-  *count = open ? 0 : GIVEN_UP;
-  *threshold = open ? -INF : INF;
+// Until k rows are known, the last places are blank. A blank sorts after every row with its key.
+constexpr i64 BLANK = 1ll << 62;
+
+// An empty list that accepts every row; or, with a `reason`, a closed one that accepts none.
+DEVICE void reset_list(int reason, int* count, float* threshold) {
+  *count = reason;
+  *threshold = reason ? INF : -INF;
 }
 
 // How many of the first `high` entries of a sorted list come before (key, position).

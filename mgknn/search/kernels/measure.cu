@@ -1,23 +1,19 @@
-// Fit: each row's centred norm and bias, before scaling. Defines: METRIC, ROW.
+// Fit: each row's centred norm before scaling, and a key by which the rows are sorted or checked.
+// Defines: METRIC, MAP, ROW.
 #include "frame.cuh"
 
 KERNEL void measure(const ROW* rows, int n_rows, int width, const double* centre,
-                    double* norms, double* biases, double* inverses) {
+                    double* norms, double* keys, double* directions) {
   const Team team(FRAME_TEAM);
-  const i64 row = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / FRAME_TEAM;
-  if (row >= n_rows) return;
-  const ROW* x = rows + row * width;
-  const double inverse = METRIC == COSINE ? inverse_norm(x, width, team) : 1;
-  double square = 0, along = 0;
-  for (int j = team.lane; j < width; j += team.size) {
-    const double y = centred(x[j], inverse, centre[j]);
-    square = fma(y, y, square);
-    if (METRIC == COSINE) along = fma(y, centre[j], along);
-  }
-  square = team.sum(square);
-  along = team.sum(along);
+  const i64 at = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / FRAME_TEAM;
+  if (at >= n_rows) return;
+  const ROW* x = rows + at * width;
+  const RowOf<ROW> row{x, METRIC == COSINE ? Direction::of(x, width, team) : Direction(), centre, 1, width};
+  double norm, key;
+  row.measure(norm, key, team);
+  if (METRIC == HAMMING || METRIC == CANBERRA || METRIC == BRAYCURTIS) key = least_size(x, width, team);
+  else if (METRIC != COSINE) key = norm;
   if (team.lane) return;
-  norms[row] = isnan(square) ? (double)INF : sqrt(square);
-  biases[row] = METRIC == COSINE ? -along : METRIC == INNER_PRODUCT ? 0 : square / 2;
-  if (METRIC == COSINE) inverses[row] = inverse;
+  norms[at] = norm, keys[at] = key;
+  if (METRIC == COSINE) row.direction.store(directions, at);
 }

@@ -1,6 +1,6 @@
 // The layout that the tensor cores read: [tile][chunk][vector][128 bytes], each 128 bytes swizzled
 // in 16-byte units, so that a plain bulk copy lands it ready for wgmma.
-// Defines: INTEGERS (the values are int8, not fp16).
+// Defines: INTEGERS (the values are int8, not fp16), WHOLE (and the rows are bytes, which lose nothing).
 #pragma once
 #include "frame.cuh"
 
@@ -15,8 +15,10 @@ DEVICE double extent(Column column, int width, const Team& team) {
 }
 
 // The power of two that brings a norm to just under 2^14, or for int8 an extent to just under 127.5.
-// Its floor keeps the product of a row's and a query's unit a normal float32.
+// Values that are rounded anyway fill int8's range better with a unit of 12 significant bits.
+// Either way the product of a row's and a query's unit is exact, and by the floor a normal float32.
 DEVICE float unit_for(double size) {
+  if (INTEGERS && !WHOLE) return __uint_as_float((__float_as_uint(fmax(size / 127.49, 0x1p-60)) + 0xFFF) & ~0xFFFu);
   return scalbnf(1.0f, ilogb(fmax(INTEGERS ? size * (2 / 127.5) : size * 0x1p-13, 0x1p-60)));
 }
 

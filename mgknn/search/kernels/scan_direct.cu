@@ -1,44 +1,22 @@
 // The float32 screen, straight from the original rows: direct differences, or plain products for
 // INNER_PRODUCT. A block scores 128 queries against tiles of 128 rows, 8 x 8 pairs a thread, and
 // appends the rows that the bound cannot exclude. It runs on any GPU.
-// Defines: METRIC, ROW, WORK (the type in which rows are centred and scaled), PRUNED (rows and
+// Defines: METRIC, MAP, ROW, WORK (the type in which rows are centred and scaled), PRUNED (rows and
 // queries are taken in sorted order, and tiles that no query can reach are skipped), and perhaps MASKED.
+#include "costs.cuh"
 #include "pivots.cuh"
 
 constexpr int QUERIES = 128, COLUMNS = 16, THREADS = 256, EACH = 8;
-constexpr bool SQUARED = METRIC == EUCLIDEAN || METRIC == SQEUCLIDEAN || METRIC == COSINE;
 static_assert(QUERIES == TILE && THREADS * EACH == TILE * COLUMNS && THREADS * EACH * EACH == TILE * QUERIES, "");
 
 // A thread's i-th row or query: two runs of four, which it reads from shared memory as float4.
 DEVICE int member(int thread, int i) { return 64 * (i / 4) + 4 * thread + i % 4; }
 
-// Costs are smaller for nearer rows.
-DEVICE float add(float cost, float q, float x) {
-  if (METRIC == INNER_PRODUCT) return fmaf(-q, x, cost);
-  if (METRIC == MANHATTAN) return cost + fabsf(q - x);
-  if (METRIC == CHEBYSHEV) return fmaxf(cost, fabsf(q - x));
-  return fmaf(q - x, q - x, cost);
-}
-
-// The largest distance, or negated product, whose interval still reaches the threshold.
-DEVICE float reach_for(float threshold, float slack, float relative) {
-  if (threshold == INF) return -INF;
-  return METRIC == INNER_PRODUCT ? __fsub_ru(slack, threshold) : __fmaf_ru(-threshold, 1 + 2 * relative, slack);
-}
-
-// `row_error` is the part of an inner product's error that grows with the row's norm.
-DEVICE float2 interval_for(float cost, float slack, float relative, float row_error) {
-  if (METRIC == INNER_PRODUCT)
-    return make_float2(-__fadd_ru(cost, __fmaf_ru(2, row_error, slack)), __fsub_ru(slack, cost));
-  const float distance = SQUARED ? sqrtf(cost) : cost;
-  return make_float2(-(distance + slack) * (1 + relative), -(distance - slack) * (1 - relative));
-}
-
-// row_facts: each row's inverse norm for COSINE, its centred norm for INNER_PRODUCT, else unused.
+// row_facts: each row's direction for COSINE, its centred norm for INNER_PRODUCT, else unused.
 // If PRUNED, `boxes` has one box for each tile of `row_order`, and `spots` one for each query.
 KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
     const float* queries, const float* slacks, const ROW* rows, int n_rows, int width, const double* centre,
-    double scale, const double* row_facts, float relative,
+    double scale, const double* row_facts, float p, float relative,
     const int* row_order, const Box* boxes, const i64* query_order, const Box* spots, const int* tiles, int n_tiles,
     const float* thresholds, int* counts, int* found, float2* intervals, int capacity, const unsigned char* mask) {
   __shared__ __align__(16) float q_shared[COLUMNS][QUERIES + 4], x_shared[COLUMNS][TILE + 4];
@@ -52,7 +30,7 @@ KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
     if (PRUNED) query_at[threadIdx.x] = query_order[first_query + threadIdx.x];
     const int query = query_in(threadIdx.x);
     const float reach = reach_for(thresholds[query], slacks[query], relative);
-    cuts[threadIdx.x] = SQUARED && reach > 0 ? __fmul_ru(reach, reach) : reach;
+    cuts[threadIdx.x] = cost_at(reach, p);
     if (PRUNED) reached[threadIdx.x] = spots[query].grown(reach);
   }
 
@@ -63,18 +41,18 @@ KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
       __syncthreads();
       if (threadIdx.x < TILE) row_at[threadIdx.x] = row_order[min(first_row + (int)threadIdx.x, n_rows - 1)];
     }
-    float cost[EACH][EACH] = {};
+    float cost[EACH][EACH] = {}, q_size[EACH] = {}, x_size[EACH] = {};
     for (int start = 0; start < width; start += COLUMNS) {
       // Stage 16 columns of both sides, putting the rows in the frame on the way.
       __syncthreads();
       if (start + low < width) {
-        const WORK middle = centre[start + low];
+        const WORK middle = centre[start + low], factor = MAP == WEIGHTS ? centre[width + start + low] * scale : scale;
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
           const int slot = high + 16 * i, row = row_in(slot);
           WORK x = rows[(i64)row * width + start + low];
-          if (METRIC == COSINE) x *= row_facts[row];
-          x_shared[low][slot] = (x - middle) * (WORK)scale;
+          if (METRIC == COSINE) x = Direction::load(row_facts, row)(x);
+          x_shared[low][slot] = BOOLEAN ? x != 0 : (x - middle) * factor;
           q_shared[low][slot] = queries[(i64)query_in(slot) * width + start + low];
         }
       }
@@ -87,9 +65,11 @@ KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
 #pragma unroll
         for (int i = 0; i < EACH; i++) q[i] = q_shared[j][member(high, i)], x[i] = x_shared[j][member(low, i)];
 #pragma unroll
+        for (int i = 0; i < (METRIC == BRAYCURTIS || BOOLEAN ? EACH : 0); i++) q_size[i] += fabsf(q[i]), x_size[i] += fabsf(x[i]);
+#pragma unroll
         for (int m = 0; m < EACH; m++)
 #pragma unroll
-          for (int i = 0; i < EACH; i++) cost[m][i] = add(cost[m][i], q[m], x[i]);
+          for (int i = 0; i < EACH; i++) cost[m][i] = add(cost[m][i], q[m], x[i], p);
       }
     }
 
@@ -99,17 +79,19 @@ KERNEL __launch_bounds__(THREADS, 2) void scan_direct(
       const int row = row_in(member(low, i));
       // A zero row is as far from a unit query as an orthogonal one. A product gets the benefit of its error.
       float shift = 0;
-      if (METRIC == COSINE && row_facts[row] == 0) shift = scale * scale;
+      if (METRIC == COSINE && Direction::load(row_facts, row).inverse == 0) shift = scale * scale;
       if (METRIC == INNER_PRODUCT) shift = -__double2float_ru(row_facts[row] * scale * relative);
 #pragma unroll
       for (int m = 0; m < EACH; m++) {
-        const float total = METRIC == COSINE || METRIC == INNER_PRODUCT ? cost[m][i] + shift : cost[m][i];
+        float total = METRIC == COSINE || METRIC == INNER_PRODUCT ? cost[m][i] + shift : cost[m][i];
+        if (METRIC == BRAYCURTIS) total *= reciprocal(q_size[m] + TINY + x_size[i]);
+        if (BOOLEAN) total = boolean_key<float>(total, q_size[m], x_size[i], width);
         if (total > cuts[member(high, m)] || (MASKED && !passes(mask, row))) continue;
         const int query = query_in(member(high, m));
         const int at = atomicAdd(counts + query, 1);
         if (at >= capacity) continue;
         found[(i64)query * capacity + at] = row;
-        intervals[(i64)query * capacity + at] = interval_for(total, slacks[query], relative, -shift);
+        intervals[(i64)query * capacity + at] = interval_for(total, slacks[query], relative, -shift, p);
       }
     }
   };

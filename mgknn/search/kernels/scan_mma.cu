@@ -1,7 +1,7 @@
 // The tensor-core screen for sm_80 and later, on mma.sync. It reads the same layout as
 // scan_wgmma.cu and takes the same arguments. Each of 8 warps scores 32 queries against a tile.
 // Defines: QUERY_BLOCK, INTEGERS, STEPS (32-byte steps in a row), STAGES, RESIDENT (the queries stay in
-// registers; otherwise each stage brings its chunk of them), and perhaps MASKED.
+// registers; otherwise each stage brings its chunk of them), GROUPED, and perhaps MASKED.
 #include "epilogue.cuh"
 
 constexpr int CHUNKS = (STEPS + 3) / 4, THREADS = 256;
@@ -43,8 +43,8 @@ DEVICE void multiply(Product (&a)[64], int at, const u32 (&q)[4], u32 x0, u32 x1
 }
 
 KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
-    const char* queries, const float4* query_facts, const char* rows, const float4* tile_facts,
-    const int* tiles, int n_tiles,
+    const char* queries, const float4* query_facts, const float* offsets,
+    const char* rows, const float4* tile_facts, const int* groups, const int* tiles, int n_tiles,
     const float* thresholds, int* counts, int* found, float2* intervals, int capacity, const u32* mask) {
   extern __shared__ __align__(128) char shared[];
   const u32 base = (u32)__cvta_generic_to_shared(shared);
@@ -60,7 +60,8 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
     if (fed_tile >= 0) {
       const u32 slot = base + fed_stage * STAGE_BYTES;
       copy<ROW_BYTES>(slot, rows + ((i64)fed_tile * CHUNKS + fed_chunk) * ROW_BYTES);
-      if (!RESIDENT) copy<QUERY_BYTES>(slot + ROW_BYTES, block + fed_chunk * QUERY_BYTES);
+      const i64 chunk = query_block_for(fed_tile, groups) * CHUNKS + fed_chunk;
+      if (!RESIDENT) copy<QUERY_BYTES>(slot + ROW_BYTES, queries + chunk * QUERY_BYTES);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
     fed_stage = (fed_stage + 1) % STAGES;
@@ -70,13 +71,13 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
 
   const int query = blockIdx.x * QUERY_BLOCK + first + lane / 4;  // and 8, 16 and 24 further on
   float threshold[2][2];
-  float4 facts[2][2];
+  QueryFacts facts[2];
   u32 kept[RESIDENT ? STEPS : 1][2][4];
 #pragma unroll
   for (int m = 0; m < 2; m++) {
 #pragma unroll
-    for (int h = 0; h < 2; h++)
-      threshold[m][h] = thresholds[query + 16 * m + 8 * h], facts[m][h] = query_facts[query + 16 * m + 8 * h];
+    for (int h = 0; h < 2; h++) threshold[m][h] = thresholds[query + 16 * m + 8 * h];
+    if (!GROUPED) facts[m].load(query_facts, offsets, query + 16 * m);
 #pragma unroll
     for (int step = 0; step < (RESIDENT ? STEPS : 0); step++)
 #pragma unroll
@@ -91,6 +92,9 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
     const int tile = tiles[t];
     const float4 tile_fact = tile_facts[tile];
     const u32 passing = passing_in(tile, mask);
+#pragma unroll
+    for (int m = 0; m < (GROUPED ? 2 : 0); m++)
+      facts[m].load(query_facts, offsets, query_block_for(tile, groups) * QUERY_BLOCK + query % QUERY_BLOCK + 16 * m);
     Product a[2][64] = {};
 #pragma unroll UNROLL
     for (int c = 0; c < CHUNKS; c++, stage = (stage + 1) % STAGES) {

@@ -2,7 +2,7 @@
 // appends the rows that the bound cannot exclude. No score matrix is written.
 // Four warpgroups multiply, 64 queries each; one more feeds them through a ring of stages.
 // Defines: QUERY_BLOCK, INTEGERS, STEPS (32-byte steps in a row), STAGES, RESIDENT (the queries stay in
-// shared memory; otherwise each stage brings its chunk of them), and perhaps MASKED.
+// shared memory; otherwise each stage brings its chunk of them), GROUPED, and perhaps MASKED.
 #include "epilogue.cuh"
 #include "hopper.cuh"
 
@@ -13,6 +13,7 @@ constexpr int RING_OFFSET = RESIDENT ? CHUNKS * QUERY_BYTES : 0;
 constexpr int MATH_WARPS = 16, THREADS = 32 * MATH_WARPS + 128;
 constexpr int UNROLL = CHUNKS <= 32 ? CHUNKS : 1;
 static_assert(QUERY_BLOCK == 16 * MATH_WARPS && TILE == 128, "the shape of the wgmma instruction");
+static_assert(!(GROUPED && RESIDENT), "a group brings its own queries");
 static_assert(2048 + RING_OFFSET + STAGES * STAGE_BYTES <= 227 * 1024, "Hopper's shared memory");
 
 struct Ring {
@@ -28,8 +29,8 @@ struct Ring {
 };
 
 KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
-    const char* queries, const float4* query_facts, const char* rows, const float4* tile_facts,
-    const int* tiles, int n_tiles,
+    const char* queries, const float4* query_facts, const float* offsets,
+    const char* rows, const float4* tile_facts, const int* groups, const int* tiles, int n_tiles,
     const float* thresholds, int* counts, int* found, float2* intervals, int capacity, const u32* mask) {
   extern __shared__ char shared[];
   const u32 base = ((u32)__cvta_generic_to_shared(shared) + 1023) & ~1023u;
@@ -56,13 +57,13 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
   if (warpgroup == MATH_WARPS / 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
     if (threadIdx.x % 128) return;
-    const char* block = queries + (i64)blockIdx.x * CHUNKS * QUERY_BYTES;
     if (RESIDENT) {
       barrier_expect(ring.queries_ready(), CHUNKS * QUERY_BYTES);
-      bulk_copy(base, block, CHUNKS * QUERY_BYTES, ring.queries_ready());
+      bulk_copy(base, queries + (i64)blockIdx.x * CHUNKS * QUERY_BYTES, CHUNKS * QUERY_BYTES, ring.queries_ready());
     }
     for (int t = blockIdx.y; t < n_tiles; t += gridDim.y) {
       const char* tile = rows + (i64)tiles[t] * CHUNKS * ROW_BYTES;
+      const char* block = queries + query_block_for(tiles[t], groups) * CHUNKS * QUERY_BYTES;
       for (int c = 0; c < CHUNKS; c++, ring.advance()) {
         const u32 full = ring.full(ring.stage);
         barrier_wait(ring.empty(ring.stage), ring.phase ^ 1);
@@ -78,7 +79,8 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
   if (warpgroup >= busy) return;
   const int query = blockIdx.x * QUERY_BLOCK + threadIdx.x / 32 * 16 + lane / 4;  // and query + 8
   const float threshold[2] = {thresholds[query], thresholds[query + 8]};
-  const float4 facts[2] = {query_facts[query], query_facts[query + 8]};
+  QueryFacts facts;
+  if (!GROUPED) facts.load(query_facts, offsets, query);
   if (RESIDENT) barrier_wait(ring.queries_ready(), 0);
   Product a[64];
   int next_tile = tiles[blockIdx.y];
@@ -87,6 +89,7 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
     if (t + gridDim.y < n_tiles) next_tile = tiles[t + gridDim.y];
     const float4 tile_fact = tile_facts[tile];
     const u32 passing = passing_in(tile, mask);
+    if (GROUPED) facts.load(query_facts, offsets, query_block_for(tile, groups) * QUERY_BLOCK + query % QUERY_BLOCK);
 
     // Multiply chunk by chunk, handing each stage back once its products are done.
     u32 previous = 0;

@@ -1,5 +1,7 @@
 // Between stages, one block a query: raise its threshold to the k-th largest lower bound in its
 // list, and drop the rows whose upper bound falls short of that. Give up if more than `most` stay.
+// The threshold is only a guess if that k is below the search's, or with `trust`: the share of the
+// way by which each lower bound is moved towards its upper one.
 #include "lists.cuh"
 
 constexpr int BINS = 256;
@@ -12,19 +14,19 @@ DEVICE u32 ordered(float value) {
 DEVICE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7FFFFFFFu : ~key); }
 
 // `biases` is null when the intervals are complete. Rows from `n_rows` on are a tile's padding.
-KERNEL __launch_bounds__(1024) void tighten(int k, int most, const float* biases, int n_rows, float* thresholds,
-                                            int* counts, int* found, float2* intervals, int capacity) {
+KERNEL __launch_bounds__(1024) void tighten(int k, float trust, int most, const float* biases, int n_rows,
+                                            float* thresholds, int* counts, int* found, float2* intervals, int capacity) {
   __shared__ int histogram[BINS], wanted, kept;
   __shared__ u32 prefix;
   const int query = blockIdx.x, count = counts[query];
-  if (!count) return;
+  if (!count || count >= MISSED) return;
   float threshold = thresholds[query];
   found += (i64)query * capacity;
   intervals += (i64)query * capacity;
   if (threadIdx.x == 0) wanted = k, kept = 0, prefix = 0;
   __syncthreads();
   if (count > capacity) {
-    if (threadIdx.x == 0) open_list(false, counts + query, thresholds + query);
+    if (threadIdx.x == 0) reset_list(GIVEN_UP, counts + query, thresholds + query);
     return;
   }
 
@@ -37,7 +39,9 @@ KERNEL __launch_bounds__(1024) void tighten(int k, int most, const float* biases
 #pragma unroll 4
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       const int row = found[i];
-      const float lower = row < n_rows ? __fsub_rd(intervals[i].x, biases ? bias_ceiling(biases[row]) : 0) : -INF;
+      const float2 interval = intervals[i];
+      const float end = trust ? fmaf(trust, interval.y - interval.x, interval.x) : interval.x;
+      const float lower = row < n_rows ? __fsub_rd(end, biases ? bias_ceiling(biases[row]) : 0) : -INF;
       const u32 bin = (ordered(lower) ^ known) >> shift;
       if (bin < BINS) atomicAdd(histogram + bin, 1);
     }
@@ -77,6 +81,6 @@ KERNEL __launch_bounds__(1024) void tighten(int k, int most, const float* biases
   }
   __syncthreads();
   if (threadIdx.x) return;
-  if (kept > most) open_list(false, counts + query, thresholds + query);
+  if (kept > most) reset_list(GIVEN_UP, counts + query, thresholds + query);
   else counts[query] = kept, thresholds[query] = threshold;
 }
