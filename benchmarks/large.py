@@ -26,8 +26,8 @@ def case_d():
     X, Q = gaussian(N_ROWS, WIDTH, 100 * QUERIES)
     before = POOL.used_bytes()
     with mgknn.Index.build(X) as index:
-        beyond = (POOL.used_bytes() - before) / N_ROWS - 6 * WIDTH
-        print(f"Case D keeps its rows, their fp16 copy and {beyond:.1f} bytes a row")
+        beyond = (POOL.used_bytes() - before) / N_ROWS - 5 * WIDTH
+        print(f"Case D keeps its rows, their int8 copy and {beyond:.1f} bytes a row")
         index.search(Q[:1], K)
         for count in QUERIES // 10, QUERIES, 10 * QUERIES, 100 * QUERIES:
             POOL.free_all_blocks()

@@ -1,5 +1,6 @@
 """What the GPU benchmarks share: the cases, the clock, the ceiling and the float64 reference."""
 
+import functools
 import importlib
 import operator
 import time
@@ -7,16 +8,19 @@ from contextlib import suppress
 from functools import partial
 
 import cupy as cp
+import embeddings
 import numpy as np
 
 QUERIES, SAMPLE = 10_240, 256
 CASES = {  # rows, width, k
+    "R": (2**20, 384, 10),
+    "S": (2**20, 768, 10),
     "A": (2**20, 128, 10),
     "B": (2**20, 768, 10),
     "C": (2**20, 128, 100),
     "D": (10 * 2**20, 128, 10),
 }
-_KEYS = ["euclidean", "manhattan", "inner_product", "cosine"]
+KEYS = ["euclidean", "manhattan", "inner_product", "cosine"]
 
 _reference = cp.RawKernel(
     r"""
@@ -40,6 +44,12 @@ def gaussian(n_rows, width, n_queries=QUERIES):
     return [rng.standard_normal((n, width), np.float32) for n in (n_rows, n_queries)]
 
 
+@functools.cache
+def real(case):
+    """The rows and queries of a case of embeddings.py, on the GPU."""
+    return [cp.asarray(array) for array in embeddings.load(case)]
+
+
 def gaussian_bytes(n_rows, width, seed=0):
     rng, rows = cp.random.default_rng(seed), cp.empty((n_rows, width), np.uint8)
     for start in range(0, n_rows, 2**22):
@@ -56,7 +66,7 @@ def truth(X, Q, k, metric="euclidean"):
     for start in range(0, len(X), 2**16):
         rows = X[start : start + 2**16].astype(np.float32, copy=False)
         table = cp.empty((n_queries, len(rows)))
-        sizes = X.shape[1], len(rows), _KEYS.index(metric)
+        sizes = X.shape[1], len(rows), KEYS.index(metric)
         _reference((len(rows),), (n_queries,), (rows, columns, *sizes, table))
         # Only the queries that have a better row here need sorting.
         which = np.arange(n_queries)

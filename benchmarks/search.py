@@ -2,27 +2,32 @@
 
     python benchmarks/search.py [CASE ...]
 
-Rows and queries are Gaussian float32, already on the GPU; the metric is Euclidean. Each contender
-is checked on a sample of the queries against float64 direct differences.
+Rows and queries are float32, already on the GPU. Those of R and S are embeddings, under the cosine
+metric; they have unit length, so the peers' Euclidean distance ranks them alike. The others are
+Gaussian and Euclidean. Each contender is checked on a sample of the queries against float64 direct
+differences.
 """
 
 import argparse
 from functools import partial
 
-from measuring import CASES, QUERIES, ceiling, exact_share, gaussian, timed, truth
+from embeddings import MODELS
+from measuring import CASES, QUERIES, ceiling, exact_share, gaussian, real, timed, truth
 from peers import PEERS
 
 import mgknn
 
 
-def mgknn_search(X, k):
-    index = mgknn.Index.build(X, device="gpu")
+def mgknn_search(metric, X, k):
+    index = mgknn.Index.build(X, metric, device="gpu")
     return lambda Q: index.search(Q, k)[1]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="of A, B, C, D; by default all")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help="of R, S, A, B, C, D; by default all"
+    )
     cases = parser.parse_args().cases or list(CASES)
     if unknown := set(cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
@@ -32,9 +37,10 @@ def main():
     absent = set()
     for case in cases:
         n_rows, width, k = CASES[case]
-        X, Q = gaussian(n_rows, width)
-        expected, ours = truth(X, Q, k), None
-        for name, prepare in {"mgknn": mgknn_search, **PEERS}.items():
+        X, Q = real(case) if case in MODELS else gaussian(n_rows, width)
+        metric = "cosine" if case in MODELS else "euclidean"
+        expected, ours = truth(X, Q, k, metric), None
+        for name, prepare in {"mgknn": partial(mgknn_search, metric), **PEERS}.items():
             try:
                 search = prepare(X, k)
             except ImportError:

@@ -1,4 +1,4 @@
-"""Time other metrics, widths, batch sizes and kinds of data on one GPU, beside the peers.
+"""Time other metrics, widths, batch sizes and kinds of data on one GPU.
 
     python benchmarks/variants.py [WORD ...]     only the variants whose names have such a word
 
@@ -11,10 +11,22 @@ from functools import partial
 from unittest.mock import patch
 
 import cupy as cp
-import peers
-from measuring import CASES, QUERIES, ceiling, exact_share, gaussian, gaussian_bytes, timed, truth
+import numpy as np
+from measuring import (
+    CASES,
+    KEYS,
+    QUERIES,
+    ceiling,
+    exact_share,
+    gaussian,
+    gaussian_bytes,
+    real,
+    timed,
+    truth,
+)
 
 import mgknn
+from mgknn.search.metrics import Metric
 
 
 def blobs(data, rng):
@@ -39,32 +51,60 @@ def trend(data, rng):
     data += cp.linspace(0, 100, len(data), dtype=cp.float32)[:, None]
 
 
-def for_int8(data, rng):
-    """A tile's largest value, about 4.1 deviations, then just fits under a power of two."""
-    data *= 0.85
+def codes(data, rng):
+    cp.rint(data, out=data)
+
+
+def places(data, rng):
+    data[:, 0] = cp.arcsin(rng.uniform(-1, 1, len(data)))
+    data[:, 1] = rng.uniform(-3.14, 3.14, len(data))
+
+
+def leading_axes(count):
+    def change(X, Q):
+        axes = cp.linalg.eigh(cp.cov(X[::16].T))[1][:, -count:].astype(X.dtype)
+        return X @ axes, Q @ axes
+
+    return {"case": "R", "metric": "euclidean", "change": change}
+
+
+def unlike(change):
+    return {"case": "R", "change": lambda X, Q: (X, change(Q))}
 
 
 D = CASES["D"][0]
-MMA, INT8 = {"architecture": lambda: "sm_80"}, {"fits_int8": lambda *_: True}
+MMA, FP16 = {"copies.architecture": lambda: "sm_80"}, {"choice.NARROW": 10**6}
 HARD = [blobs, scaled_column, outliers, half_identical, trend]
+METRICS = "cosine", "inner_product", "correlation", "manhattan", "canberra", "braycurtis"
 VARIANTS = {
-    **{metric: {"metric": metric} for metric in ("cosine", "inner_product", "manhattan")},
+    **{f"{case}, k = {k}": {"case": case, "k": k} for case in "RS" for k in (10, 100, 1000)},
+    **{f"R, batch of {n}": {"case": "R", "n_queries": n} for n in (1, 64, 512)},
+    "R, correlation": {"case": "R", "metric": "correlation"},
+    "R, weighted": {"case": "R", "metric": "minkowski", "weights": True},
+    **{f"R, {count} leading axes": leading_axes(count) for count in (8, 16)},
+    "R, Gaussian queries": unlike(lambda Q: gaussian(1, 384)[1]),
+    "R, offset queries": unlike(lambda Q: Q + 10),
+    "R, a tenth of the queries zero": unlike(lambda Q: Q * (cp.arange(len(Q)) % 10 > 0)[:, None]),
+    **{metric: {"metric": metric} for metric in METRICS},
+    "hamming": {"metric": "hamming", "spoil": codes},
+    **{f"minkowski, p = {p}": {"metric": "minkowski", "p": p} for p in (0.5, 1.5, 3)},
+    "haversine": {"metric": "haversine", "spoil": places, "width": 2, "n_queries": 1024},
     **{f"width {width}": {"width": width} for width in (2, 3, 96, 100, 384, 784, 1536)},
     "1,000,003 rows": {"n_rows": 1_000_003},
     **{f"batch of {n}": {"n_queries": n} for n in (1, 8, 64, 512)},
-    "batch of 1, width 768": {"n_queries": 1, "width": 768},
     **{f"k = {k}": {"k": k} for k in (1, 1000)},
     **{spoil.__name__.replace("_", " "): {"spoil": spoil} for spoil in HARD},
-    "mma.sync, case D": {"n_rows": D, "force": MMA},
-    "mma.sync, width 768": {"width": 768, "force": MMA},
+    "mma.sync, R": {"case": "R", "force": MMA},
+    "mma.sync, D": {"n_rows": D, "force": MMA},
     **{
-        f"{name}, case {case}": dict(zip(("n_rows", "width", "k"), shape, strict=True)) | options
-        for name, options in {
-            "uint8": {"dtype": cp.uint8},
-            "uint8 on fp16": {"dtype": cp.uint8, "force": {"fits_int8": lambda *_: False}},
-            "float32 on int8": {"spoil": for_int8, "force": INT8},
-        }.items()
-        for case, shape in CASES.items()
+        f"on fp16, {case}, k = {k}": {"case": case, "k": k, "force": FP16}
+        for case in "RS"
+        for k in (10, 100, 1000)
+    },
+    **{
+        f"{name}, {case}": dict(zip(("n_rows", "width", "k"), CASES[case], strict=True)) | options
+        for name, options in {"uint8": {"dtype": cp.uint8}, "on fp16": {"force": FP16}}.items()
+        for case in "ABCD"
     },
 }
 
@@ -80,39 +120,64 @@ def make(n_rows, width, n_queries, spoil=None, dtype=cp.float32):
     return data[~asked], data[asked]
 
 
-def run(top, n_rows=2**20, width=128, k=10, n_queries=QUERIES, metric="euclidean", **more):
-    force = more.pop("force", {})
-    X, Q = make(n_rows, width, n_queries, **more)
-    expected, few = truth(X, Q, k, metric), n_queries < QUERIES
+def prepare(case=None, n_rows=2**20, width=128, n_queries=QUERIES, change=None, **more):
+    """The rows, the queries, and the arguments of the index."""
+    options = {
+        "metric": more.pop("metric", "cosine" if case else "euclidean"),
+        "p": more.pop("p", 2),
+    }
+    weighted = more.pop("weights", False)
+    X, Q = real(case) if case else make(n_rows, width, n_queries, **more)
+    X, Q = change(X, Q) if change else (X, Q[:n_queries])
+    if weighted:
+        options["metric_params"] = {"w": np.linspace(0.5, 2, X.shape[1])}
+    return X, Q, options
+
+
+def expected(X, Q, k, options):
+    """Where the reference lacks the metric, mgknn's own float64 search of every row stands in."""
+    if options["metric"] in KEYS:
+        return truth(X, Q, k, options["metric"])
+    with patch.object(Metric, "screened_as", None):
+        return mgknn.Index.build(X, **options).search(Q[:32], k)[1].get()
+
+
+def run(top, k=10, force=None, **more):
+    X, Q, options = prepare(**more)
+    few = len(Q) < QUERIES
     with ExitStack() as stack:
-        for name, function in force.items():
-            stack.enter_context(patch(f"mgknn.search.gpu.tensor.{name}", function))
-        index = mgknn.Index.build(X, metric, device="gpu")
-    seconds, (_, found) = timed(partial(index.search, Q, k), 101 if few else 3)
-    share = 2 * n_rows * n_queries * width / seconds / top
-    cells = [f"{seconds * 1e3:.2f}", f"{share:.0%}", f"{exact_share(found, expected):.1%}"]
-    ordinary = metric == "euclidean" and X.dtype == cp.float32 and not force
-    # FlashLib compiles anew for each shape, so it runs only where it might come close. With
-    # k = 1000 its first call takes minutes, if it returns.
-    for peer, wanted in (peers.pytorch, width <= 768), (peers.flashlib, few or k == 1):
-        cells += ["", ""]
-        if ordinary and wanted:
-            try:
-                seconds, found = timed(partial(peer(X, k), Q), 9 if few else 1)
-                cells[-2:] = f"{seconds * 1e3:.2f}", f"{exact_share(found, expected):.1%}"
-            except Exception as error:
-                cells[-2] = type(error).__name__
-    return " | ".join(cells)
+        for name, value in (force or {}).items():
+            stack.enter_context(patch(f"mgknn.search.gpu.{name}", value))
+        search = partial(mgknn.Index.build(X, **options).search, Q, k)
+        search()  # It may change its screen after this.
+        seconds, (_, found) = timed(search, 101 if few else 3)
+    share, exact = (
+        2 * X.size * len(Q) / seconds / top,
+        exact_share(found, expected(X, Q, k, options)),
+    )
+    return f"{seconds * 1e3:.2f} | {share:.0%} | {exact:.1%}"
+
+
+def self_join():
+    X, _ = real("R")
+    index, on_host = mgknn.Index.build(X, "cosine"), X.get()
+    for name, function in {
+        "R, fit from the GPU": partial(mgknn.Index.build, X, "cosine"),
+        "R, self-join, k = 15": partial(index.search, None, 15),
+        "R, kneighbors_graph": partial(mgknn.kneighbors_graph, on_host, 15, metric="cosine"),
+    }.items():
+        print(f"| {name} | {timed(function, 1)[0] * 1e3:.0f} | | |", flush=True)
 
 
 def main():
     top = ceiling()
-    print("| Variant | ms | Of the ceiling | Exact | PyTorch ms | Exact | FlashLib ms | Exact |")
-    print("|---" + "|--:" * 7 + "|")
+    print("| Variant | ms | Of the ceiling | Exact |\n|---|--:|--:|--:|")
+    words = sys.argv[1:] or [""]
     for name, options in VARIANTS.items():
-        if any(word in name for word in sys.argv[1:] or [""]):
+        if any(word in name for word in words):
             print(f"| {name} | {run(top, **options)} |", flush=True)
-            cp.get_default_memory_pool().free_all_blocks()
+    if any(word in "self-join" for word in words):
+        self_join()
 
 
 if __name__ == "__main__":
