@@ -16,6 +16,8 @@ def main():
     axes = figure.subplots()
     for name, colour in COLOURS.items():
         cells = [dict(row) for index, row in rows.items() if index.startswith(name)]
+        if not cells:
+            continue
         recalls, times = ([number(cell[column]) for cell in cells] for column in ("Recall", "ms"))
         axes.plot(recalls, times, "o-", color=colour, label=name)
         if name == "mgknn":
