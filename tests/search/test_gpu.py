@@ -128,7 +128,7 @@ def test_tiles_out_of_reach_are_skipped(cp, other_gpu, metric):
 
 
 @pytest.mark.parametrize("span", [2**21, 1000])
-@pytest.mark.parametrize("k", [4, schedule.DUPLICATES + 1])
+@pytest.mark.parametrize("k", [4, 40, schedule.DUPLICATES + 1])
 def test_rows_are_sorted_again_for_a_better_pivot(other_gpu, monkeypatch, span, k):
     monkeypatch.setattr("mgknn.search.gpu.pruned._SORTED", span)
     X, Q = rows_and_queries(trend, 1, 5001, 12, 300)
