@@ -7,7 +7,7 @@ Unless its name says otherwise, a variant is case A of search.py.
 
 import sys
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
 from unittest.mock import patch
 
 import cupy as cp
@@ -169,6 +169,19 @@ def self_join():
         print(f"| {name} | {timed(function, 1)[0] * 1e3:.0f} | | |", flush=True)
 
 
+def bits():
+    """2²⁰ rows of 1,024 bits: half of them set under hamming, and one in 16 under jaccard."""
+    rng = cp.random.default_rng(0)
+    for metric, draws in ("hamming", 1), ("jaccard", 4):
+        parts = [rng.integers(0, 256, (2**20 + QUERIES, 128)) for _ in range(draws)]
+        X, Q = cp.split(reduce(cp.bitwise_and, parts).astype(cp.uint8), [2**20])
+        search = partial(mgknn.Index.build(X, metric, packed=True).search, Q, 10)
+        seconds, (_, found) = timed(search, 3)
+        on_cpu = mgknn.Index.build(X.get(), metric, packed=True, device="cpu")
+        exact = exact_share(found, on_cpu.search(Q[:8].get(), 10)[1])
+        print(f"| bits, {metric} | {seconds * 1e3:.2f} | | {exact:.1%} |", flush=True)
+
+
 def main():
     top = ceiling()
     print("| Variant | ms | Of the ceiling | Exact |\n|---|--:|--:|--:|")
@@ -176,8 +189,9 @@ def main():
     for name, options in VARIANTS.items():
         if any(word in name for word in words):
             print(f"| {name} | {run(top, **options)} |", flush=True)
-    if any(word in "self-join" for word in words):
-        self_join()
+    for name, more in {"self-join": self_join, "bits": bits}.items():
+        if any(word in name for word in words):
+            more()
 
 
 if __name__ == "__main__":

@@ -66,6 +66,14 @@ def search_under_masks():
         check(views, X[flags], places[flags], Q, k, metric)
 
 
+def search_bits():
+    X = np.random.default_rng(0).random((700, 1100)) < 0.3
+    for metric, width in ("hamming", 13), ("jaccard", 1100):
+        rows = X[:, :width]
+        found = mgknn.Index.build(rows, metric, device="gpu").search(rows[:5], 1)
+        assert not found[0].any()
+
+
 def main():
     # With no pool, every array has bounds of its own for the sanitizer to guard.
     cp.cuda.set_allocator(None)
@@ -79,6 +87,7 @@ def main():
         radii = found[0][:, -1]
         assert_within(X, Q, radii, index.radius_search(Q, radii), metric)
     search_under_masks()
+    search_bits()
     with patch.object(copies, "architecture", lambda: "sm_80"):
         for maker, width in (gaussian, 100), (gaussian, 200), (pixels, 200), (far_blobs, 70):
             X, Q = rows_and_queries(maker, 0, 1500, width, 5)

@@ -19,6 +19,7 @@ from mgknn.arrow import ID
 from mgknn.cli import common, sources
 from mgknn.errors import OF_ESTIMATOR
 from mgknn.index.index import Index
+from mgknn.inputs import bits
 from mgknn.inputs.attributes import fitted
 from mgknn.inputs.matrices import as_type
 from mgknn.progress import Progress
@@ -69,7 +70,8 @@ def upsert(to: Target, rows: Contents) -> int:
     with Progress(None, "mgknn upsert") as progress, ExitStack() as stack:
         blocks = regrouped(rows.excerpt(0, known.n_rows).blocks(progress))
         # A first batch that is refused should cost no writer its folder.
-        as_type((first := next(blocks)).rows, to.header.described.dtype)
+        first = next(blocks)
+        as_type(bits.as_rows(first.rows, to.header.metric), to.header.described.dtype)
         fitted(first.table, to.header.described.schema)
         index = stack.enter_context(to.open())
         try:

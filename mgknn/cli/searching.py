@@ -20,6 +20,7 @@ from mgknn.filters.tree import Filter, evaluate
 from mgknn.index.index import Index
 from mgknn.index.loading import opened
 from mgknn.index.searching import result_columns
+from mgknn.inputs import bits
 from mgknn.progress import Progress
 from mgknn.search import devices, driver
 from mgknn.search.block import Block
@@ -74,7 +75,8 @@ class Question:
             for block in regrouped(self.queries.excerpt(0, total).blocks(Monitor()), size):
                 begin = partial(_narrow, progress, range(start, start + len(block)), total)
                 begin(0, 1)
-                found = search(block.rows, Nearest(self.k), progress, begin)
+                queries = bits.as_queries(block.rows, rows.metric, self.queries.url)
+                found = search(queries, Nearest(self.k), progress, begin)
                 for row, _ in np.argwhere(~np.isfinite(found.keys) & (found.positions >= 0))[:1]:
                     raise ValueError(
                         f"The distances for row {start + row} of {self.queries.url} overflow "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from mgknn.arrow import ID
@@ -94,9 +95,9 @@ def queries(
     if not _has(first := source.first, names) and spent:
         names = ()
     if id_name is not None and id_column in (None, id_name):
-        id_column = id_name if _has_ids(first, id_name, known.width) else None
+        id_column = id_name if _has_ids(first, id_name, rows.width) else None
     table = source.table(_same_columns(rows, first, names, True), id_column, True, index=known)
-    _check_width(table, "queries", known.width, shown)
+    _check_width(table, "queries", rows.width, shown)
     return table
 
 
@@ -123,7 +124,7 @@ def new_rows(
         )
     names = _same_columns(rows, first, names, False)
     table = source.table(names, id_name, False, attributes, known)
-    _check_width(table, "rows", known.width, shown)
+    _check_width(table, "rows", rows.width, shown)
     return table
 
 
@@ -187,7 +188,7 @@ def check_apart(url: str, *inputs: Contents) -> None:
 
 
 def check_metric(rows: Header, metric: Metric | None, shown: str) -> None:
-    if metric and metric != rows.metric:
+    if metric and metric != replace(rows.metric, packed=False, bits=0):
         raise ValueError(
             f"{shown} was built with the {rows.metric.name} metric. Leave out --metric and -p, or "
             "build it again."

@@ -67,6 +67,11 @@ class IndexBase:
         return self._built if summary is self._first else summary.applied_to(self._built)
 
     @property
+    def _width(self) -> int:
+        """As the user sees it."""
+        return self._metric.bits or self._built.width
+
+    @property
     def _writable(self) -> bool:
         return self._refusal is None
 

@@ -15,7 +15,7 @@ from mgknn.errors import OF_ESTIMATOR
 from mgknn.index.base import IndexBase, checked_count
 from mgknn.index.local import LocalShards, compute_beside
 from mgknn.index.shards import Shards
-from mgknn.inputs import dataset, partitions, tables
+from mgknn.inputs import bits, dataset, partitions, tables
 from mgknn.inputs.dataset import Description
 from mgknn.inputs.lazy import header, is_lazy, lazy_matrix, warn_of_separate_shuffles
 from mgknn.inputs.matrices import stored_type
@@ -52,6 +52,7 @@ class BuildingMixin(IndexBase):
         replicas = checked_count(replicas, "replicas")
         lazy, names = is_lazy(X), tables.column_names(header(X))
         X = prepared(X, y=y, **columns)
+        X = bits.as_rows(X, metric := bits.metric_for(X, metric))
         # Where the width is known, spare the workers a fit that they would refuse.
         shape: Any = () if tables.may_hold_embedding(X) else getattr(X, "shape", ())
         if len(shape) == 2 and shape[1] > 0:

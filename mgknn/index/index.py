@@ -55,6 +55,7 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         *,
         p: float = 2,
         metric_params: dict[str, Any] | None = None,
+        packed: bool = False,
         ids: Any = None,
         attributes: Any = None,
         client: Any = None,
@@ -72,6 +73,10 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
             Or ``"inner_product"``, which is as fast, and finds the largest products.
         {p}
         {metric_params}
+        packed : bool, default=False
+            Whether the rows are bytes of eight columns each, as from ``numpy.packbits``, under
+            ``"hamming"`` or a metric of sets such as ``"jaccard"``. Queries and later rows are
+            then bytes too. A boolean array is kept packed under those metrics without this.
         {ids and attributes}
         {client}
         {device, replicas and timeout}
@@ -105,9 +110,9 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         <mgknn.Index: 1000 x 8, euclidean>
         """
         place, columns = (client, device, replicas, timeout), {"ids": ids, "attributes": attributes}
-        return cls._build(
-            X, None, None, Metric.resolve(metric, p, metric_params), *place, refusal=None, **columns
-        )
+        chosen = Metric.resolve(metric, p, metric_params)
+        chosen = chosen.of_packed_rows() if packed else chosen
+        return cls._build(X, None, None, chosen, *place, refusal=None, **columns)
 
     @classmethod
     @filled
@@ -226,7 +231,7 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         ('ok', 3, ['this process'])
         """
         found, now = self._open().status(self._first), self._summary
-        facts = {"rows": now.n_rows, "width": self._built.width, "metric": self._metric.name}
+        facts = {"rows": now.n_rows, "width": self._width, "metric": self._metric.name}
         changes = {"version": now.number, "deleted": now.n_deleted, "written": now.written}
         return {**facts, **changes, "folder": self._shards.folder, **found}
 
@@ -256,5 +261,5 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         self.close()
 
     def __repr__(self) -> str:
-        shape = f"{self._described.n_rows} x {self._described.width}"
+        shape = f"{self._described.n_rows} x {self._width}"
         return f"<mgknn.Index: {shape}, {self._metric.name}{', closed' if self._closed else ''}>"

@@ -13,6 +13,7 @@ from mgknn.index.base import IndexBase
 from mgknn.index.local import LocalShards
 from mgknn.index.self_join import tasks_over_rows
 from mgknn.index.shards import Rows
+from mgknn.inputs import bits
 from mgknn.inputs.dataset import TARGET
 from mgknn.progress import Progress
 
@@ -21,10 +22,10 @@ def rows_of(index: IndexBase, timeout: float | None) -> Any:
     """As a Dask array if they were fitted as one on a cluster, and else in memory."""
     shards, described = index._open(), index._described
     if index._lazy and not isinstance(shards, LocalShards):
-        return lazy.own_rows(shards.rows, described, timeout)
+        return bits.as_given(lazy.own_rows(shards.rows, described, timeout), index._metric)
     with Progress(timeout, "mgknn fit") as progress:
         rows = shards.rows.read(0, described.n_rows, progress).rows
-    return rows if index._on_gpu else to_host(rows)
+    return bits.as_given(rows if index._on_gpu else to_host(rows), index._metric)
 
 
 def targets_of(index: IndexBase, timeout: float | None) -> Array:

@@ -187,6 +187,7 @@ def _as_table(data: Array | None) -> arrow.Table | None:
 
 def _plain_metric(metric: Metric) -> dict[str, Any]:
     plain = {"name": metric.name, "p": metric.p, "weights": metric.weights}
+    plain |= {"packed": True, "bits": metric.bits} if metric.packed else {}
     return {**plain, "function": metric.function.given} if metric.function else plain
 
 

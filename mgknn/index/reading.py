@@ -14,7 +14,7 @@ from mgknn.arrow import ID, POSITION, VECTOR
 from mgknn.docstrings import filled
 from mgknn.filters.tree import Filter, OneOf
 from mgknn.index.searching import SearchingMixin, result_columns
-from mgknn.inputs import attributes
+from mgknn.inputs import attributes, bits
 from mgknn.inputs.lazy import is_lazy
 from mgknn.live.fetching import Fetch
 from mgknn.live.selection import Selected, Selection
@@ -170,5 +170,6 @@ class ReadingMixin(SearchingMixin):
         known = dict.fromkeys([ID, POSITION], block.table[POSITION])
         known |= zip(stored.column_names, stored.columns, strict=True) if stored is not None else {}
         if VECTOR in columns:
-            known[VECTOR] = pa.FixedSizeListArray.from_arrays(block.rows.ravel(), width)
+            rows = bits.as_given(block.rows, self._metric)
+            known[VECTOR] = pa.FixedSizeListArray.from_arrays(rows.ravel(), self._width)
         return pa.table({name: known.get(name, pa.nulls(len(block))) for name in columns})

@@ -15,9 +15,11 @@ from mgknn.index import memory
 from mgknn.index.outputs import Output, filled
 from mgknn.index.radius import Radius
 from mgknn.index.shards import Rows
+from mgknn.inputs import bits
 from mgknn.inputs.matrices import as_matrix, check_finite
 from mgknn.progress import Progress
 from mgknn.search.hits import Hits
+from mgknn.search.metrics import Metric
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest
 
@@ -49,6 +51,8 @@ class Request:
     unchecked: bool = False
     #: Whether they may hold NaN.
     gaps: bool = False
+    #: If the rows may be packed bits.
+    metric: Metric | None = None
 
     def check_width(self, width: int, name: str = "X") -> None:
         if width != self.width:
@@ -61,7 +65,7 @@ class Request:
         """Queries in memory, as `answer` takes them."""
         if len(queries := as_matrix(data, name, finite=not self.unchecked, gaps=self.gaps)):
             self.check_width(queries.shape[1], name)
-        return queries
+        return bits.as_queries(queries, self.metric, name) if self.metric else queries
 
     def check_count(self, n_queries: float) -> None:
         """Of radii, if each query has its own. `n_queries` is NaN for lazy queries."""

@@ -66,7 +66,7 @@ class SearchingMixin(IndexBase):
 
     @property
     def _query_width(self) -> int:
-        return self._built.n_rows if self._metric.name == PRECOMPUTED else self._built.width
+        return self._built.n_rows if self._metric.name == PRECOMPUTED else self._width
 
     def _filter(self, where: Any) -> Filter | None:
         summary = self._summary
@@ -142,12 +142,12 @@ class SearchingMixin(IndexBase):
         gaps = self._metric.takes_gaps
         late = (
             isinstance(reach, int)
-            and not (given or gaps)
+            and not (given or gaps or self._metric.packed)
             and _checks_on_the_way(self._open(), rows, X)
         )
         sizes = self._query_width, memory.hit_bytes(self._built)
         kind = DistancesRequest if given else Request
-        request = kind(reach, finish, outputs, *sizes, timeout, asker, late, gaps)
+        request = kind(reach, finish, outputs, *sizes, timeout, asker, late, gaps, self._metric)
         return self._answer(request, rows, X)
 
     def _answer(self, request: Request, rows: Rows, X: Any) -> Sequence[Any]:

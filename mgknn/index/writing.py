@@ -18,6 +18,7 @@ from mgknn.filters.tree import And, Filter
 from mgknn.index.building import gathered, prepared
 from mgknn.index.local import LocalShards
 from mgknn.index.reading import ReadingMixin
+from mgknn.inputs import bits
 from mgknn.inputs.attributes import table_of
 from mgknn.inputs.dataset import Description
 from mgknn.inputs.lazy import is_lazy
@@ -86,7 +87,8 @@ class WritingMixin(ReadingMixin):
             isinstance(self._shards, LocalShards),
             any(map(is_lazy, (X, *columns.values()))),
         )
-        X, columns = prepared(X, **columns), {**columns, "dtype": self._built.dtype}
+        X = bits.as_rows(prepared(X, **columns), self._metric)
+        columns = {**columns, "dtype": self._built.dtype}
         if here or not lazy:
             gaps = self._metric.takes_gaps
             described, block = gathered(X, None, None, deadline, gaps=gaps, **columns)

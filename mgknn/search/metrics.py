@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -62,6 +62,10 @@ class Metric:
 
     #: For `CALLABLE`.
     function: Function | None = None
+    #: Whether the rows are kept as bits, eight a byte; and the user's width, if that is one value
+    #: a bit rather than those bytes.
+    packed: bool = False
+    bits: int = 0
 
     @classmethod
     def resolve(cls, name: object, p: object = 2, parameters: object = None) -> Metric:
@@ -90,6 +94,21 @@ class Metric:
         if weights is not None:
             return cls(name, power, _checked_weights(weights, power))
         return cls(_NAME_OF_POWER[power]) if power in _NAME_OF_POWER else cls(name, power)
+
+    @property
+    def takes_bits(self) -> bool:
+        return self.name == "hamming" or self.name in booleans.NAMES
+
+    def of_packed_rows(self) -> Metric:
+        """For rows and queries that the user has packed."""
+        if not self.takes_bits:
+            known = ", ".join(("hamming", *booleans.NAMES))
+            raise ValueError(f"packed=True needs a metric of bits ({known}), not {self.name}.")
+        return replace(self, packed=True)
+
+    def n_bits(self, width: int) -> int:
+        """The columns that are compared, in rows that are kept so wide."""
+        return self.bits or (8 * width if self.packed else width)
 
     def check_width(self, width: int) -> None:
         if self.name == "haversine" and width != 2:

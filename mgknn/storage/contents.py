@@ -55,6 +55,11 @@ class Header:
     refusal: str | None = READ_ONLY
 
     @property
+    def width(self) -> int:
+        """As the user sees it."""
+        return self.metric.bits or self.described.width
+
+    @property
     def row_bytes(self) -> int:
         return sum(array.nbytes for array in self.empty(1).arrays)
 

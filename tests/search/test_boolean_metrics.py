@@ -26,7 +26,7 @@ def by_scipy(X, Q, metric):
 @pytest.mark.parametrize(("width", "density"), [(5, 0.5), (70, 0.1), (300, 0.9)])
 def test_ties_go_to_the_earlier_row(here, tiles, metric, width, density):
     X, Q = fingerprints(700, width, density)
-    index, table = here.index(X, metric), by_scipy(X, Q, metric)
+    index, table = here.index(X.astype(np.uint8), metric), by_scipy(X, Q, metric)
     order = np.argsort(table, axis=1, kind="stable")
     distances, positions = index.search(Q, 9)
     assert_identical((distances, positions), (np.sort(table)[:, :9], order[:, :9]))

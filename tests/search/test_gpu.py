@@ -43,12 +43,17 @@ def tensor_cores(request, cp, monkeypatch):
     if capability < 80 or (request.param == "scan_wgmma" and capability != 90):
         pytest.skip("this GPU cannot run that kernel")
     if request.param == "scan_mma":
-        monkeypatch.setattr("mgknn.search.gpu.copies.architecture", lambda: "sm_80")
+        pretend(monkeypatch, "sm_80")
 
 
 @pytest.fixture
 def other_gpu(monkeypatch):
-    monkeypatch.setattr("mgknn.search.gpu.copies.architecture", lambda: "sm_75")
+    pretend(monkeypatch, "sm_75")
+
+
+def pretend(monkeypatch, architecture):
+    for module in "bits", "copies":
+        monkeypatch.setattr(f"mgknn.search.gpu.{module}.architecture", lambda: architecture)
 
 
 def answered(index):

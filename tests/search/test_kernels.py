@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -68,6 +69,18 @@ def test_the_tensor_core_kernels_compile(compiler, arch, width, integers):
     shape = shape_for(arch, width, integers, grouped=width in (128, 784))
     assert compiler.compile_kernel(shape.kernel, arch, shape.defines).startswith(b"\x7fELF")
     assert shape.shared_bytes <= (227 if arch == "sm_90a" else 99) * 1024
+
+
+@pytest.mark.parametrize(("arch", "metric"), [("sm_90a", "yule"), ("sm_120", "hamming")])
+def test_the_kernels_for_packed_bits_compile(compiler, arch, metric):
+    shape = replace(shape_for(arch, 128, True), bits_of=metric)
+    defines = compiler.row_defines(Metric(metric, packed=True), np.dtype("u1")) | {"MAP": "PLAIN"}
+    for name, more in {
+        shape.kernel: shape.defines,
+        "confirm": {"QUERY": "double"},
+        "verify": {},
+    }.items():
+        assert compiler.compile_kernel(name, arch, defines | more).startswith(b"\x7fELF")
 
 
 def test_a_kernel_is_compiled_once(compiler, tmp_path, monkeypatch):

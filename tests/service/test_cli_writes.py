@@ -305,3 +305,15 @@ def test_a_published_index_is_kept_current(cli, shop, client):
         for line in "unpublish shop", "info --name shop", "search q.npy --name shop -o found.npz":
             assert "'shop'" in cli(line, code=2)
     assert [*held()] == ["e", "7", "c", "d"]
+
+
+def test_an_index_of_boolean_rows_has_its_users_width(cli):
+    X = np.random.default_rng(0).random((30, 13)) < 0.5
+    mgknn.Index.build(X[:20], "hamming").save("index")
+    np.save("more.npy", X[20:])
+    np.save("q.npy", X * np.r_[0.5, np.ones(12)])
+    cli("upsert more.npy index")
+    assert {"width       13", "dtype       bool"} <= {*cli("info index").splitlines()}
+    cli("search index q.npy -k 3 --metric hamming -o found.npz")
+    found = np.load("found.npz")
+    assert_exact(X, np.load("q.npy"), 3, (found["distances"], found["positions"]), "hamming")

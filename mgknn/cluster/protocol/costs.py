@@ -54,7 +54,8 @@ def _searching(spec: Spec, device: Device) -> tuple[float, float]:
     """Seconds for one device to search the whole index: for a batch, and for each query."""
     rates = _RATES_ON_CPU if device.kind == "cpu" else _RATES_ON_GPU
     reading, multiplying = (rate * device.speed for rate in rates)
-    products = spec.rows.shape[0] * (1 if spec.metric.is_screened_by_product else _NO_PRODUCT)
+    quick = spec.metric.is_screened_by_product or spec.metric.packed
+    products = spec.rows.shape[0] * (1 if quick else _NO_PRODUCT)
     n_rows = max(1, spec.n_rows)
     return n_rows * spec.rows.nbytes / reading, n_rows * products / multiplying
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from mgknn.arrays import Array
@@ -24,9 +22,14 @@ def _only_bits(vectors: Array) -> bool:
     return bool(np.count_nonzero(vectors == 1) == np.count_nonzero(vectors))
 
 
-def _words(vectors: Array) -> Array:
-    """One row for each word of the vectors, with a bit for each value but zero."""
-    packed = np.packbits(vectors != 0, axis=1)
+def _packing(metric: Metric) -> int:
+    """The values of a row that make one word."""
+    return _WORD // 8 if metric.packed else _WORD
+
+
+def _words(vectors: Array, metric: Metric) -> Array:
+    """One row for each word of the vectors. Unless they are packed, each value but 0 sets a bit."""
+    packed = vectors if metric.packed else np.packbits(vectors != 0, axis=1)
     padded = np.zeros((len(packed), -(-packed.shape[1] // 8) * 8), np.uint8)
     padded[:, : packed.shape[1]] = packed
     return padded.view(np.uint64).T
@@ -34,14 +37,15 @@ def _words(vectors: Array) -> Array:
 
 def screen_for(rows: Array, metric: Metric, monitor: Monitor) -> Screen | None:
     """None if no such screen serves those rows."""
-    if not (of_sets := metric.name in booleans.NAMES) and metric.name != "hamming":
+    if not metric.takes_bits:
         return None
-    words = np.empty((-(-rows.shape[1] // _WORD), len(rows)), np.uint64)
+    of_sets = metric.name in booleans.NAMES
+    words = np.empty((-(-rows.shape[1] // _packing(metric)), len(rows)), np.uint64)
     step = max(1, _PACKED // rows.shape[1])
     for start in range(0, len(rows), step):
-        if not (of_sets or _only_bits(rows[start : start + step])):
+        if not (of_sets or metric.packed or _only_bits(rows[start : start + step])):
             return None
-        words[:, start : start + step] = _words(rows[start : start + step])
+        words[:, start : start + step] = _words(rows[start : start + step], metric)
         monitor.step()
     return (SetScreen if of_sets else BitScreen)(rows, metric, words)
 
@@ -54,15 +58,16 @@ class BitScreen(HammingScreen):
         self._words = words
 
     def probe(self, queries: Array) -> Probe:
-        by_column = super().probe(queries)
-        if not _only_bits(queries):
-            return by_column
-        asked = _words(queries)
+        if (metric := self._metric).packed and queries.max() > 255:
+            return KeyScreen.probe(self, queries)
+        if not (metric.packed or _only_bits(queries)):
+            return super().probe(queries)
+        asked = _words(queries, metric)
 
         def scores(slots: slice | Array) -> Scores:
             return self._scores(_counts(np.bitwise_xor, asked, self._words, slots))
 
-        return replace(by_column, scores=scores, packing=_WORD)
+        return Probe(scores, self._least, _packing(metric))
 
 
 class SetScreen(KeyScreen):
@@ -75,16 +80,15 @@ class SetScreen(KeyScreen):
         self._words, self._sizes = words, np.bitwise_count(words).sum(axis=0, dtype=np.float64)
 
     def probe(self, queries: Array) -> Probe:
-        asked, sizes = _words(queries), np.count_nonzero(queries, axis=1, keepdims=True) * 1.0
+        asked, width = _words(queries, metric := self._metric), queries.shape[1]
+        sizes = np.bitwise_count(asked).sum(axis=0, dtype=np.float64)[:, None]
 
         def scores(slots: slice | Array) -> Scores:
             both = _counts(np.bitwise_and, asked, self._words, slots) * 1.0
-            keys = booleans.keys(
-                self._metric.name, both, sizes, self._sizes[slots], queries.shape[1]
-            )
+            keys = booleans.keys(metric.name, both, sizes, self._sizes[slots], metric.n_bits(width))
             return Scores(np.negative(keys, out=keys))
 
-        return Probe(scores, np.negative, packing=_WORD)
+        return Probe(scores, np.negative, _packing(metric))
 
 
 def _counts(combine: np.ufunc, queries: Array, words: Array, slots: slice | Array) -> Array:

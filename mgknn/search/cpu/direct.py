@@ -30,6 +30,8 @@ def screen_for(rows: Array, metric: Metric, monitor: Monitor | None = None) -> S
     """With a monitor, it takes the time to work out now what it needs of each row."""
     if metric.function:
         return FunctionScreen(rows, metric)
+    if metric.packed:
+        return KeyScreen(rows, metric)
     if metric.name == "nan_euclidean":
         return GapScreen(rows)
     if metric.name == "mahalanobis":
@@ -207,10 +209,11 @@ class HammingScreen(KeyScreen):
                 counts += (ours[:, None] != theirs).view(np.uint8)
             return counts
 
-        def least(bounds: Array) -> Array:
-            return 1.0 - np.searchsorted(np.arange(width + 1) / width, bounds, "right")
+        return Probe(lambda slots: self._scores(count(slots)), self._least)
 
-        return Probe(lambda slots: self._scores(count(slots)), least)
+    def _least(self, bounds: Array) -> Array:
+        width = self._metric.n_bits(self._rows.shape[1])
+        return 1.0 - np.searchsorted(np.arange(width + 1) / width, bounds, "right")
 
     @staticmethod
     def _scores(counts: Array) -> Scores:

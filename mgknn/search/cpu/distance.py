@@ -20,6 +20,8 @@ def pair_keys(queries: Array, rows: Array, metric: Metric) -> Array:
         return metric.function.pairs(queries, rows)
     if metric.name == PRECOMPUTED:
         raise Refusal("These are precomputed distances, which only their estimator can search.")
+    if metric.packed:
+        return _of_bits(queries.astype(np.uint16), rows.astype(np.uint16), metric)
     with np.errstate(all="ignore"):
         if metric.name == "cosine":
             return _cosine(queries, rows)
@@ -133,6 +135,18 @@ def _correlation(q: Array, x: Array) -> Array:
 
 def _hamming(q: Array, x: Array) -> Array:
     return np.count_nonzero(q != x, axis=1) / q.shape[1]
+
+
+def _of_bits(q: Array, x: Array, metric: Metric) -> Array:
+    """A query's upper byte marks the columns that differ from every row's."""
+
+    def count(bits: Array) -> Array:
+        return np.bitwise_count(bits).sum(axis=1, dtype=np.float64)
+
+    width = metric.n_bits(x.shape[1])
+    if metric.name == "hamming":
+        return count((q ^ x) & 255 | q >> 8) / width
+    return booleans.keys(metric.name, count(q & x), count(q), count(x), width)
 
 
 def _canberra(q: Array, x: Array) -> Array:

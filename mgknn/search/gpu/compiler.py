@@ -37,7 +37,11 @@ C_TYPES: dict[np.dtype[Any], str] = {
 
 
 def row_defines(metric: Metric, dtype: np.dtype[Any]) -> dict[str, str]:
-    return {"METRIC": metric.name.upper(), "ROW": C_TYPES[dtype]}
+    return {**metric_defines(metric), "ROW": C_TYPES[dtype]}
+
+
+def metric_defines(metric: Metric) -> dict[str, str]:
+    return {"METRIC": metric.name.upper()} | ({"PACKED": "1"} if metric.packed else {})
 
 
 @functools.cache

@@ -8,7 +8,6 @@ import cupy as cp
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search import booleans
 from mgknn.search.frame import verify_error
 from mgknn.search.gpu import masks
 from mgknn.search.gpu.launch import TEAM, kernel
@@ -81,7 +80,7 @@ def _errors(space: Space) -> tuple[float, tuple[float, float, float]]:
     name, summing = frame.metric.name, (width + 8) * 2.0**-23
     if name == "inner_product":
         return summing, frame.score_slack()
-    if name in ("hamming", *booleans.NAMES):
+    if frame.metric.takes_bits:
         return 2.0**-20, (0.0, 0.0, 0.0)
     if name == "canberra":
         return summing, (width * 2.0**-22, 0.0, 0.0)

@@ -11,7 +11,7 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.search.block import Block
-from mgknn.search.gpu import clusters, copies, groups, masks, schedule
+from mgknn.search.gpu import bits, clusters, copies, groups, masks, schedule
 from mgknn.search.gpu.compiler import row_defines
 from mgknn.search.gpu.direct import DirectScreen
 from mgknn.search.gpu.launch import Queue, compile_ahead, kernel, multiprocessors
@@ -41,9 +41,10 @@ class Resident:
         self.block, self.metric = block, metric
         self.defines = row_defines(metric, block.rows.dtype)
         self._multiprocessors = multiprocessors()
+        p = float(metric.n_bits(block.rows.shape[1])) if metric.packed else metric.p
         #: What every kernel that verifies takes of the metric.
-        self.parameters = metric.p, cp.asarray(metric.weights) if metric.weights else None
-        #: The screens, from the quickest to the surest: those on the tensor cores, and the others.
+        self.parameters = p, cp.asarray(metric.weights) if metric.weights else None
+        #: The screens, from the quickest to the surest: rounded copies, and the others.
         self.copies: copies.Copies | None = None
         self.direct: list[Screen] = []
         self._orders: dict[int, Array] = {}
@@ -146,6 +147,7 @@ class Resident:
         """Verify a span of the passing rows, a step at a time, and keep those within `cut`."""
         sweep, width = kernel(name, self.defines, queue.monitor), self.block.rows.shape[1]
         plain = self.metric.has_product_form or self.metric.name in ("manhattan", "chebyshev")
+        plain |= self.metric.packed
         work = int(_SWEEP_WORK * queue.monitor.step_share) // (1 if plain else 64)
         work //= width if self.metric.name == "mahalanobis" else 1
         per_step = max(1, work // (len(queries) * max(width, 16)))
@@ -163,6 +165,8 @@ class Resident:
 def _screens_for(
     rows: Array, metric: Metric, monitor: Monitor
 ) -> tuple[copies.Copies | None, list[Screen]]:
+    if metric.packed:
+        return None, [bits.BitScreen(rows, metric, monitor)] if bits.serves(rows) else []
     on_tensor_cores = copies.serves(rows, metric)
     whole = on_tensor_cores and copies.fits_int8(rows, metric)
     if not (measures := measure(rows, metric, monitor, whole)):

@@ -23,16 +23,19 @@ class Shape:
     shared_bytes: int
     #: Whether tiles have centres of their own, and so each needs its own queries.
     grouped: bool
+    #: If each byte is eight bits rather than an int8: their metric.
+    bits_of: str = ""
 
     @property
     def chunks(self) -> int:
         return -(-self.row_bytes // 128)
 
     @cached_property
-    def defines(self) -> dict[str, int]:
+    def defines(self) -> dict[str, object]:
         ring = {"STAGES": self.stages, "RESIDENT": int(self.resident)}
         row = {"INTEGERS": int(self.integers), "STEPS": -(-self.row_bytes // 32)}
-        return {"QUERY_BLOCK": QUERY_BLOCK, "GROUPED": int(self.grouped), **row, **ring}
+        bits = {"PACKED": 1, "METRIC": self.bits_of.upper()} if self.bits_of else {}
+        return {"QUERY_BLOCK": QUERY_BLOCK, "GROUPED": int(self.grouped), **row, **ring, **bits}
 
 
 def has_tensor_cores(architecture: str) -> bool:

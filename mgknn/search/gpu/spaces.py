@@ -12,7 +12,7 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.search import booleans
 from mgknn.search.frame import Frame, choose_centre, sample_of, unit_vectors
-from mgknn.search.gpu.compiler import C_TYPES
+from mgknn.search.gpu.compiler import C_TYPES, metric_defines
 from mgknn.search.gpu.launch import TEAM, kernel
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
@@ -86,7 +86,7 @@ def measure(rows: Array, metric: Metric, monitor: Monitor, whole: bool) -> Measu
             return None
         if metric.name in _CHECKED and float(keys.min()) * frame.scale < 2.0**-100:
             return None
-    if metric.name in ("hamming", *booleans.NAMES):
+    if metric.takes_bits:
         frame = replace(frame, scale=1.0)
     elif plain.name == "minkowski":
         frame = _for_powers(frame, (sample - centre) * _factors(metric))
@@ -108,7 +108,7 @@ def on_gpu(centres: Array, metric: Metric) -> Array:
 
 def _defines(metric: Metric, plain: Metric) -> dict[str, str]:
     kind = "WEIGHTS" if metric.weights else _MAPS.get(metric.name, "PLAIN")
-    return {"METRIC": plain.name.upper(), "MAP": kind}
+    return {**metric_defines(plain), "MAP": kind}
 
 
 def _factors(metric: Metric) -> Array:

@@ -21,8 +21,8 @@ from mgknn.search.mask import Mask
 from mgknn.search.monitor import Monitor
 
 
-class TensorScreen:
-    """An fp16 or int8 copy of the rows, sorted so that those of a tile have nearly one bias."""
+class Tiles:
+    """A sorted copy of the rows, in the layout that the tensor cores read. A subclass fills it."""
 
     name = "tensor-core"
     query_block = QUERY_BLOCK
@@ -30,6 +30,37 @@ class TensorScreen:
     step_work = 2**44
     coarse = True
     order: Array | None
+
+    def __init__(self, ordering: Ordering, shape: Shape, groups: Array | None) -> None:
+        """`groups` numbers each tile's centre, if there are several."""
+        self.shape, self._groups = shape, groups
+        self._ordering, self.order = ordering, ordering.rows
+        compile_ahead(shape.kernel, shape.defines)
+        n_tiles = schedule.tile_count(len(ordering.rows))
+        self._packed = cp.empty((n_tiles, shape.chunks, schedule.TILE, 128), np.uint8)
+        self._facts = cp.empty((n_tiles, 4), np.float32)
+
+    def _scan(
+        self, queries: tuple[object, ...], lists: Lists, monitor: Monitor, mask: Mask | None
+    ) -> Scan:
+        """For queries that have been laid out, with their facts and their offsets."""
+        shape, words, defines = self.shape, None, self.shape.defines
+        if mask is not None:
+            words = masks.by_slot(mask, self._ordering, self.order, monitor)
+            defines = defines | {"MASKED": 1}
+        scan = kernel(shape.kernel, defines, monitor, shape.shared_bytes)
+        return lambda grid, tiles: scan(
+            grid, shape.threads, *queries, self._packed, self._facts, self._groups,
+            tiles, len(tiles), lists.thresholds, *lists.arguments, words,
+        )  # fmt: skip
+
+    def slots_for(self, k: int) -> int:
+        return self._ordering.slots_for(k)
+
+
+class TensorScreen(Tiles):
+    """An fp16 or int8 copy of the rows, sorted so that those of a tile have nearly one bias."""
+
     biases: Array | None
 
     def __init__(
@@ -42,10 +73,9 @@ class TensorScreen:
         monitor: Monitor,
     ) -> None:
         """If `whole`, the rows are bytes that lose nothing."""
-        n_rows, width = space.rows.shape
-        self.space, self.shape, self._ordering, self.order = space, shape, ordering, ordering.rows
+        super().__init__(ordering, shape, groups.of_tiles if groups else None)
+        self.space, (n_rows, width) = space, space.rows.shape
         self._centres = groups.centres if groups else None
-        self._groups = groups.of_tiles if groups else None
         self._n_groups = len(groups.centres) if groups else 1
         self.scores = Scores.GROUPED_PRODUCTS if groups else Scores.PRODUCTS
         # The bound takes rounding errors to line up. Random ones reach this at five deviations.
@@ -54,16 +84,12 @@ class TensorScreen:
         self._accumulation = 2.0**-30 if shape.integers else 64 * shape.chunks * 2.0**-22
         kind = {"INTEGERS": int(shape.integers), "WHOLE": int(whole)}
         self._defines = space.defines | kind | {"QUERY_BLOCK": QUERY_BLOCK}
-        compile_ahead(shape.kernel, shape.defines)
         compile_ahead("pack_queries", self._defines | {"ROW": "float"})
         if n_rows >= schedule.GUESS_FROM:
             compile_ahead("confirm", space.defines | {"QUERY": "float"})
-        n_tiles = schedule.tile_count(n_rows)
-        self._packed = cp.empty((n_tiles, shape.chunks, schedule.TILE, 128), np.uint8)
-        self._facts = cp.empty((n_tiles, 4), np.float32)
         self.biases = cp.empty(n_rows, np.float32)
         kernel("pack_rows", space.row_defines | kind, monitor)(
-            n_tiles, schedule.TILE * TEAM, space.rows, n_rows, width, shape.chunks,
+            len(self._facts), schedule.TILE * TEAM, space.rows, n_rows, width, shape.chunks,
             groups.centres if groups else space.centre, self._groups, space.frame.scale,
             self.order, space.directions, self._packed, self.biases, self._facts,
         )  # fmt: skip
@@ -80,15 +106,4 @@ class TensorScreen:
             self._accumulation, lists.k, packed, facts, offsets, lists.count_memory,
             lists.thresholds,
         )  # fmt: skip
-        words, defines = None, shape.defines
-        if mask is not None:
-            words = masks.by_slot(mask, self._ordering, self.order, monitor)
-            defines = defines | {"MASKED": 1}
-        scan = kernel(shape.kernel, defines, monitor, shape.shared_bytes)
-        return lambda grid, tiles: scan(
-            grid, shape.threads, packed, facts, offsets, self._packed, self._facts, self._groups,
-            tiles, len(tiles), lists.thresholds, *lists.arguments, words,
-        )  # fmt: skip
-
-    def slots_for(self, k: int) -> int:
-        return self._ordering.slots_for(k)
+        return self._scan((packed, facts, offsets), lists, monitor, mask)

@@ -36,6 +36,11 @@ typedef unsigned long long u64;
 #define MASKED 0
 #endif
 
+// Whether the rows and queries are packed bits, eight in each value.
+#ifndef PACKED
+#define PACKED 0
+#endif
+
 DEVICE bool passes(const unsigned char* mask, int row) { return mask[row / 8] >> (row % 8) & 1; }
 
 constexpr int TILE = 128;  // rows in a tile

@@ -183,8 +183,19 @@ struct Pair {
     return boolean_key<double>(both, team.sum(in_query), team.sum(in_row), width);
   }
 
+  // A query's second byte marks the columns that differ from every row's.
+  DEVICE double of_bits(double n_bits) const {
+    if (METRIC == HAMMING)
+      return sum([](double s, int q, int x) { return s + __popc(((q ^ x) & 255) | q >> 8); }) / n_bits;
+    int in_query = 0, in_row = 0;
+    const double both = sum([&](double s, int q, int x) { return in_query += __popc(q), in_row += __popc(x), s + __popc(q & x); });
+    return boolean_key<double>(both, team.sum(in_query), team.sum(in_row), n_bits);
+  }
+
+  // For packed rows, `p` is their number of bits.
   // `weights` is null unless a minkowski metric has some. For mahalanobis it is the matrix.
   DEVICE double key(double p, const double* weights) const {
+    if (PACKED) return of_bits(p);
     if (BOOLEAN) return of_sets();
     if (METRIC == EUCLIDEAN) return euclidean();
     if (METRIC == SQEUCLIDEAN) return sqeuclidean();

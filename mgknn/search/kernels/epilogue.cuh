@@ -1,10 +1,13 @@
 // What both tensor-core screens do with a warp's products of 16 queries and one tile: append the
 // rows that the bound cannot exclude. wgmma and mma.sync lay the products out alike.
-// Defines: INTEGERS, GROUPED (tiles have centres of their own), and perhaps MASKED.
+// Defines: INTEGERS, GROUPED (tiles have centres of their own), and perhaps MASKED, or PACKED and METRIC.
 #pragma once
 #include "common.cuh"
+#if PACKED
+#include "bit_scores.cuh"
+#endif
 
-// Products of int8 vectors are exact integers.
+// Products of int8 vectors, and of bits, are exact integers.
 #if INTEGERS
 typedef int Product;
 #define PRODUCT "+r"
@@ -72,7 +75,11 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
 #pragma unroll
       for (int i = 1; i < 8; i++) best[h][g] = larger(best[h][g], a[accumulator(h, g, i)]);
     }
-    any |= larger(larger(best[h][0], best[h][1]), larger(best[h][2], best[h][3])) >= cut[h];
+    const Product largest = larger(larger(best[h][0], best[h][1]), larger(best[h][2], best[h][3]));
+#if PACKED
+    cut[h] = least_shared(threshold[h], largest, facts.bound[h], tile_fact);
+#endif
+    any |= largest >= cut[h];
   }
   if (!any || !passing) return;
   const auto masked = [=](int group, int i) { return !(passing & 1u << (8 * group + i)); };
@@ -93,9 +100,18 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     if (MASKED && at[h] >= capacity) continue;
+#if PACKED
+    const auto interval = [&](int both) {
+      return make_float2(lowest_score(both, facts.bound[h], tile_fact), highest_score(both, facts.bound[h], tile_fact));
+    };
+#else
     const float error = error_bound(facts.bound[h], tile_fact), unit = facts.bound[h].w * tile_fact.w;
     const float less = GROUPED ? __fsub_rd(facts.offset[h], error) : -error;
     const float more = GROUPED ? __fadd_ru(facts.offset[h], error) : error;
+    const auto interval = [=](Product product) {
+      return make_float2(__fmaf_rd(down(product), unit, less), __fmaf_ru(up(product), unit, more));
+    };
+#endif
     const i64 list = (i64)(query + 8 * h) * capacity;
 #pragma unroll
     for (int g = 0; g < 4; g++) {
@@ -105,8 +121,7 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
         const Product product = a[accumulator(h, g, i)];
         if (product < cut[h] || masked(g, i) || at[h] >= capacity) continue;
         found[list + at[h]] = tile * TILE + row_in_tile(g, i);
-        intervals[list + at[h]++] =
-            make_float2(__fmaf_rd(down(product), unit, less), __fmaf_ru(up(product), unit, more));
+        intervals[list + at[h]++] = interval(product);
       }
     }
   }

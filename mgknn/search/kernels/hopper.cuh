@@ -29,7 +29,10 @@ DEVICE u64 operand(u32 address) {
   return ((address & 0x3FFFF) >> 4) | (1ull << 16) | (64ull << 32) | (1ull << 62);
 }
 
-#if INTEGERS
+#if PACKED
+#define SHAPE "m64n128k256.s32.b1.b1.and.popc"
+#define OPTIONS ""
+#elif INTEGERS
 #define SHAPE "m64n128k32.s32.s8.s8"
 #define OPTIONS ""
 #else

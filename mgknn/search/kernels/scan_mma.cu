@@ -29,7 +29,9 @@ DEVICE void load(u32 (&m)[4], u32 address) {
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
 }
 
-#if INTEGERS
+#if PACKED
+#define SHAPE "m16n8k256.row.col.s32.b1.b1.s32.and.popc"
+#elif INTEGERS
 #define SHAPE "m16n8k32.row.col.s32.s8.s8.s32"
 #else
 #define SHAPE "m16n8k16.row.col.f32.f16.f16.f32"

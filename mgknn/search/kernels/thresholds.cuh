@@ -10,8 +10,8 @@ constexpr int PRODUCTS = 0, DISTANCES = 1, GROUPED_PRODUCTS = 2;
 
 // The distance that the screens work with, for a key.
 DEVICE double distance_for(double key, int width, double scale, double p) {
+  if (METRIC == CANBERRA || METRIC == BRAYCURTIS || BOOLEAN || PACKED) return key;
   if (METRIC == HAMMING) return key * width;
-  if (METRIC == CANBERRA || METRIC == BRAYCURTIS || BOOLEAN) return key;
   if (METRIC == MINKOWSKI && p < 1) return pow(key * scale, p);
   if (MAP == SPHERE) return (key < 3.1415926 ? 2 * sin(key / 2) : 2) * scale;
   return (METRIC == COSINE ? sqrt(2 * key) : METRIC == SQEUCLIDEAN ? sqrt(key) : key) * scale;

@@ -1,0 +1,95 @@
+"""Rows and queries as an index of bits keeps and searches them: eight columns a byte.
+
+The first column is a byte's highest bit, as ``numpy.packbits`` has it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mgknn.arrays import Array, beside, namespace, to_host
+from mgknn.inputs.lazy import header, is_lazy
+from mgknn.inputs.matrices import as_matrix, as_type
+from mgknn.search.metrics import Metric
+
+
+def metric_for(X: Any, metric: Metric) -> Metric:
+    """That of an index of `X`. It has boolean arrays packed, if it can search them so."""
+    model = header(X)
+    if not (isinstance(model, namespace(model).ndarray) and model.dtype.kind == "b"):
+        return metric
+    if metric.packed:
+        raise ValueError(
+            "packed=True takes the bytes that numpy.packbits makes, but X is boolean. Leave it "
+            "out, and the rows are packed for you."
+        )
+    known = X.ndim == 2 and X.shape[1] > 0
+    return replace(metric, packed=True, bits=X.shape[1]) if known and metric.takes_bits else metric
+
+
+def as_rows(X: Any, metric: Metric) -> Any:
+    """X, in memory or as a `lazy_matrix`, in the form that the index keeps."""
+    if not metric.packed:
+        return X
+    if not is_lazy(X):
+        return _packed_rows(X, metric)
+    widths = (-(-metric.bits // 8),) if metric.bits else X.chunks[1]
+    meta = header(X).astype(np.uint8)
+    return X.map_blocks(_packed_rows, metric, chunks=(X.chunks[0], widths), meta=meta)
+
+
+def _packed_rows(data: Any, metric: Metric) -> Array:
+    rows = _as_matrix(data)
+    if not metric.bits:
+        return as_type(rows, np.uint8)
+    if not len(rows):
+        return namespace(rows).empty((0, -(-metric.bits // 8)), np.uint8)
+    if rows.shape[1] != metric.bits:
+        raise ValueError(f"X has {rows.shape[1]} features, but the index has {metric.bits}.")
+    return _pack(as_type(rows, bool))
+
+
+def _as_matrix(data: Any) -> Array:
+    """Booleans are not copied into bytes first."""
+    boolean = isinstance(data, namespace(data).ndarray) and data.dtype.kind == "b"
+    return data if boolean and data.ndim == 2 and not np.ma.is_masked(data) else as_matrix(data)
+
+
+def as_queries(queries: Array, metric: Metric, name: str = "X") -> Array:
+    """A finite matrix of the user's width, as searchers take it.
+
+    Under hamming, a value other than 0 and 1 differs from every row's. Such columns are marked in
+    a second byte, above the first.
+    """
+    if not (metric.packed and len(queries)):
+        return queries
+    if not metric.bits:
+        return as_type(queries, np.uint8, name)
+    with beside(queries):
+        packed = _pack(present := queries != 0)
+        if metric.name != "hamming" or not (others := present & (queries != 1)).any():
+            return packed
+        return packed + 256 * _pack(others).astype(np.uint16)
+
+
+def _pack(flags: Array) -> Array:
+    if (xp := namespace(flags)) is np:
+        return np.ascontiguousarray(np.packbits(flags, axis=1))
+    # CuPy packs only flat arrays.
+    with beside(flags):
+        whole = xp.zeros((len(flags), -(-flags.shape[1] // 8) * 8), bool)
+        whole[:, : flags.shape[1]] = flags
+        return xp.packbits(whole).reshape(len(flags), -1)
+
+
+def as_given(rows: Any, metric: Metric) -> Any:
+    """An index's rows, in memory or lazy, as the user gave them. Unpacked ones are on the host."""
+    if not metric.bits:
+        return rows
+    if is_lazy(rows):
+        chunks = rows.chunks[0], (metric.bits,)
+        return rows.map_blocks(as_given, metric, chunks=chunks, meta=np.empty((0, 0), bool))
+    return np.unpackbits(to_host(rows), axis=1, count=metric.bits).view(bool)
