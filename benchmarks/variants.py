@@ -80,6 +80,7 @@ VARIANTS = {
     **{f"{case}, k = {k}": {"case": case, "k": k} for case in "RS" for k in (10, 100, 1000)},
     **{f"R, batch of {n}": {"case": "R", "n_queries": n} for n in (1, 64, 512)},
     "R, correlation": {"case": "R", "metric": "correlation"},
+    "mahalanobis": {"metric": "mahalanobis"},
     "R, weighted": {"case": "R", "metric": "minkowski", "weights": True},
     **{f"R, {count} leading axes": leading_axes(count) for count in (8, 16)},
     "R, Gaussian queries": unlike(lambda Q: gaussian(1, 384)[1]),
@@ -131,6 +132,8 @@ def prepare(case=None, n_rows=2**20, width=128, n_queries=QUERIES, change=None, 
     X, Q = change(X, Q) if change else (X, Q[:n_queries])
     if weighted:
         options["metric_params"] = {"w": np.linspace(0.5, 2, X.shape[1])}
+    if options["metric"] == "mahalanobis":
+        options["metric_params"] = {"V": 0.5 ** abs(np.arange(width) - np.arange(width)[:, None])}
     return X, Q, options
 
 

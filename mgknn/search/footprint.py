@@ -22,5 +22,5 @@ def screening_bytes(metric: Metric, width: int, on_cpu: bool) -> int:
             return 16 + 8 * -(-width // 64)
         return 40 if metric.name == "haversine" else 8
     # The tensor cores read rows in chunks of 128 bytes. Whether int8 serves shows only later.
-    mapping = {"correlation": 16, "haversine": 24}.get(metric.name, 0)
+    mapping = {"correlation": 16, "haversine": 24, "mahalanobis": 8 * width}.get(metric.name, 0)
     return 16 + mapping + 128 * -(-width // 64) * has_tensor_copy(metric, width)

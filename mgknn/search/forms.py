@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from mgknn.arrays import Array, to_host
@@ -10,6 +12,10 @@ from mgknn.arrays import Array, to_host
 _ROUNDING = 1e-6
 #: An eigenvalue below this leaves the inverse next to no digits.
 _SINGULAR = 1e-13
+#: What the screens have to spare.
+ROOT_ERROR = 2.0**-24
+#: Verifying a pair takes the square of the width, and a batch's must stay within a step.
+_WIDEST_ROOT = 512
 
 
 def inverse_variances(variances: object) -> tuple[float, ...]:
@@ -42,6 +48,21 @@ def inverse_covariance(inverse: object, covariance: object) -> tuple[float, ...]
     if matrix[matrix.diagonal() == 0].any() or not least >= -_ROUNDING:
         raise ValueError(f"{name} must be positive semi-definite, as a covariance matrix is.")
     return tuple(matrix.ravel().tolist())
+
+
+def root_of(weights: tuple[float, ...]) -> Array | None:
+    """A matrix that makes mahalanobis distances Euclidean ones, multiplying from the right.
+
+    None unless their squares are then within `ROOT_ERROR`, as docs/bound.md defines it.
+    """
+    width = math.isqrt(len(weights))
+    units = np.sqrt((matrix := np.reshape(weights, (width, width))).diagonal())
+    if width > _WIDEST_ROOT or not 2.0**-100 <= units.min() <= units.max() <= 2.0**100:
+        return None
+    scaled = _unit_diagonal(matrix)
+    if np.linalg.eigvalsh(scaled)[0] * ROOT_ERROR < (width + 2) ** 2 * 2.0**-50:
+        return None
+    return units[:, None] * np.linalg.cholesky(scaled)
 
 
 def _unit_diagonal(matrix: Array) -> Array:

@@ -48,6 +48,7 @@ _ALIASES = {
     "tanimoto": "jaccard",
     "sokalmichener": "rogerstanimoto",
 }
+_PLAINER = {"correlation": "cosine", "haversine": "euclidean", "mahalanobis": "euclidean"}
 _NAME_OF_POWER = {1.0: "manhattan", 2.0: "euclidean", math.inf: "chebyshev"}
 
 
@@ -166,9 +167,9 @@ class Metric:
         """The metric that a GPU screens by, of vectors that stand for the rows; if there is one."""
         if self.name == "minkowski":
             return Metric.resolve(self.name, self.p) if self.has_moderate_terms else None
-        if self.name in ("nan_euclidean", "mahalanobis", PRECOMPUTED, CALLABLE):
+        if self.name in ("nan_euclidean", PRECOMPUTED, CALLABLE):
             return None
-        return Metric({"correlation": "cosine", "haversine": "euclidean"}.get(self.name, self.name))
+        return Metric(_PLAINER.get(self.name, self.name))
 
     @property
     def is_screened_by_product(self) -> bool:

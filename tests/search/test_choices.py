@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from mgknn.search import forms
 from mgknn.search.gpu import choice, clusters, schedule
 from tests.datasets import far_blobs, gaussian, half_identical, outliers, trend
 
@@ -57,6 +58,19 @@ def test_only_rows_that_are_far_apart_in_a_few_ways_get_clusters(maker, least, m
     points = maker(np.random.default_rng(0), 255, 64).astype(float)
     labels = clusters.labels(points - np.median(points, axis=0))
     assert least <= len(set(labels)) <= most
+
+
+def test_a_root_is_refused_before_it_errs_by_more_than_the_screens_can_spare():
+    rng, refused = np.random.default_rng(0), []
+    axes = np.linalg.qr(rng.normal(size=(6, 6)))[0] * 10.0 ** rng.uniform(-9, 9, (6, 1))
+    for least in 1, 1e-5, 1e-9, 0:
+        form = axes * np.r_[least, np.ones(5)] @ axes.T
+        refused.append((root := forms.root_of(tuple((form + form.T).flat))) is None)
+        if root is not None:
+            gaps = np.linalg.inv(axes).astype(np.longdouble)
+            exact = np.einsum("ij,jk,ik->i", gaps, form + form.T, gaps)
+            np.testing.assert_allclose(((gaps @ root) ** 2).sum(axis=1), exact, forms.ROOT_ERROR)
+    assert refused == [False, False, True, True]
 
 
 def test_the_float32_screens_power_is_within_its_bound():

@@ -143,6 +143,22 @@ def test_every_metric_is_screened(metric):
     assert answered(index) == {"tensor-core" if metric == "correlation" else "float32": len(Q)}
 
 
+@pytest.mark.parametrize(
+    ("width", "least", "path"),
+    [(3, 1e-2, "float32"), (70, 1e-2, "tensor-core"), (70, 1e-9, "float64")],
+)
+def test_mahalanobis_is_screened_unless_nearly_singular(as_if_large, width, least, path):
+    rng = np.random.default_rng(0)
+    axes = np.linalg.qr(rng.normal(size=(width, width)))[0]
+    root = axes * np.r_[least**0.5, np.ones(width - 1)] * rng.uniform(1, 4, (width, 1))
+    X, Q = (v + 1000.0 for v in rows_and_queries(gaussian, 6, 9000, width))
+    index = mgknn.Index.build(X, "mahalanobis", metric_params={"VI": root @ root.T}, device="gpu")
+    white = [(v.astype(float) - 1000) @ root for v in (X, Q)]
+    assert_exact(*white, 10, found := index.search(Q, 10))
+    assert answered(index) == {path: len(Q)}
+    assert_within(*white, found[0][:, -1], index.radius_search(Q, found[0][:, -1]))
+
+
 def test_values_that_float32_would_confuse():
     X = np.random.default_rng(0).integers(2, size=(3000, 12)).astype(float)
     Q = np.vstack([X[:3] + 1e-12, X[:3] * 1e-70, X[:3]])

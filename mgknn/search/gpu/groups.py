@@ -31,7 +31,9 @@ class Groups(NamedTuple):
 def group(rows: Array, space: Space, monitor: Monitor) -> tuple[Ordering, Groups] | None:
     """The rows in order of their groups, if they have any. A tile has its first row's centre."""
     n_rows, width = rows.shape
-    if n_rows < clusters.LEAST_ROWS or space.metric.name == "inner_product":
+    # Whitening errs by a share of the distance from the one centre.
+    pinned = space.metric.name == "inner_product" or space.whitening is not None
+    if n_rows < clusters.LEAST_ROWS or pinned:
         return None
     with monitor.slow_step():
         sample, points = space.sample()

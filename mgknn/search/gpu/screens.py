@@ -72,7 +72,8 @@ def with_bounds(
     *more: object,
 ) -> None:
     """Launch a kernel that turns the last column of `bounds` into the screen's scores."""
-    (count, width), space = queries.shape, screen.space
+    queries = (space := screen.space).queries(queries, monitor)
+    count, width = queries.shape
     kernel(name, space.defines | {"QUERY": C_TYPES[queries.dtype]}, monitor)(
         -(-count * TEAM // 256), 256, queries, count, width, space.centre, space.frame.scale,
         space.metric.p, threshold_margin(width), int(screen.scores), bounds, bounds.shape[1],

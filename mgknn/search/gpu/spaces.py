@@ -10,7 +10,7 @@ import cupy as cp
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search import booleans
+from mgknn.search import booleans, forms
 from mgknn.search.frame import Frame, choose_centre, sample_of, unit_vectors
 from mgknn.search.gpu.compiler import C_TYPES, metric_defines
 from mgknn.search.gpu.launch import TEAM, kernel
@@ -31,11 +31,13 @@ class Space:
     metric: Metric
     #: Its metric is `Metric.screened_as`.
     frame: Frame
-    #: The block's own, but for haversine. Then, on the GPU too, `on_gpu` of the frame's centre;
-    #: and for cosine, what normalises each row.
+    #: The block's own, but for haversine and mahalanobis. Then, on the GPU too, `on_gpu` of the
+    #: frame's centre; and for cosine, what normalises each row.
     rows: Array
     centre: Array
     directions: Array | None
+    #: For mahalanobis, as ``kernels/whiten.cu`` takes it. The metric is then the Euclidean.
+    whitening: Array | None = None
 
     @cached_property
     def defines(self) -> dict[str, str]:
@@ -46,7 +48,11 @@ class Space:
         return self.defines | {"ROW": C_TYPES[self.rows.dtype]}
 
     def queries(self, queries: Array, monitor: Monitor) -> Array:
-        return _vectors(queries, self.metric, monitor)
+        return _vectors(queries, self.metric, self.whitening, monitor)
+
+    def score_slack(self) -> tuple[float, float, float]:
+        constant, linear, square = self.frame.score_slack()
+        return constant, linear, square + forms.ROOT_ERROR * (self.whitening is not None)
 
     def sample(self) -> tuple[Array, Array]:
         """A few of the rows, on the host: as a centre is given, and in the frame."""
@@ -67,11 +73,17 @@ def measure(rows: Array, metric: Metric, monitor: Monitor, whole: bool) -> Measu
     """None if the rows cannot be screened. If `whole`, they are bytes to centre into int8."""
     if (plain := metric.screened_as) is None:
         return None
-    rows = _vectors(rows, metric, monitor)
+    whitening = None
+    if metric.name == "mahalanobis":
+        with monitor.slow_step():
+            if (root := forms.root_of(metric.weights)) is None:
+                return None
+            metric, whitening = plain, cp.asarray(np.vstack([choose_centre(rows, plain), root]))
+    rows = _vectors(rows, metric, whitening, monitor)
     n_rows, width = rows.shape
     with monitor.slow_step():
         sample = _sample(rows, metric)
-    if whole or metric.name in _UNCENTRED:
+    if whole or metric.name in _UNCENTRED or whitening is not None:
         centre = np.full(width, 128.0 if whole and rows.dtype.kind == "u" else 0.0)
     else:
         centre = median(sample)
@@ -90,7 +102,7 @@ def measure(rows: Array, metric: Metric, monitor: Monitor, whole: bool) -> Measu
         frame = replace(frame, scale=1.0)
     elif plain.name == "minkowski":
         frame = _for_powers(frame, (sample - centre) * _factors(metric))
-    return Measures(Space(metric, frame, rows, placed, directions), norms, keys)
+    return Measures(Space(metric, frame, rows, placed, directions, whitening), norms, keys)
 
 
 def median(sample: Array) -> Array:
@@ -115,7 +127,12 @@ def _factors(metric: Metric) -> Array:
     return np.array(metric.weights) ** (1 / metric.p) if metric.weights else np.ones(1)
 
 
-def _vectors(values: Array, metric: Metric, monitor: Monitor) -> Array:
+def _vectors(values: Array, metric: Metric, whitening: Array | None, monitor: Monitor) -> Array:
+    if whitening is not None:
+        white, size = cp.empty(values.shape), np.int64(values.size)
+        whiten = kernel("whiten", {"ROW": C_TYPES[values.dtype]}, monitor)
+        whiten(-(-values.size // 256), 256, values, size, values.shape[1], whitening, white)
+        return white
     if metric.name != "haversine":
         return values
     points = cp.empty((len(values), 3))

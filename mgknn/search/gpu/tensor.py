@@ -80,7 +80,7 @@ class TensorScreen(Tiles):
         self.scores = Scores.GROUPED_PRODUCTS if groups else Scores.PRODUCTS
         # The bound takes rounding errors to line up. Random ones reach this at five deviations.
         self.trust = max(0, 1 - 3.5 / math.sqrt(width)) / 2 if shape.integers and not whole else 0
-        self._slack = cp.asarray(np.array(space.frame.score_slack()))
+        self._slack = cp.asarray(np.array(space.score_slack()))
         self._accumulation = 2.0**-30 if shape.integers else 64 * shape.chunks * 2.0**-22
         kind = {"INTEGERS": int(shape.integers), "WHOLE": int(whole)}
         self._defines = space.defines | kind | {"QUERY_BLOCK": QUERY_BLOCK}
@@ -98,6 +98,7 @@ class TensorScreen(Tiles):
         self, queries: Array, lists: Lists, monitor: Monitor, mask: Mask | None = None
     ) -> Scan:
         space, shape, places = self.space, self.shape, self._n_groups * lists.padded
+        queries = space.queries(queries, monitor)
         packed, facts = cp.cuda.alloc(places * shape.chunks * 128), cp.cuda.alloc(places * 16)
         offsets = cp.cuda.alloc(places * 4) if shape.grouped else None
         kernel("pack_queries", self._defines | {"ROW": C_TYPES[queries.dtype]}, monitor)(
