@@ -15,6 +15,9 @@ from mgknn.inputs.lazy import header, is_lazy
 from mgknn.inputs.matrices import as_matrix, as_type
 from mgknn.search.metrics import Metric
 
+#: Bytes that a GPU packs at a time.
+_PACKED_AT_ONCE = 2**24
+
 
 def metric_for(X: Any, metric: Metric) -> Metric:
     """That of an index of `X`. It has boolean arrays packed, if it can search them so."""
@@ -26,7 +29,7 @@ def metric_for(X: Any, metric: Metric) -> Metric:
             "packed=True takes the bytes that numpy.packbits makes, but X is boolean. Leave it "
             "out, and the rows are packed for you."
         )
-    known = X.ndim == 2 and X.shape[1] > 0
+    known = X.ndim == 2 and X.shape[1] > 0 and X.shape[0] != 0
     return replace(metric, packed=True, bits=X.shape[1]) if known and metric.takes_bits else metric
 
 
@@ -78,11 +81,14 @@ def as_queries(queries: Array, metric: Metric, name: str = "X") -> Array:
 def _pack(flags: Array) -> Array:
     if (xp := namespace(flags)) is np:
         return np.ascontiguousarray(np.packbits(flags, axis=1))
-    # CuPy packs only flat arrays.
+    # CuPy packs only flat arrays, and numbers their values with 32 bits.
     with beside(flags):
-        whole = xp.zeros((len(flags), -(-flags.shape[1] // 8) * 8), bool)
-        whole[:, : flags.shape[1]] = flags
-        return xp.packbits(whole).reshape(len(flags), -1)
+        packed = xp.empty((len(flags), size := -(-flags.shape[1] // 8)), np.uint8)
+        for start in range(0, len(flags), step := max(1, _PACKED_AT_ONCE // size)):
+            whole = xp.zeros((len(part := flags[start : start + step]), 8 * size), bool)
+            whole[:, : flags.shape[1]] = part
+            packed[start : start + step] = xp.packbits(whole).reshape(len(part), size)
+        return packed
 
 
 def as_given(rows: Any, metric: Metric) -> Any:

@@ -148,7 +148,8 @@ def test_the_one_bit_product_decides(tensor_cores, monkeypatch, metric, width, d
 
 
 @pytest.mark.gpu
-def test_cupy_arrays_and_a_gpu_with_no_such_product(cp, other_gpu):
+def test_cupy_arrays_and_a_gpu_with_no_such_product(cp, other_gpu, monkeypatch):
+    monkeypatch.setattr("mgknn.inputs.bits._PACKED_AT_ONCE", 1100)
     X, Q = fingerprints(500, 77, 0.3)
     Q, index = Q * np.r_[2, np.ones(76)], mgknn.Index.build(cp.asarray(X), "hamming")
     found = [array.get() for array in index.search(cp.asarray(Q), 4)]

@@ -121,7 +121,8 @@ def test_each_query_goes_only_as_far_as_it_must(tensor_cores, monkeypatch):
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_tiles_out_of_reach_are_skipped(cp, other_gpu, metric):
+def test_tiles_out_of_reach_are_skipped(cp, other_gpu, monkeypatch, metric):
+    monkeypatch.setattr(schedule, "FEW", 1)  # Or the first stage, which skips none, is a fifth.
     X, Q = rows_and_queries(trend, 1, 20_000, 3, 300)
     index = mgknn.Index.build(X := X + np.float32([9000, 0, 0]), metric, device="gpu")
     assert_exact(X, Q := Q + np.float32([9000, 0, 0]), 4, index.search(Q, 4), metric)

@@ -59,7 +59,9 @@ class Resident:
         for name in "tighten", "gather":
             compile_ahead(name, {})
         compile_ahead("find_duplicates", {"ROW": self.defines["ROW"]})
-        compile_ahead("verify", self.defines | {"QUERY": "float"})
+        compile_ahead(
+            "verify", self.defines | {"QUERY": "double" if self.metric.packed else "float"}
+        )
         compile_ahead("admit", sorting(1)[1])
         tensor, direct = _screens_for(self.block.rows, self.metric, monitor)
         slots_for = [screen.slots_for for screen in direct] + ([tensor.slots_for] if tensor else [])
