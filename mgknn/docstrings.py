@@ -16,7 +16,9 @@ TEXTS = {
             Finite numbers: a NumPy or CuPy array, a nested list, a tensor with DLPack, a pandas,
             polars, Arrow or cuDF table, one column of embeddings, or a Dask array or frame of
             these. The rows are copied, so `X` may be changed or released afterwards.
-            Only the metric nan_euclidean takes missing values.""",
+            Only the metric nan_euclidean takes missing values. Under euclidean, sqeuclidean,
+            cosine, inner_product and manhattan, it may be a sparse matrix or array of SciPy or
+            CuPy.""",
     "rows or estimator": """
         {rows}
             A fitted neighbours estimator, mgknn's or scikit-learn's, stands for its rows.""",
@@ -222,9 +224,10 @@ TEXTS = {
     "fit errors": """
         ValueError
             If a parameter is invalid, or the input is empty, ragged or of unequal lengths, or
-            has a missing or infinite value, or text in `X`. The message says where.
+            has a missing or infinite value, or text in `X`. The message says where. Also if `X`
+            is sparse, and the metric takes only dense rows.
         TypeError
-            If `X` is sparse, unless it holds precomputed distances.
+            If `X` is not an array, a frame or a list of rows, or `y` is sparse.
         {cluster error}""",
     "query errors": """
         ValueError

@@ -94,3 +94,29 @@ def rows_and_queries(maker, seed, n, width, n_queries=12):
     """The queries are the last rows made, and a few of the indexed rows themselves."""
     data = maker(np.random.default_rng(seed), n + n_queries, width)
     return data[:n], np.concatenate([data[n:], data[: n : max(1, n // 3)]])
+
+
+SPARSE_KINDS = ["text", "counts", "flags", "signed", "offset"]
+
+
+def sparse_rows(kind, n_rows, n_queries, width=90):
+    """Rows and queries that are mostly zeros, as dense arrays.
+
+    A few columns are common. Some vectors are empty, equal or nearly so, or share no column.
+    """
+    rng, shape = np.random.default_rng(0), (n_rows + n_queries, width)
+    stored = rng.random(shape) < 0.9 / (1 + np.arange(width)) ** 0.8
+    every = stored * (rng.normal(size=shape) if kind == "signed" else rng.integers(1, 4, shape))
+    every[3::41], every[:, -1], every[-3:-2] = 0, 0, 0
+    every[-4:-3] = np.arange(width) == width - 1
+    every[7::13], every[-1] = every[5], every[5]
+    if kind == "text":
+        every = (every / np.linalg.norm(every, axis=1, keepdims=True).clip(1)).astype(np.float32)
+    elif kind == "signed":
+        every[8::29] = every[5] * (1 + 1e-9 * rng.normal(size=every[8::29].shape))
+    elif kind == "offset":
+        every = every / 3
+        every[:, 40] = 1e7
+    else:
+        every = every.astype(bool if kind == "flags" else np.int16)
+    return every[:n_rows], every[n_rows:]

@@ -68,7 +68,7 @@ class Question:
         return self._batches(header, lambda Q, nearest, bar, _: rows.search(Q, nearest, bar))
 
     def _batches(self, rows: Header, search: Search) -> Iterator[Batch]:
-        payload = sum(column.nbytes for column in rows.empty(1).payload.values())
+        payload = sum(column.nbytes for column in rows.payload(1).values())
         size = self.k * (_NEIGHBOR_BYTES + _ID_BYTES * has_ids(rows) + payload)
         start, total = 0, self.queries.header.described.n_rows
         with Progress(None, "mgknn search") as progress:

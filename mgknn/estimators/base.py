@@ -139,7 +139,9 @@ class NeighborsBase(SavingEstimator, pickling.PickledByPublicName, BaseEstimator
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         inputs = tags.input_tags
-        inputs.pairwise = inputs.positive_only = inputs.sparse = metrics.is_precomputed(self.metric)
+        inputs.pairwise = inputs.positive_only = metrics.is_precomputed(self.metric)
+        parameters = getattr(self, "p", 2), getattr(self, "metric_params", None)
+        inputs.sparse = inputs.pairwise or metrics.takes_sparse(self.metric, *parameters)
         inputs.allow_nan = self.metric == "nan_euclidean"
         return tags
 

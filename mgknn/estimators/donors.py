@@ -80,7 +80,9 @@ class Imputation(Request):
     def matrix(self, data: Any, name: str = "X") -> Array:
         return super().matrix(with_nan_for(self.marker, data, name), name)
 
-    def answer(self, rows: Any, queries: Array, progress: Progress, name: str = "X") -> list[Any]:
+    def answer(
+        self, rows: Any, queries: Array, progress: Progress, name: str = "X", model: Array = None
+    ) -> list[Any]:
         if not len(queries):
             return self.assemble([], queries)
         given, counts = to_host(queries), self.donors.counts

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mgknn.search.functions import Function, is_function
-from mgknn.search.metrics import CALLABLE, PRECOMPUTED, Metric, check_parameters
+from mgknn.search.metrics import CALLABLE, PRECOMPUTED, SPARSE, Metric, check_parameters
 
 
 def resolve(given: Any, p: float | None, parameters: dict[str, Any] | None) -> Metric:
@@ -41,6 +41,13 @@ def resolve(given: Any, p: float | None, parameters: dict[str, Any] | None) -> M
 
 def is_precomputed(given: Any) -> bool:
     return isinstance(given, str) and given == PRECOMPUTED
+
+
+def takes_sparse(given: Any, p: float | None, parameters: dict[str, Any] | None) -> bool:
+    try:
+        return Metric.resolve(given, p, parameters).name in SPARSE
+    except (TypeError, ValueError):
+        return False
 
 
 def effective(given: Any, parameters: dict[str, Any] | None, metric: Metric) -> tuple[Any, Any]:

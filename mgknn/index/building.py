@@ -19,6 +19,7 @@ from mgknn.inputs import bits, dataset, partitions, tables
 from mgknn.inputs.dataset import Description
 from mgknn.inputs.lazy import header, is_lazy, lazy_matrix, warn_of_separate_shuffles
 from mgknn.inputs.matrices import stored_type
+from mgknn.inputs.sparse import check_columns, is_sparse_matrix
 from mgknn.inputs.targets import TargetKind
 from mgknn.inputs.tensors import in_gpu_memory
 from mgknn.progress import Progress
@@ -51,7 +52,8 @@ class BuildingMixin(IndexBase):
         devices.check_choice(device)
         replicas = checked_count(replicas, "replicas")
         lazy, names = is_lazy(X), tables.column_names(header(X))
-        X = prepared(X, y=y, **columns)
+        if is_sparse_matrix(header(X := prepared(X, y=y, **columns))):
+            metric.check_sparse()
         X = bits.as_rows(X, metric := bits.metric_for(X, metric))
         # Where the width is known, spare the workers a fit that they would refuse.
         shape: Any = () if tables.may_hold_embedding(X) else getattr(X, "shape", ())
@@ -64,7 +66,7 @@ class BuildingMixin(IndexBase):
                 described, shards = fitting.run(X, y, kind, **columns)
             else:
                 described, block = gathered(X, y, kind, deadline, gaps=metric.takes_gaps, **columns)
-                shards = LocalShards(block, metric, device)
+                shards = LocalShards(block, metric, device, described.sparse)
                 shards.rows.open(deadline, copy=True)
         self = cls._around(
             shards, Header(metric, described, lazy, refusal=refusal), device, timeout
@@ -78,6 +80,7 @@ class BuildingMixin(IndexBase):
         width: int,
         metric: Metric,
         dtype: Any,
+        sparse: bool,
         path: object,
         client: Any,
         device: str,
@@ -88,9 +91,14 @@ class BuildingMixin(IndexBase):
         metric.check_width(width := checked_count(width, "width"))
         if stored_type(dtype := np.dtype(dtype), "The index") != dtype:
             raise ValueError(f"dtype must be a float or an integer of up to 32 bits, not {dtype}.")
-        empty = Header(metric, Description((0,), width, dtype, None), changing=True, refusal=None)
+        if sparse:
+            metric.check_sparse("the index")
+            check_columns(width, "the index")
+        described = Description((0,), width, dtype, None, stored=0 if sparse else None)
+        empty = Header(metric, described, changing=True, refusal=None)
         replicas, deadline = checked_count(replicas, "replicas"), Deadline(timeout)
         # Whatever is wrong with the place shows before the folder is made.
+        metric.device(device, sparse)
         if (cluster := connect.resolve(client, deadline)) is None:
             devices.select(device)
         folder = None if path is None else Folder(absolute(path))
@@ -102,7 +110,7 @@ class BuildingMixin(IndexBase):
             shards = (
                 LocalShards.over(log, device, deadline)
                 if log
-                else LocalShards(None, metric, device)
+                else LocalShards(None, metric, device, sparse)
             )
         return cls._around(shards, empty, device, timeout)
 

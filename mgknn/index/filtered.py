@@ -74,7 +74,7 @@ class FilteredRows:
         """There is a result for each position, which is blank if its row is deleted."""
         shape = len(rows), k
         whole = Neighbors(np.full(shape, np.inf), np.full(shape, -1, np.int64), {})
-        step = max(1, _QUERY_BYTES // (self.described.width * self.described.dtype.itemsize))
+        step = max(1, _QUERY_BYTES // self.described.row_bytes)
         for start in rows[::step]:
             if len(block := self.read(start, min(start + step, rows.stop), deadline)):
                 own, wanted = block.table[POSITION].to_numpy(), Nearest(k + leave_out)
@@ -92,8 +92,7 @@ class FilteredRows:
 
         if found := list(snapshot.blocks(self.snapshot, range(start, stop), (), deadline)):
             return Block.concatenate(found)
-        rows = np.empty((0, self.described.width), self.described.dtype)
-        return Block(rows, {}, pa.table({POSITION: np.empty(0, np.int64)}))
+        return Block(self.described.no_rows(), {}, pa.table({POSITION: np.empty(0, np.int64)}))
 
     @property
     def _reads_ids(self) -> bool:

@@ -124,6 +124,7 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         p: float = 2,
         metric_params: dict[str, Any] | None = None,
         dtype: Any = "float32",
+        sparse: bool = False,
         path: str | os.PathLike[str] | None = None,
         client: Any = None,
         device: str = "auto",
@@ -142,6 +143,8 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         {metric_params}
         dtype : str or NumPy dtype, default="float32"
             The type that rows are kept in: a float, or an integer of up to 32 bits.
+        sparse : bool, default=False
+            Whether only the values that are not zero are kept, as for a sparse `X` in `build`.
         path : path or fsspec URL, optional
             A new or empty folder, in which each write is committed before it returns. On a cluster
             the workers must see it under this path. Without one, the index ends with this process
@@ -182,6 +185,7 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
             width,
             Metric.resolve(metric, p, metric_params),
             dtype,
+            sparse,
             path,
             client,
             device,

@@ -19,7 +19,9 @@ from mgknn.index.request import Request
 from mgknn.index.shards import Rows
 from mgknn.inputs.dataset import Description
 from mgknn.inputs.lazy import header
+from mgknn.inputs.sparse import gpu_model
 from mgknn.progress import Progress
+from mgknn.search.sparse_rows import SparseRows
 
 
 def answer(request: Request, rows: Rows, queries: Any) -> list[Any]:
@@ -28,6 +30,7 @@ def answer(request: Request, rows: Rows, queries: Any) -> list[Any]:
         (TaskRef((queries.name, i, 0)), f"X (partition {i})") for i in range(queries.npartitions)
     ]
     sizes, model = queries.chunks[0], header(queries)
+    model = model if (on_gpu := gpu_model(model)) is None else on_gpu
     return _arrays(
         partial(_partition, request), request.outputs, rows, arguments, sizes, model, queries
     )
@@ -47,7 +50,12 @@ def own_rows(rows: Rows, described: Description, timeout: float | None) -> Any:
         Output((described.width,), described.dtype),
     )
     arguments = [(*span, timeout) for span in _spans(sizes)]
-    return _arrays(_read, [output], rows, arguments, sizes, np.empty(0))[0]
+    (array,) = _arrays(_read, [output], rows, arguments, sizes, np.empty(0))
+    if not described.sparse:
+        return array
+    # Its blocks stay `SparseRows`, which a fit takes as they are.
+    meta = SparseRows.none(0, np.float64).to_scipy()
+    return type(array)(array.dask, array.name, array.chunks, described.dtype, meta=meta)
 
 
 def _spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
@@ -59,7 +67,8 @@ def _read(rows: Rows, start: int, stop: int, timeout: float | None) -> list[Any]
 
 
 def _partition(request: Request, rows: Rows, partition: Any, name: str) -> list[Any]:
-    return request.answer(rows, request.matrix(partition, name), Progress(request.timeout), name)
+    queries, model = request.matrix(partition, name), gpu_model(partition)
+    return request.answer(rows, queries, Progress(request.timeout), name, model)
 
 
 def _self_join_partition(

@@ -28,10 +28,11 @@ from mgknn.live import snapshot
 from mgknn.search.block import Block
 from mgknn.search.functions import Function
 from mgknn.search.metrics import Metric
+from mgknn.search.sparse_rows import SparseRows, is_sparse
 from mgknn.storage import ids
 from mgknn.storage.contents import Header
 
-VERSION = 2
+VERSION = 3
 _VERSION_KEY, _INDEX_KEY = "_mgknn_version", "_mgknn_index"
 _ADVICE = "and takes no writes. Save it, and open that with mgknn.load(path, writable=True)."
 _OLD = f"This index comes from a pickle that is older than writes, {_ADVICE}"
@@ -93,6 +94,7 @@ class PicklingMixin(PickledByPublicName, IndexBase):
             "metric": _plain_metric(metric),
             "width": self._built.width,
             "dtype": self._built.dtype,
+            "stored": self._described.stored,
             "targets": _plain_targets(self._built.targets),
             "id_name": self._built.id_name,
             "refusal": _COPY if shards.folder and "borrowed" not in rows else self._refusal,
@@ -111,7 +113,7 @@ class PicklingMixin(PickledByPublicName, IndexBase):
         assert self._fixed is not None
         plain, summary, deadline = self._fixed.plain, self._summary, Deadline(self._timeout)
         if not summary.n_rows:
-            return Block(np.empty((0, self._built.width), self._built.dtype))
+            return Block(self._built.no_rows())
         if plain is None:
             return Block.concatenate(
                 [*snapshot.flattened(self._fixed, 0, summary.n_positions, deadline)]
@@ -125,9 +127,9 @@ class PicklingMixin(PickledByPublicName, IndexBase):
 
     def _rows_and_version(self, block: Block | None) -> dict[str, Any]:
         described, summary, table = self._described, self._summary, block and block.table
-        schema = described.schema
+        schema, rows = described.schema, None if block is None else block.rows
         return {
-            "rows": None if block is None else block.rows,
+            "rows": rows.arrays if rows is not None and is_sparse(rows) else rows,
             "y": block.payload.get(TARGET) if block else None,
             "table": _as_array(table) if block else None,
             "schema": None if schema is None else _as_array(schema.empty_table()),
@@ -157,16 +159,21 @@ class PicklingMixin(PickledByPublicName, IndexBase):
             schema=None if empty is None else empty.schema,
             id_name=index["id_name"],
             n_positions=index["n_positions"],
+            stored=index.get("stored"),
         )
         facts = {name: index[name] for name in ("version", "written", "changing", "refusal")}
         header, rows = Header(metric, described, index["lazy"], **facts), index["rows"]
+        if described.sparse and rows is not None:
+            rows = SparseRows(rows[0], rows[1], rows[2], described.width)
         payload = {} if index["y"] is None else {TARGET: index["y"]}
         block = (
             Block(rows, payload, _as_table(index["table"]))
             if rows is not None and len(rows)
             else None
         )
-        shards = index.get("borrowed") or LocalShards(block, metric, index["device"])
+        shards = index.get("borrowed") or LocalShards(
+            block, metric, index["device"], described.sparse
+        )
         vars(self).update(vars(self._around(shards, header, index["device"], index["timeout"])))
         self._columns, self._on_gpu = index["columns"], index["on_gpu"]
         self._closed = rows is None and "borrowed" not in index

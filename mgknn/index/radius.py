@@ -15,8 +15,10 @@ from mgknn.index import memory
 from mgknn.index.shards import Rows
 from mgknn.inputs.dataset import Description
 from mgknn.progress import Progress
+from mgknn.search.block import bytes_a_row
 from mgknn.search.hits import Hits
 from mgknn.search.query_types import Within
+from mgknn.search.sparse_rows import in_form
 
 #: Most queries in a batch, and most bytes of them: a batch is one message to the workers.
 BATCH = 16384
@@ -35,6 +37,8 @@ class Radius:
     hit_bytes: int
     #: The setting ``mgknn.result-size``, as the caller had it.
     limit: int
+    #: Whether the rows are sparse. If not, sparse queries are made dense batch by batch.
+    sparse: bool = False
 
     @classmethod
     def resolve(cls, radius: Any, products: bool, described: Description) -> Radius:
@@ -43,9 +47,10 @@ class Radius:
             raise TypeError(f"radius must be a number, or one number a query, not {radius!r}.")
         if np.isnan(given).any() or (not products and (given < 0).any()):
             raise ValueError(f"radius must not be negative or NaN, but is {radius!r}.")
-        bounds = given.astype(np.float64) * (-1 if products else 1)
+        bounds: Any = given.astype(np.float64) * (-1 if products else 1)
         size, limit = memory.hit_bytes(described), settings.size("result-size")
-        return cls(bounds if given.ndim else float(bounds), described.n_rows, size, limit)
+        bounds = bounds if given.ndim else float(bounds)
+        return cls(bounds, described.n_rows, size, limit, described.sparse)
 
     def __getitem__(self, queries: slice | Array) -> Radius:
         return replace(self, bounds=self.bounds[queries]) if np.ndim(self.bounds) else self
@@ -70,13 +75,14 @@ class Radius:
         """Each batch's first query and its hits, in order. `kept` hits count towards the limit."""
         room = left = self.room()
         usual = max(1, BATCH_BYTES // self.hit_bytes)
-        longest = max(1, min(BATCH, _QUERY_BYTES // (8 * queries.shape[1] + 8)))
+        each = 2 * bytes_a_row(queries) if self.sparse else 8 * queries.shape[1]
+        longest = max(1, min(BATCH, _QUERY_BYTES // (each + 8)))
         start, size = 0, max(256, usual // max(1, self.n_rows))
         while start < len(queries):
             stop = min(len(queries), start + min(size, longest))
-            batch, bounds = queries[start:stop], self[start:stop].bounds
+            batch, bounds = in_form(queries[start:stop], self.sparse), self[start:stop].bounds
             if np.ndim(bounds):
-                batch, bounds = np.column_stack([to_host(batch), bounds]), None
+                batch, bounds = Within.with_bounds(batch, bounds), None
             most = left if len(batch) == 1 else min(left, usual)
             progress.narrow(start, stop, len(queries))
             found = rows.search(batch, Within(bounds, most), progress)

@@ -20,6 +20,7 @@ from mgknn.live.fetching import Fetch
 from mgknn.live.selection import Selected, Selection
 from mgknn.search.block import Block
 from mgknn.search.query_types import Nearest
+from mgknn.search.sparse_rows import is_sparse
 
 
 class ReadingMixin(SearchingMixin):
@@ -85,7 +86,7 @@ class ReadingMixin(SearchingMixin):
         -------
         pyarrow.Table
             The rows that were found, in the order asked: ``id``, ``position``, ``vector`` and each
-            attribute.
+            attribute. A sparse index gives each vector as its ``indices`` and ``values``.
 
         Raises
         ------
@@ -159,10 +160,10 @@ class ReadingMixin(SearchingMixin):
         """A column that the index lacks is null."""
         import pyarrow as pa
 
-        width, schema = self._built.width, self._summary.schema or pa.schema([])
+        schema = self._summary.schema or pa.schema([])
         if block is None:
             none = pa.table({POSITION: np.empty(0, np.int64)})
-            block = Block(np.empty((0, width), self._built.dtype), {}, none)
+            block = Block(self._built.no_rows(), {}, none)
         fields = [schema.field(name) for name in columns if schema.get_field_index(name) >= 0]
         stored = (
             attributes.completed(block.table, pa.schema(fields), len(block)) if fields else None
@@ -170,6 +171,14 @@ class ReadingMixin(SearchingMixin):
         known = dict.fromkeys([ID, POSITION], block.table[POSITION])
         known |= zip(stored.column_names, stored.columns, strict=True) if stored is not None else {}
         if VECTOR in columns:
-            rows = bits.as_given(block.rows, self._metric)
-            known[VECTOR] = pa.FixedSizeListArray.from_arrays(rows.ravel(), self._width)
+            known[VECTOR] = _vectors(bits.as_given(block.rows, self._metric))
         return pa.table({name: known.get(name, pa.nulls(len(block))) for name in columns})
+
+
+def _vectors(rows: Array) -> Any:
+    import pyarrow as pa
+
+    if not is_sparse(rows):
+        return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
+    lists = [pa.LargeListArray.from_arrays(rows.offsets, flat) for flat in rows.arrays[1:]]
+    return pa.StructArray.from_arrays(lists, ["indices", "values"])

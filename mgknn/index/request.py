@@ -22,9 +22,13 @@ from mgknn.search.hits import Hits
 from mgknn.search.metrics import Metric
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest
+from mgknn.search.sparse_rows import in_form, is_sparse
 
 #: In place of X: the index's own rows, each among its own neighbours. None leaves each one out.
 ITSELF = object()
+
+#: Most bytes of sparse queries that are dense at a time, for an index of dense rows.
+DENSE_BYTES = 2**25
 
 #: For each batch of queries, one part of each output.
 Parts: TypeAlias = list[Sequence[Any]]
@@ -51,8 +55,9 @@ class Request:
     unchecked: bool = False
     #: Whether they may hold NaN.
     gaps: bool = False
-    #: If the rows may be packed bits.
+    #: The index's, and whether its rows are sparse. Queries are put in the form of the rows.
     metric: Metric | None = None
+    sparse: bool = False
 
     def check_width(self, width: int, name: str = "X") -> None:
         if width != self.width:
@@ -65,6 +70,8 @@ class Request:
         """Queries in memory, as `answer` takes them."""
         if len(queries := as_matrix(data, name, finite=not self.unchecked, gaps=self.gaps)):
             self.check_width(queries.shape[1], name)
+        if self.metric and is_sparse(queries):
+            self.metric.check_sparse(name)
         return bits.as_queries(queries, self.metric, name) if self.metric else queries
 
     def check_count(self, n_queries: float) -> None:
@@ -90,19 +97,25 @@ class Request:
     def assemble(self, parts: Parts, model: Array) -> list[Any]:
         return [out.assemble([p[i] for p in parts], model) for i, out in enumerate(self.outputs)]
 
-    def answer(self, rows: Rows, queries: Array, progress: Progress, name: str = "X") -> list[Any]:
-        """For a checked `matrix`."""
+    def answer(
+        self, rows: Rows, queries: Array, progress: Progress, name: str = "X", model: Array = None
+    ) -> list[Any]:
+        """For a checked `matrix`. The answer goes where `model` is, or else the queries."""
+        model = queries if model is None else model
         if not len(queries):
-            return self.assemble([], queries)
-        self.check_size(len(queries), queries)
+            return self.assemble([], model)
+        self.check_size(len(queries), model)
+        queries = in_form(queries, True) if self.sparse else queries
         refuse = partial(check_finite, queries, name) if self.unchecked else None
         with beside(queries):
             if isinstance(self.reach, Radius):
                 parts = self._within(self.reach, rows, queries, progress, name, range(len(queries)))
-                return self.assemble(parts, queries)
+                return self.assemble(parts, model)
             wanted = Nearest(self.reach)
 
             def search(start: int, stop: int) -> Neighbors:
+                if is_sparse(queries) and not self.sparse:
+                    return _search_as_dense(rows, queries[start:stop], wanted, progress)
                 if stop - start == len(queries):
                     return rows.search(queries, wanted, progress, refuse)
                 if refuse and not start:
@@ -110,7 +123,7 @@ class Request:
                 return rows.search(queries[start:stop], wanted, progress)
 
             parts = self._nearest(wanted.k, search, range(len(queries)), queries, progress, name)
-            return self.assemble(parts, queries)
+            return self.assemble(parts, model)
 
     def self_join_parts(
         self, rows: Rows, start: int, stop: int, leave_out: bool, model: Array, progress: Progress
@@ -205,6 +218,12 @@ class Request:
         except BadRows as bad:
             message, rows = bad.args
             raise ValueError(message.format(rows=rows + first, name=name)) from None
+
+
+def _search_as_dense(rows: Rows, queries: Array, wanted: Nearest, progress: Progress) -> Neighbors:
+    step = max(1, DENSE_BYTES // (queries.shape[1] * queries.dtype.itemsize))
+    batches = (queries[start : start + step].to_dense() for start in range(0, len(queries), step))
+    return wanted.join([rows.search(batch, wanted, progress) for batch in batches])
 
 
 def overflow(row: int, name: str) -> ValueError:

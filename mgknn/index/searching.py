@@ -32,6 +32,7 @@ from mgknn.inputs import tables
 from mgknn.inputs.dataset import TARGET
 from mgknn.inputs.lazy import header, is_lazy, lazy_matrix
 from mgknn.inputs.matrices import check_has_rows
+from mgknn.inputs.sparse import gpu_model
 from mgknn.progress import Progress
 from mgknn.search import driver
 from mgknn.search.given import Given
@@ -139,15 +140,17 @@ class SearchingMixin(IndexBase):
     ) -> Sequence[Any]:
         """``finish(neighbours)`` for the queries, in their kind."""
         rows, given = rows or self._rows(), self._metric.name == PRECOMPUTED
-        gaps = self._metric.takes_gaps
+        gaps, sparse = self._metric.takes_gaps, self._built.sparse
         late = (
             isinstance(reach, int)
-            and not (given or gaps or self._metric.packed)
+            and not (given or gaps or sparse or self._metric.packed)
             and _checks_on_the_way(self._open(), rows, X)
         )
         sizes = self._query_width, memory.hit_bytes(self._built)
         kind = DistancesRequest if given else Request
-        request = kind(reach, finish, outputs, *sizes, timeout, asker, late, gaps, self._metric)
+        request = kind(
+            reach, finish, outputs, *sizes, timeout, asker, late, gaps, self._metric, sparse
+        )
         return self._answer(request, rows, X)
 
     def _answer(self, request: Request, rows: Rows, X: Any) -> Sequence[Any]:
@@ -160,11 +163,11 @@ class SearchingMixin(IndexBase):
                 request.check_width(X.shape[1])
             request.check_count(np.nan)
             return lazy.answer(request, rows, X)
-        X = request.matrix(X)
+        X, model = request.matrix(X), gpu_model(X)
         check_has_rows(X.shape, "X")
         request.check_count(len(X))
         with self._searching(request.timeout) as progress:
-            return request.answer(rows, X, progress)
+            return request.answer(rows, X, progress, model=model)
 
     def _searching(self, timeout: float | None) -> AbstractContextManager[Progress]:
         """An estimator has a timeout of its own."""

@@ -22,7 +22,7 @@ _BYTES = 2**25
 
 def tasks_over_rows(function: Callable[[int, int], Any], described: Description) -> list[Any]:
     """Delayed calls of ``function(start, stop)``, which between them cover every row."""
-    step = max(1, min(ROWS, _BYTES // (described.width * described.dtype.itemsize)))
+    step = max(1, min(ROWS, _BYTES // described.row_bytes))
     task, n_rows = dask.delayed(function, name="mgknn-self-join", pure=False), described.n_rows
     return [task(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
 

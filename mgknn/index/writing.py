@@ -21,8 +21,9 @@ from mgknn.index.reading import ReadingMixin
 from mgknn.inputs import bits
 from mgknn.inputs.attributes import table_of
 from mgknn.inputs.dataset import Description
-from mgknn.inputs.lazy import is_lazy
+from mgknn.inputs.lazy import header, is_lazy
 from mgknn.inputs.matrices import NoRows, as_matrix
+from mgknn.inputs.sparse import is_sparse_matrix
 from mgknn.live import changes, policy
 from mgknn.live.writes import Delete, Receipt, Update, Upsert, Write
 
@@ -72,6 +73,10 @@ class WritingMixin(ReadingMixin):
         """
         self._check_writable()
         self._check_names(X)
+        if is_sparse_matrix(header(X)):
+            self._metric.check_sparse()
+            if X.ndim == 2 and X.shape[1] > 0:  # Before it may be made dense.
+                self._check_width(X.shape[1])
         lazy = any(map(is_lazy, (X, ids, attributes)))
         if not lazy and not len(X := as_matrix(X, finite=False, gaps=self._metric.takes_gaps)):
             table_of(ids, attributes, 0)
@@ -88,7 +93,7 @@ class WritingMixin(ReadingMixin):
             any(map(is_lazy, (X, *columns.values()))),
         )
         X = bits.as_rows(prepared(X, **columns), self._metric)
-        columns = {**columns, "dtype": self._built.dtype}
+        columns = {**columns, "dtype": self._built.dtype, "sparse": self._built.sparse}
         if here or not lazy:
             gaps = self._metric.takes_gaps
             described, block = gathered(X, None, None, deadline, gaps=gaps, **columns)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from mgknn import arrow
+from mgknn.arrays import Array
 from mgknn.inputs.attributes import check_unique, fitted, table_of
 from mgknn.inputs.matrices import as_matrix, as_type, check_has_rows
 from mgknn.inputs.targets import TargetKind, Targets, as_targets
+from mgknn.search import footprint
 from mgknn.search.block import Block
+from mgknn.search.sparse_rows import SparseRows, is_sparse
 
 #: The payload column that holds y.
 TARGET = "y"
@@ -33,10 +36,36 @@ class Description:
     #: How many positions have been given out, if some of them have no row. Each block's table
     #: then holds its rows' positions.
     n_positions: int | None = None
+    #: If the rows are sparse, about how many values each has on average. It only sizes work.
+    stored: int | None = None
 
     @property
     def n_rows(self) -> int:
         return sum(self.sizes)
+
+    @property
+    def sparse(self) -> bool:
+        return self.stored is not None
+
+    @property
+    def row_bytes(self) -> int:
+        return footprint.row_bytes(self.width, self.dtype.itemsize, self.stored)
+
+    def no_rows(self) -> Array:
+        shape = 0, self.width
+        return (
+            SparseRows.none(self.width, self.dtype) if self.sparse else np.empty(shape, self.dtype)
+        )
+
+    def sized(self, nbytes: int, n_rows: int) -> Description:
+        """With what it says of sparse rows taken from so many of them."""
+        if not self.sparse:
+            return self
+        return replace(self, stored=footprint.stored_in(nbytes, n_rows, self.dtype.itemsize))
+
+
+def mean_stored(n_values: int, n_rows: int) -> int:
+    return -(-n_values // n_rows)
 
 
 def check_same_length(n_rows: int, n_targets: int) -> None:
@@ -56,12 +85,13 @@ def in_memory(
     attributes: Any = None,
     dtype: Any = None,
     schema: Any = None,
+    sparse: bool = False,
     gaps: bool = False,
 ) -> tuple[Description, Block]:
-    """`dtype` and `schema` are those of the index, if the rows are written to one."""
+    """`dtype`, `schema` and `sparse` are those of the index, if the rows are written to one."""
     rows = as_matrix(X, gaps=gaps)
     check_has_rows(rows.shape, "X")
-    rows = rows if dtype is None else as_type(rows, dtype)
+    rows = rows if dtype is None else as_type(rows, dtype, sparse=sparse)
     targets, payload = None, {}
     if kind is not None:
         y = as_targets(y)
@@ -72,5 +102,8 @@ def in_memory(
     if table is not None and ids is not None:
         check_unique(table[arrow.ID])
     schema = None if table is None else table.schema
-    described = Description((len(rows),), rows.shape[1], rows.dtype, targets, schema=schema)
+    stored = mean_stored(len(rows.values), len(rows)) if is_sparse(rows) else None
+    described = Description(
+        (len(rows),), rows.shape[1], rows.dtype, targets, schema=schema, stored=stored
+    )
     return described, Block(rows, payload, table)

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from mgknn.arrays import Array, beside
 from mgknn.inputs.lazy import delayed_partitions, header, is_lazy, lazy_matrix
-from mgknn.inputs.matrices import as_matrix, check_has_rows, check_shape, stored_type
+from mgknn.inputs.matrices import as_matrix, check_dense, check_has_rows, check_shape, stored_type
 from mgknn.search.given import as_lists
 
 
@@ -51,6 +51,7 @@ def _dense_partition(block: Any, block_id: tuple[int, ...] = (0,)) -> Array:
 
 
 def _dense(data: Any, name: str) -> Array:
+    check_dense(data, name)
     with beside(matrix := as_matrix(data, name)):
         if matrix.size and matrix.min() < 0:
             raise _negative(name, *divmod(int((matrix < 0).argmax()), matrix.shape[1]))

@@ -11,7 +11,10 @@ import numpy as np
 
 from mgknn.arrays import Array, all_finite, beside, namespace, on_gpu, to_host
 from mgknn.inputs import columns, tables
+from mgknn.inputs.sparse import as_rows, is_sparse_matrix
 from mgknn.inputs.tensors import from_tensor, is_tensor
+from mgknn.search.metrics import SPARSE
+from mgknn.search.sparse_rows import in_form, is_sparse
 
 #: Values. On the host, so few that the flags stay in the cache.
 _CHECKED_AT_ONCE, _CHECKED_ON_HOST = 2**26, 2**18
@@ -62,6 +65,11 @@ def check_finite(values: Array, name: str, source: Any = None, *, gaps: bool = F
     """
     if values.dtype.kind != "f":
         return
+    if is_sparse(values):
+        for entry in np.flatnonzero(~np.isfinite(values.values))[:1]:
+            row, at = values.locate(entry)
+            raise _not_finite(name, values.values[entry], row, f", column {at}")
+        return
     at_once = _CHECKED_AT_ONCE if on_gpu(values) else _CHECKED_ON_HOST
     step = max(1, at_once * len(values) // max(1, values.size))
     for start in range(0, len(values), step):
@@ -69,10 +77,13 @@ def check_finite(values: Array, name: str, source: Any = None, *, gaps: bool = F
         if namespace(part).isinf(part).any() if gaps else not all_finite(part):
             part = to_host(part)
             row, *column = np.argwhere(np.isinf(part) if gaps else ~np.isfinite(part))[0]
-            value = float(values[(start + row, *column)])
-            what = "NaN" if np.isnan(value) else "infinity or a value too large for float64"
             where = f", column {_column_label(source, column[0], values)}" if column else ""
-            raise ValueError(f"Input {name} contains {what}, first at row {start + row}{where}.")
+            raise _not_finite(name, float(values[(start + row, *column)]), start + row, where)
+
+
+def _not_finite(name: str, value: float, row: int, where: str) -> ValueError:
+    what = "NaN" if np.isnan(value) else "infinity or a value too large for float64"
+    return ValueError(f"Input {name} contains {what}, first at row {row}{where}.")
 
 
 def _column_label(source: Any, column: int, values: Array) -> str:
@@ -83,10 +94,11 @@ def _column_label(source: Any, column: int, values: Array) -> str:
 
 
 def check_dense(data: Any, name: str) -> None:
-    if hasattr(type(data), "nnz") or getattr(data, "is_sparse", None) is True:
+    if hasattr(type(data), "nnz") or getattr(data, "is_sparse", None) is True or is_sparse(data):
         raise TypeError(
-            f"Sparse data was passed for {name}, but dense data is required: sparse matrices are "
-            "not supported. Use toarray() if the data fits in memory that way."
+            f"Sparse data was passed for {name}, but dense data is required. Only rows and queries "
+            "may be sparse, as SciPy's or CuPy's matrices or arrays, and only under "
+            f"{', '.join(SPARSE)}. Use toarray() if the data fits in memory that way."
         )
     if np.ma.is_masked(data):
         raise ValueError(f"Input {name} has masked values; fill or drop them first.")
@@ -125,6 +137,11 @@ def _as_array(data: Any, name: str, gaps: bool) -> Array:
         return data
     if tables.is_table(data):
         return tables.numbers(data, name, gaps)
+    if not gaps and is_sparse(data):
+        return data
+    if not gaps and is_sparse_matrix(data):
+        check_shape(data.shape, name)
+        return as_rows(data, stored_type(data.dtype, name), name)
     check_dense(data, name)
     if tables.is_pandas_array(data):
         return columns.from_pandas(data, name, gaps)
@@ -157,9 +174,9 @@ def _as_array(data: Any, name: str, gaps: bool) -> Array:
 
 
 def as_matrix(data: Any, name: str = "X", *, finite: bool = True, gaps: bool = False) -> Array:
-    """A `finite`, C-ordered NumPy or CuPy matrix of a stored type. It may have no rows.
+    """A `finite`, C-ordered NumPy or CuPy matrix, or `SparseRows`, of a stored type.
 
-    With `gaps` it may hold NaN, which a table's nulls become.
+    It may have no rows. With `gaps` it is dense and may hold NaN, which a table's nulls become.
     """
     array = _as_array(data, name, gaps)
     dtype = stored_type(array.dtype, name)
@@ -167,7 +184,7 @@ def as_matrix(data: Any, name: str = "X", *, finite: bool = True, gaps: bool = F
         # An empty column of embeddings, of no known width.
         array = array.reshape(0, 1)
     check_shape(array.shape, name)
-    if array.dtype != dtype or not array.flags.c_contiguous:
+    if not is_sparse(array) and (array.dtype != dtype or not array.flags.c_contiguous):
         with beside(array), np.errstate(over="ignore"):
             array = namespace(array).ascontiguousarray(array, dtype)
     if finite:
@@ -178,6 +195,7 @@ def as_matrix(data: Any, name: str = "X", *, finite: bool = True, gaps: bool = F
 
 def with_nan_for(marker: float, data: Any, name: str = "X") -> Array:
     """A matrix whose gaps are NaN. If they were marked by a number, it may have had no NaN."""
+    check_dense(data, name)
     matrix = as_matrix(data, name, gaps=bool(np.isnan(marker)))
     if np.isnan(marker):
         return matrix
@@ -187,17 +205,23 @@ def with_nan_for(marker: float, data: Any, name: str = "X") -> Array:
     return floats
 
 
-def as_type(rows: Array, dtype: Any, name: str = "X") -> Array:
-    """Finite rows in the type of the index that they are written to. Only a float type rounds."""
+def as_type(rows: Array, dtype: Any, name: str = "X", *, sparse: bool = False) -> Array:
+    """Finite rows in the type and the form of the index that they are written to.
+
+    Only a float type rounds.
+    """
+    rows = in_form(rows, sparse)
     if rows.dtype == (dtype := np.dtype(dtype)):
         return rows
+    values = rows.values if sparse else rows
     with beside(rows), np.errstate(over="ignore", invalid="ignore"):
-        cast = rows.astype(dtype)
-        wrong = namespace(rows).isinf(cast) if dtype.kind == "f" else cast != rows
+        cast = values.astype(dtype)
+        wrong = namespace(rows).isinf(cast) if dtype.kind == "f" else cast != values
         if not wrong.any():
-            return cast
-        row, column = divmod(int(wrong.argmax()), rows.shape[1])
+            return rows.astype(dtype) if sparse else cast
+        entry = int(wrong.argmax())
+        row, column = rows.locate(entry) if sparse else divmod(entry, rows.shape[1])
         raise ValueError(
-            f"The index keeps its rows as {dtype}, which cannot hold {rows[row, column].item()!r}, "
-            f"at row {row}, column {column} of {name}."
+            f"The index keeps its rows as {dtype}, which cannot hold "
+            f"{values.ravel()[entry].item()!r}, at row {row}, column {column} of {name}."
         )

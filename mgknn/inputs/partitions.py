@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +16,13 @@ import numpy as np
 from mgknn import arrow
 from mgknn.arrays import Array, to_host
 from mgknn.inputs import attributes, tables
-from mgknn.inputs.dataset import TARGET, Description, check_same_length
+from mgknn.inputs.dataset import TARGET, Description, check_same_length, mean_stored
 from mgknn.inputs.lazy import checked_columns, delayed_partitions, header, warn_of_separate_shuffles
 from mgknn.inputs.lazy import is_lazy as is_lazy
 from mgknn.inputs.matrices import as_matrix, as_type, check_has_rows, stored_type
 from mgknn.inputs.targets import TargetKind, Targets, as_targets
 from mgknn.search.block import Block
+from mgknn.search.sparse_rows import in_form, is_sparse
 
 
 class Sides(NamedTuple):
@@ -51,6 +53,8 @@ class Wanted:
     schema: Any = None
     #: Whether X may hold NaN.
     gaps: bool = False
+    #: With `dtype`, whether the index is sparse.
+    sparse: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ class Survey:
     dtype: Any
     checksum: int
     targets: Targets | None = None
+    #: Of sparse rows.
+    n_values: int | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -78,6 +84,8 @@ class Partition:
 
 
 def _checksum(values: Array | arrow.Table) -> int:
+    if is_sparse(values):
+        return zlib.crc32(repr([*map(_checksum, values.arrays)]).encode())
     if not isinstance(values, np.ndarray):
         return zlib.crc32(arrow.to_bytes(values))
     if values.dtype.kind in "OT":
@@ -98,8 +106,10 @@ def _checked(values: Any, side: str, name: str, wanted: Wanted) -> Partition:
         targets = wanted.kind.survey(values := as_targets(values, name), name)
         return Partition(values, Survey(values.shape, values.dtype, 0, targets))
     values = as_matrix(values, name, gaps=wanted.gaps)
-    values = values if wanted.dtype is None else as_type(values, wanted.dtype, name)
-    return Partition(values, Survey(values.shape, values.dtype, 0))
+    if wanted.dtype is not None:
+        values = as_type(values, wanted.dtype, name, sparse=wanted.sparse)
+    n_values = len(values.values) if is_sparse(values) else None
+    return Partition(values, Survey(values.shape, values.dtype, 0, n_values=n_values))
 
 
 def _check_partition(values: Any, number: int, side: str, names: Any, wanted: Wanted) -> Partition:
@@ -159,12 +169,23 @@ def describe(surveys: Sides, kind: TargetKind | None) -> Description:
             attributes.check_length(sum(sizes), sum(survey.shape[0] for survey in side), name)
             schemas += [survey.dtype for survey in _filled(side, name)]
     schema = attributes.common_schema(schemas) if schemas else None
-    return Description(sizes, filled[0].shape[1], dtype, targets, schema=schema)
+    return Description(
+        sizes, filled[0].shape[1], dtype, targets, schema=schema, stored=_stored(filled)
+    )
+
+
+def _stored(surveys: Sequence[Survey]) -> int | None:
+    """If any partition is sparse, all will be."""
+    if all(survey.n_values is None for survey in surveys):
+        return None
+    counts = (math.prod(s.shape) if s.n_values is None else s.n_values for s in surveys)
+    return mean_stored(sum(counts), sum(survey.shape[0] for survey in surveys))
 
 
 def assemble(described: Description, pieces: Sides) -> Block:
     """One block from successive pieces of each side."""
-    rows = np.concatenate([x for x in pieces.X if len(x)], dtype=described.dtype)
+    parts = [in_form(x, described.sparse) for x in pieces.X if len(x)]
+    rows = np.concatenate(parts, dtype=described.dtype)
     return _block_of(rows, described, pieces)
 
 
@@ -192,12 +213,12 @@ def gather(
     attributes: Any = None,
     dtype: Any = None,
     schema: Any = None,
+    sparse: bool = False,
     gaps: bool = False,
 ) -> tuple[Description, Block]:
     """The whole of an input that is lazy, or partly so, in this process."""
-    parts = checked(Sides(X, y, ids, attributes), Wanted(kind, dtype, schema, gaps)).together(
-        compute
-    )
+    wanted = Wanted(kind, dtype, schema, gaps, sparse)
+    parts = checked(Sides(X, y, ids, attributes), wanted).together(compute)
     described = describe(parts.map(lambda part: part.survey), kind)
     pieces = parts.map(lambda part: part.values)
     if pieces.ids:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mgknn.arrays import Array, on_gpu
+from mgknn.inputs.sparse import gpu_model
 
 # DLPack's device types: CUDA memory, and CUDA managed memory.
 _GPU_MEMORY = (2, 13)
@@ -29,7 +30,7 @@ def is_tensor(data: object) -> bool:
 def in_gpu_memory(data: Any) -> bool:
     if isinstance(data, np.ndarray) or type(data).__module__.startswith("pyarrow"):
         return False
-    if on_gpu(data) or is_cudf(data):
+    if on_gpu(data) or is_cudf(data) or gpu_model(data) is not None:
         return True
     if _has(data, "__dlpack_device__"):
         return data.__dlpack_device__()[0] in _GPU_MEMORY

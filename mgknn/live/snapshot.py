@@ -52,6 +52,7 @@ class Summary:
         return replace(cls.of(first_version(header, "")), n_deleted=header.n_deleted)
 
     def applied_to(self, described: Description) -> Description:
+        described = described.sized(self.nbytes, self.n_rows + self.n_deleted)
         if not self.number:
             return described
         gaps = None if self.n_positions == self.n_rows else self.n_positions
@@ -62,7 +63,7 @@ def first_version(header: Header, name: str) -> Version:
     """Of an index as it was built or read: one segment with that `name`, unless it has no rows."""
     described = header.described
     n_rows, n_positions = described.n_rows, described.n_positions or described.n_rows
-    nbytes = n_rows * described.width * described.dtype.itemsize
+    nbytes = n_rows * described.row_bytes
     segments = (Segment(name, 0, n_positions, n_rows, nbytes),) * bool(n_rows)
     return Version(
         header.version, 0, name, n_positions, described.schema, segments, (), header.written

@@ -15,7 +15,7 @@ from mgknn.filters.tree import Filter, evaluate
 from mgknn.live.lookup import Candidates, Lookup
 from mgknn.live.masks import Masks
 from mgknn.live.selection import Selected, Selection
-from mgknn.search.block import Block
+from mgknn.search.block import Block, bytes_a_row
 from mgknn.search.monitor import Monitor
 from mgknn.search.searcher import Searcher
 from mgknn.search.view import View
@@ -30,7 +30,7 @@ def _facts(searcher: Searcher) -> tuple[Lookup, Masks]:
     if (facts := _known.get(searcher)) is None:
         rows, lookup = searcher.block.rows, Lookup(searcher.block)
         with _learning:
-            masks = Masks(lookup, rows.shape[1] * rows.dtype.itemsize)
+            masks = Masks(lookup, bytes_a_row(rows))
             facts = _known.setdefault(searcher, (lookup, masks))
     return facts
 

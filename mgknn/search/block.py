@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,11 +12,12 @@ import numpy as np
 
 from mgknn import arrow
 from mgknn.arrays import Array, namespace
+from mgknn.search.sparse_rows import is_sparse
 
 
 @dataclass(frozen=True)
 class Block:
-    """A C-ordered matrix of finite rows, and named columns (labels, targets) aligned with them."""
+    """Finite rows, C-ordered or `SparseRows`, and named columns (labels, targets) beside them."""
 
     rows: Array
     payload: dict[str, Array] = field(default_factory=dict)
@@ -49,6 +51,13 @@ class Block:
         payload = {name: join([b.payload[name] for b in blocks]) for name in blocks[0].payload}
         table = arrow.concatenate([(block.table, len(block)) for block in blocks])
         return Block(join([block.rows for block in blocks]), payload, table)
+
+
+def bytes_a_row(rows: Array) -> int:
+    """Of a matrix; on average, if it is sparse."""
+    if is_sparse(rows):
+        return -(-int(rows.nbytes) // max(1, len(rows)))
+    return int(math.prod(rows.shape[1:]) * rows.dtype.itemsize)
 
 
 class Chain:

@@ -14,6 +14,7 @@ from mgknn import settings
 from mgknn.arrays import Array
 from mgknn.search import driver, pools
 from mgknn.search.driver import NO_MEMORY, STICKY
+from mgknn.search.sparse_rows import is_sparse
 
 _MULTIPROCESSORS_OF_H100 = 132
 CHOICES = ("auto", "gpu", "cpu")
@@ -32,7 +33,9 @@ class Device:
     speed: float = 1.0
 
     def put(self, array: Array) -> Array:
-        """`array` on this device, if it is a GPU with room for it."""
+        """`array` on this device, if it is a GPU with room for it. Sparse rows stay on the host."""
+        if is_sparse(array):
+            return array
         try:
             return sys.modules["cupy"].asarray(array) if self.kind == "gpu" else array
         except MemoryError:

@@ -13,6 +13,7 @@ from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest, QueryType
 from mgknn.search.searcher import F, Searcher
+from mgknn.search.sparse_rows import is_sparse
 from mgknn.search.view import View
 
 #: A block of more values than this is never opened lazily, so that no search waits for long.
@@ -34,15 +35,28 @@ def open_searcher(
     """
     metric.check_width(width := block.rows.shape[1])
     lazily = lazily and len(block) * width <= MOST_LAZY
+    if is_sparse(block.rows):
+        return _open_sparse(_on_host(block, copy, monitor), metric, monitor)
     if device.kind == "gpu":
         from mgknn.search.gpu.searcher import GpuSearcher
 
         return GpuSearcher(block, metric, monitor, copy=copy, lazily=lazily)
     with monitor.slow_step():
         from mgknn.search.cpu.searcher import CpuSearcher
+    return CpuSearcher(_on_host(block, copy, monitor), metric, monitor, lazily=lazily)
 
-        block = block.map(lambda a: host.copy() if (host := to_host(a)) is a and copy else host)
-    return CpuSearcher(block, metric, monitor, lazily=lazily)
+
+def _on_host(block: Block, copy: bool, monitor: Monitor) -> Block:
+    with monitor.slow_step():
+        return block.map(lambda a: host.copy() if (host := to_host(a)) is a and copy else host)
+
+
+def _open_sparse(block: Block, metric: Metric, monitor: Monitor) -> Searcher:
+    metric.check_sparse()
+    with monitor.slow_step():
+        from mgknn.search.cpu.sparse import CpuPiece
+        from mgknn.search.sparse.searcher import SparseSearcher
+    return SparseSearcher(block, metric, CpuPiece, monitor)
 
 
 def search_all(
@@ -98,7 +112,7 @@ def combine_searchers(
 
     Raises `MemoryError` if a GPU has no room for that.
     """
-    if device.kind == "gpu":
+    if device.kind == "gpu" and not is_sparse(searchers[0].block.rows):
         from mgknn.search.gpu.searcher import combine
 
         return combine(searchers, metric, monitor)

@@ -5,6 +5,21 @@ from __future__ import annotations
 from mgknn.search.metrics import Metric
 
 
+def row_bytes(width: int, itemsize: int, stored: int | None) -> int:
+    """Of one row as it is kept. `stored` is how many values it has, if it is sparse."""
+    return width * itemsize if stored is None else 8 + stored * (4 + itemsize)
+
+
+def stored_in(nbytes: int, n_rows: int, itemsize: int) -> int:
+    """About how many values each of so many sparse rows has, if together they take `nbytes`."""
+    return max(0, -(-(nbytes - 8 * n_rows) // (max(1, n_rows) * (4 + itemsize))))
+
+
+def sparse_bytes(n_rows: int, n_values: int) -> int:
+    """Beside sparse rows themselves: their float64 copies, and their sizes."""
+    return 16 * n_rows + 24 * n_values
+
+
 def has_tensor_copy(metric: Metric, width: int) -> bool:
     """Below four columns fp16 excludes too little, and skipping tiles is quicker anyway."""
     return metric.is_screened_by_product and width >= 4

@@ -38,6 +38,8 @@ NAMES = (
 #: Only for estimators.
 PRECOMPUTED, CALLABLE = "precomputed", "callable"
 SAVED = (*NAMES, PRECOMPUTED)
+#: Those that take sparse rows and queries.
+SPARSE = "euclidean", "sqeuclidean", "cosine", "inner_product", "manhattan"
 _PARAMETERS = {"minkowski": ("p", "w"), "seuclidean": ("V",), "mahalanobis": ("VI", "V")}
 _ALIASES = {
     "l2": "euclidean",
@@ -126,8 +128,20 @@ class Metric:
                 f"({width}), but len(w) = {len(self.weights)}."
             )
 
-    def device(self, choice: str) -> str:
+    def check_sparse(self, name: str = "X") -> None:
+        if self.name not in SPARSE:
+            raise Refusal(
+                f"Sparse data was passed for {name}, but the metric {self.name!r} takes only dense "
+                f"rows. Use one of {', '.join(SPARSE)}; or toarray(), if the data fits in memory "
+                "that way."
+            )
+
+    def device(self, choice: str, sparse: bool = False) -> str:
         """What ``device=choice`` comes to."""
+        if sparse and choice == "gpu":
+            raise Refusal("device='gpu', but sparse rows are searched only on the CPU.")
+        if sparse:
+            return "cpu"
         if self.name in NAMES:
             return choice
         if choice == "gpu":

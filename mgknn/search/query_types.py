@@ -15,6 +15,7 @@ from mgknn.search.merge import merge
 from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors, concatenate
 from mgknn.search.searcher import F, Searchable
+from mgknn.search.sparse_rows import is_sparse
 
 
 class QueryType(Protocol[F]):
@@ -85,11 +86,20 @@ class Within:
     #: The caller sizes the batches, from the hits that it has seen.
     per_query = 1
 
+    @staticmethod
+    def with_bounds(queries: Array, bounds: Array) -> Array:
+        """Queries that bring their own."""
+        if is_sparse(queries):
+            return queries.with_column(bounds)
+        return np.column_stack([to_host(queries), bounds])
+
     def search(self, searcher: Searchable, queries: Array, monitor: Monitor) -> Hits:
-        if self.bound is None:
-            queries, bounds = queries[:, :-1], to_host(queries[:, -1])
-        else:
+        if self.bound is not None:
             bounds = np.full(len(queries), self.bound)
+        elif is_sparse(queries):
+            queries, bounds = queries.without_column()
+        else:
+            queries, bounds = queries[:, :-1], to_host(queries[:, -1])
         try:
             return searcher.within(queries, bounds, self.most, monitor)
         except TooMany:

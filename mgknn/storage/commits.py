@@ -12,7 +12,7 @@ import numpy as np
 
 from mgknn.storage import parts, records
 from mgknn.storage.folder import Folder
-from mgknn.storage.shardfiles import Blob, npy_pieces, using, worth_retrying
+from mgknn.storage.shardfiles import Blob, SparseFile, npy_pieces, using, worth_retrying
 from mgknn.storage.versions import Deletions, Segment, Version
 
 FORMAT = "mgknn-version"
@@ -76,6 +76,8 @@ def new_entry(
         parts.spans(item)
         if any((s.files[0].shape[1:], s.files[0].dtype) != layouts["rows"] for s in item.shards):
             raise ValueError(f"Segment {item.name} has rows of another width or type.")
+        if any(isinstance(s.files[0], SparseFile) != layouts.sparse for s in item.shards):
+            raise ValueError(f"Segment {item.name} and its index are not both sparse.")
         sizes = {"start": item.start, "stop": item.stop, "rows": item.n_rows, "bytes": item.nbytes}
         listed |= {name: int(size) for name, size in sizes.items()}
         shards = records.shard_entries(item.shards, [*layouts])

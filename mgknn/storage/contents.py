@@ -12,9 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from mgknn import arrow
+from mgknn.arrays import Array
 from mgknn.errors import READ_ONLY
 from mgknn.inputs.dataset import TARGET, Description
-from mgknn.search.block import Block
+from mgknn.search.block import Block, bytes_a_row
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
 from mgknn.storage.overlap import overlapped
@@ -61,12 +62,12 @@ class Header:
 
     @property
     def row_bytes(self) -> int:
-        return sum(array.nbytes for array in self.empty(1).arrays)
+        return self.described.row_bytes + sum(array.nbytes for array in self.payload(1).values())
 
-    def empty(self, n_rows: int) -> Block:
-        known, targets = self.described, self.described.targets
-        payload = {TARGET: np.empty((n_rows, *targets.shape), targets.dtype)} if targets else {}
-        return Block(np.empty((n_rows, known.width), known.dtype), payload)
+    def payload(self, n_rows: int) -> dict[str, Array]:
+        """Yet to be filled."""
+        targets = self.described.targets
+        return {TARGET: np.empty((n_rows, *targets.shape), targets.dtype)} if targets else {}
 
 
 class Part(Protocol):
@@ -122,7 +123,7 @@ def regrouped(blocks: Iterable[Block], least_row_bytes: int = 0) -> Iterator[Blo
     waiting: list[Block] = []
     room = STEP_BYTES
     for block in blocks:
-        row_bytes = sum(array[:1].nbytes for array in block.arrays)
+        row_bytes = sum(map(bytes_a_row, block.arrays))
         if block.table is not None and len(block):
             row_bytes += -(-block.table.nbytes // len(block))
         row_bytes = max(1, least_row_bytes, row_bytes)
@@ -154,8 +155,15 @@ class Contents:
 
     def read(self, start: int, stop: int, monitor: Monitor) -> Block:
         """Of an index that changes, the newest parts come first: a writer soon replaces those."""
-        whole, tables = self.header.empty(stop - start), {}
-        for at, block in self.excerpt(start, stop).placed(monitor, self.header.changing):
+        known, count, tables = self.header.described, stop - start, {}
+        placed = self.excerpt(start, stop).placed(monitor, self.header.changing)
+        if known.sparse:
+            blocks = [block for _, block in sorted(placed, key=lambda each: each[0])]
+            none = Block(known.no_rows(), self.header.payload(0), self._empty_table())
+            with monitor.slow_step():
+                return Block.concatenate(blocks or [none])
+        whole = Block(np.empty((count, known.width), known.dtype), self.header.payload(count))
+        for at, block in placed:
             for into, array in zip(whole.arrays, block.arrays, strict=True):
                 into[at : at + len(block)] = array
             tables[at] = block.table, len(block)

@@ -14,6 +14,7 @@ from mgknn.inputs.dataset import Description
 from mgknn.inputs.matrices import stored_type
 from mgknn.inputs.targets import Labels, Targets, Values
 from mgknn.search import metrics
+from mgknn.search.sparse_rows import MOST_COLUMNS
 from mgknn.storage import commits, epochs, parts, records, values
 from mgknn.storage.contents import Contents, Header, Model
 from mgknn.storage.filesystems import Missing
@@ -48,6 +49,8 @@ class Manifest:
         known, n_rows = self.header.described, version.n_rows
         sizes = known.sizes if n_rows == known.n_rows else (n_rows,)
         n_positions = version.n_positions if n_rows < version.n_positions else None
+        size = sum(shard.files[0].size for s in version.segments for shard in s.shards)
+        known = known.sized(size, n_rows + version.n_deleted)
         return replace(
             self.header,
             described=replace(known, sizes=sizes, schema=version.schema, n_positions=n_positions),
@@ -68,9 +71,10 @@ def describe(header: Header) -> dict[str, Any]:
     # Defaults are left out, so that a field which a later release adds costs no new version.
     fields = [f.name for f in dataclasses.fields(metric) if getattr(metric, f.name) != f.default]
     rows = records.layout_entry((known.width,), known.dtype)
+    rows |= {"sparse": True} if known.sparse else {}
     return {
         "format": FORMAT,
-        "version": records.VERSION,
+        "version": records.SPARSE_VERSION if known.sparse else records.VERSION,
         "metric": {name: values.encode(getattr(metric, name)) for name in fields},
         "columns": {"rows": rows, **_payload(known.targets)},
         "schema": records.schema_entry(known.schema),
@@ -178,6 +182,7 @@ def _manifest(folder: Folder, body: dict[str, Any]) -> Manifest:
     ids = columns.pop("ids", None) if body["version"] == 1 else None
     layouts = records.Layouts({name: records.layout(column) for name, column in columns.items()})
     layouts.gaps = _metric(body["metric"]).takes_gaps
+    layouts.sparse = columns["rows"].get("sparse") is True
     is_pointer = body["version"] > 1 and "log" in body
     if is_pointer and not SUBFOLDER.fullmatch(body["log"]):
         raise Unusable(f"points outside its folder, to {body['log']!r}.")
@@ -194,6 +199,8 @@ def _manifest(folder: Folder, body: dict[str, Any]) -> Manifest:
     has_rows = is_pointer or (n_rows == known.n_rows and (n_rows or header.changing))
     if not (has_rows and known.width and stored_type(known.dtype, "rows") == known.dtype):
         raise Unusable("describes no rows that an index could have.")
+    if known.sparse and (known.width > MOST_COLUMNS or header.metric.name not in metrics.SPARSE):
+        raise Unusable(f"has sparse rows of a width or a metric that this mgknn lacks. {UPGRADE}")
     if is_pointer:
         return Manifest({**body, "base": [*map(str, body["base"])]}, header, layouts, None)
     size = sum(records.count(blob.size) for shard in shards for blob in shard.blobs)
@@ -216,6 +223,7 @@ def _header(body: dict[str, Any], columns: dict[str, Any], schema: Any, n_rows: 
         body.get("vector_column"),
         schema,
         body["id_column"],
+        stored=0 if columns["rows"].get("sparse") is True else None,
     )
     return Header(
         _metric(body["metric"]),

@@ -17,9 +17,10 @@ from mgknn import arrow
 from mgknn.errors import Refusal
 from mgknn.storage import ids
 from mgknn.storage.folder import Folder
-from mgknn.storage.shardfiles import Blob, File, SavedShard
+from mgknn.storage.shardfiles import Blob, File, SavedShard, SparseFile
 
-VERSION = 2
+#: What is written; and the newest that is read, which only a manifest of sparse rows has.
+VERSION, SPARSE_VERSION = 2, 3
 UPGRADE = "Upgrade mgknn to open it."
 #: By column, the shape and the type of one row.
 
@@ -29,6 +30,7 @@ class Layouts(dict[str, tuple[tuple[int, ...], np.dtype[Any]]]):
 
     #: Whether the rows may hold NaN.
     gaps = False
+    sparse = False
 
 
 _INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
@@ -71,9 +73,10 @@ def verified(text: bytes, kind: str) -> dict[str, Any]:
     body = json.loads(text)
     if not isinstance(body, dict) or body.get("format") != kind:
         raise Unusable("is not the manifest of a saved mgknn index.")
-    if body["version"] > VERSION:
+    if body["version"] > SPARSE_VERSION:
         raise Unusable(
-            f"is of format version {body['version']}, newer than this mgknn's {VERSION}. {UPGRADE}"
+            f"is of format version {body['version']}, newer than this mgknn's "
+            f"{SPARSE_VERSION}. {UPGRADE}"
         )
     if body["sha256"] != checksum({key: body[key] for key in body.keys() - {"sha256"}}):
         raise Unusable("has been altered, as its checksum does not match.")
@@ -138,7 +141,8 @@ def shards(
             raise Unusable(f"has no shard that starts at row {at}.")
         listed, n_rows, at = entry["files"], entry["stop"] - at, entry["stop"]
         files = tuple(file(listed[name], n_rows, *each) for name, each in layouts.items())
-        files = replace(files[0], gaps=layouts.gaps), *files[1:]
+        rows = replace(files[0], gaps=layouts.gaps)
+        files = SparseFile(**vars(rows)) if layouts.sparse else rows, *files[1:]
         table = blob(listed["table"]) if "table" in listed else None
         if id_layout or "ids" in listed:
             table = file(listed["ids"], n_rows, *_id_layout(id_layout or listed["ids"]))

@@ -20,6 +20,7 @@ from mgknn.inputs.dataset import TARGET
 from mgknn.inputs.matrices import check_finite
 from mgknn.search.block import Block
 from mgknn.search.monitor import Monitor
+from mgknn.search.sparse_rows import SparseRows, is_sparse
 from mgknn.storage import ids
 from mgknn.storage.filesystems import Missing
 from mgknn.storage.folder import Folder
@@ -120,9 +121,12 @@ class File(Blob):
     #: Whether it may hold NaN.
     gaps: bool = field(default=False, compare=False)
 
-    @classmethod
-    def write(cls, folder: Folder, path: str, array: Array) -> File:
-        blob = Blob.store(folder, path, *npy_pieces(array))
+    @staticmethod
+    def write(folder: Folder, stem: str, array: Array) -> File:
+        cls, path, parts = File, f"{stem}.npy", [array]
+        if is_sparse(array):
+            cls, path, parts = SparseFile, f"{stem}.csr", array.arrays
+        blob = Blob.store(folder, path, *(piece for part in parts for piece in npy_pieces(part)))
         # The array was checked on its way in, and the checksum vouches for it from here on.
         return cls(path, blob.size, blob.sha256, array.shape, array.dtype, gaps=True)
 
@@ -130,13 +134,34 @@ class File(Blob):
         """The array may be read-only."""
         with using(folder, self.path):
             data = self.fetch(folder)
-            shape, by_columns, dtype = read_npy_header(file := io.BytesIO(data))  # Shares memory.
-            if (shape, dtype.name) != (self.shape, self.dtype.name):
-                raise ValueError(f"it holds {shape} {dtype}, against the manifest's word.")
-            array = np.frombuffer(data, dtype, math.prod(shape), file.tell())
-            array = array.reshape(shape, order="F" if by_columns else "C")
+            array = self._parsed(data, io.BytesIO(data))  # Shares memory.
             check_finite(array, "array", gaps=self.gaps)
-            return np.require(array, self.dtype, ["C", "A"])
+            return array
+
+    def _parsed(self, data: bytes, file: io.BytesIO) -> Array:
+        return _next_array(data, file, self.shape, self.dtype)
+
+
+class SparseFile(File):
+    """Sparse rows: their offsets, columns and values, each as ``np.save`` would write it."""
+
+    def _parsed(self, data: bytes, file: io.BytesIO) -> Array:
+        offsets = _next_array(data, file, (self.shape[0] + 1,), np.dtype(np.int64))
+        kinds = np.dtype(np.int32), self.dtype
+        columns, values = (_next_array(data, file, (int(offsets[-1]),), kind) for kind in kinds)
+        rows = SparseRows(offsets, columns, values, self.shape[1])
+        if not (rows.is_sound() and values.all()):
+            raise ValueError("it holds no valid sparse rows.")
+        return rows
+
+
+def _next_array(data: bytes, file: io.BytesIO, shape: tuple[int, ...], kind: Any) -> Array:
+    found, by_columns, dtype = read_npy_header(file)
+    if (found, dtype.name) != (shape, kind.name):
+        raise ValueError(f"it holds {found} {dtype}, against the manifest's word.")
+    array = np.frombuffer(data, dtype, math.prod(shape), file.tell())
+    file.seek(array.nbytes, io.SEEK_CUR)
+    return np.require(array.reshape(shape, order="F" if by_columns else "C"), kind, ["C", "A"])
 
 
 @dataclass(frozen=True)
@@ -152,7 +177,7 @@ class SavedShard:
     @classmethod
     def write(cls, folder: Folder, stem: str, columns: tuple[str, ...], block: Block) -> SavedShard:
         pairs = zip(columns, block.arrays, strict=True)
-        files = tuple(File.write(folder, f"{stem}.{name}.npy", array) for name, array in pairs)
+        files = tuple(File.write(folder, f"{stem}.{name}", array) for name, array in pairs)
         blob = position = None
         if (table := block.table) is not None and table.num_columns:
             data = memoryview(arrow.to_bytes(table.combine_chunks()))

@@ -40,7 +40,7 @@ BAD_ROWS = [
     (np.full((40, 3), "text"), "must be numeric"),
     ([[1, 2, 3], [1, 2]], "inhomogeneous.*row 1 has 2 values"),
     (np.ma.masked_less(X, 0), "masked"),
-    (scipy.sparse.csr_array(X), "Sparse"),
+    (scipy.sparse.csr_array(spoiled(np.nan)), "NaN, first at row 25, column 1"),
     (narrowing(), "[Pp]artition 1"),
 ]
 

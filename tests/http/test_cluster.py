@@ -8,6 +8,7 @@ import dask.config
 import numpy as np
 import pyarrow as pa
 import pytest
+from scipy.sparse import csr_array
 
 import mgknn
 from tests.http.serving import in_thread
@@ -124,6 +125,13 @@ def test_a_published_index_is_a_collection_that_cannot_be_changed(client, tmp_pa
         mgknn.unpublish("numbered", client=client)
         assert site.at("best").post("count").error(404)
     assert {*saved.rglob("*")} == files
+
+
+def test_sparse_rows_are_searched_but_not_returned(client, tmp_path):
+    mgknn.Index.build(csr_array([[0, 4.0], [1, 0], [0, 0]]), client=client).publish("sparse")
+    with in_thread(tmp_path, client.scheduler.address) as site:
+        assert site.at("sparse").nearest([0, 3]) == [0, 2, 1]
+        assert "sparse rows" in site.at("sparse").post("scroll", with_vector=True).error()
 
 
 def test_collections_come_back_after_the_scheduler_restarts(tmp_path):

@@ -116,7 +116,7 @@ def _point_to(path):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda body: body.update(version=3), "version 3, newer .* Upgrade"),
+        (lambda body: body.update(version=4), "version 4, newer .* Upgrade"),
         (lambda body: body.update(format="other"), "not the manifest"),
         (_point_to("../elsewhere.npy"), "outside its folder"),
         (_point_to("a/../../elsewhere.npy"), "outside its folder"),

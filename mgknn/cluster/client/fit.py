@@ -23,8 +23,10 @@ from mgknn.deadline import Deadline
 from mgknn.errors import ClusterError, WorkerCrashError
 from mgknn.inputs import dataset, partitions
 from mgknn.inputs.dataset import Description
+from mgknn.inputs.lazy import header
 from mgknn.inputs.matrices import stored_type
 from mgknn.inputs.partitions import Partition, Sides, Wanted, is_lazy
+from mgknn.inputs.sparse import is_sparse_matrix
 from mgknn.inputs.targets import TargetKind
 from mgknn.search.metrics import Metric
 
@@ -54,10 +56,11 @@ class Fit:
         attributes: Any = None,
         dtype: Any = None,
         schema: Any = None,
+        sparse: bool = False,
     ) -> tuple[Description, RemoteShards]:
-        """`dtype` and `schema` are those of the index, if the rows are written to one."""
+        """`dtype`, `schema` and `sparse` are those of the index, if the rows are written to one."""
         given = Sides(X, y, ids, attributes)
-        wanted = Wanted(kind, dtype, schema, self._metric.takes_gaps)
+        wanted = Wanted(kind, dtype, schema, self._metric.takes_gaps, sparse)
         for _ in range(_ROUNDS):
             shards = RemoteShards(self._client, self._deadline)
             try:
@@ -85,7 +88,7 @@ class Fit:
 
         if is_lazy(given.X) or is_lazy(given.attributes):
             # Computing the input may already be more than the workers can bear.
-            if declared := _declared(given.X, wanted.dtype):
+            if not wanted.sparse and (declared := _declared(given.X, wanted.dtype)):
                 shards.call_catalog("admit", plan(declared), deadline=deadline)
             source = self._from_workers(shards, given, wanted)
         described, send = source or self._from_memory(shards, given, wanted)
@@ -106,7 +109,7 @@ class Fit:
         """A lazy y or lazy ids are small beside the rows, so they come to this process."""
         X, y, ids, attributes = given
         compute = partial(shards.compute, deadline=self._deadline)
-        rest = {"ids": ids, "attributes": attributes}
+        rest = {"ids": ids, "attributes": attributes, "sparse": wanted.sparse}
         rest |= {"dtype": wanted.dtype, "schema": wanted.schema, "gaps": wanted.gaps}
         if is_lazy(ids):
             described, block = partitions.gather(X, y, wanted.kind, compute, **rest)
@@ -159,6 +162,8 @@ def _declared(X: Any, dtype: Any) -> Description | None:
     """What a Dask array says of itself, if that is enough to tell the room that it needs."""
     shape: Any = X.shape if hasattr(type(X), "numblocks") else ()
     if len(shape) != 2 or not all(length > 0 for length in shape) or X.dtype.kind not in "biuf":
+        return None
+    if is_sparse_matrix(header(X)):
         return None
     dtype = stored_type(X.dtype if dtype is None else np.dtype(dtype), "X")
     return Description((shape[0],), shape[1], dtype, None)

@@ -24,6 +24,8 @@ class NcclChoice:
         mode, widest = batch.limits.exchange, group == route.widest
         if not (isinstance(batch.query_type, Nearest) and (widest or len(group) > 1)):
             return ()
+        if batch.spec.rows.sparse:  # NCCL broadcasts only dense queries.
+            return ()
         ranks = tuple(sorted({*group, *route.workers} if widest else group))
         resting = mode == "auto" and time.monotonic() < self._resting_until.get(ranks, 0)
         worth = nccl_rule.worth_asking(mode, batch.spec.device, len(batch.queries), len(ranks))

@@ -23,6 +23,8 @@ _COMBINING_ON_CPU, _COMBINING_ON_GPU = 3e8, 1e11
 _RATES_ON_CPU, _RATES_ON_GPU = (5e9, 2.5e10), (6e12, 3.5e14)
 #: How many times longer a metric takes that is no matrix product.
 _NO_PRODUCT = 30
+#: How many products take as long as a sparse row does.
+_SPARSE_PAIR = 512
 #: Seconds of searching that repay a batch's journey.
 _WORTH_A_BATCH = 0.004
 
@@ -56,7 +58,7 @@ def _searching(spec: Spec, device: Device) -> tuple[float, float]:
     reading, multiplying = (rate * device.speed for rate in rates)
     quick = spec.metric.is_screened_by_product or spec.metric.packed
     products = spec.rows.shape[0] * (1 if quick else _NO_PRODUCT)
-    n_rows = max(1, spec.n_rows)
+    products, n_rows = _SPARSE_PAIR if spec.rows.sparse else products, max(1, spec.n_rows)
     return n_rows * spec.rows.nbytes / reading, n_rows * products / multiplying
 
 

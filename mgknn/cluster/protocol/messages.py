@@ -16,6 +16,7 @@ from mgknn.cluster.protocol.logs import Scope
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.live.fetching import Fetch
 from mgknn.live.selection import Selection
+from mgknn.search.block import bytes_a_row
 from mgknn.search.devices import Device
 from mgknn.search.query_types import Nearest, QueryType
 from mgknn.settings import Limits
@@ -137,7 +138,7 @@ class Batch:
         """For one query."""
         if isinstance(self.queries, range):
             return self.spec.rows.nbytes
-        return int(self.queries.shape[1] * self.queries.itemsize)
+        return bytes_a_row(self.queries)
 
     @property
     def reply_bytes(self) -> int:

@@ -18,12 +18,21 @@ LEAST_SHARDS_A_WORKER = 2
 def plan(
     index: str, metric: Metric, described: Description, device: str, replicas: int, n_workers: int
 ) -> Spec:
-    rows, targets = Column((described.width,), described.dtype), described.targets
+    if described.sparse:
+        metric.check_sparse()
+    rows, targets = Column((described.width,), described.dtype, described.stored), described.targets
     payload = {} if targets is None else {TARGET: Column(targets.shape, targets.dtype)}
     each = math.ceil(described.n_rows * rows.nbytes / n_workers / settings.size("shard-size"))
     n_shards = min(described.n_rows, n_workers * max(LEAST_SHARDS_A_WORKER, each))
     return Spec(
-        index, metric, metric.device(device), replicas, described.n_rows, n_shards, rows, payload
+        index,
+        metric,
+        metric.device(device, described.sparse),
+        replicas,
+        described.n_rows,
+        n_shards,
+        rows,
+        payload,
     )
 
 

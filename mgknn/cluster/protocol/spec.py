@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mgknn.search.footprint import screening_bytes
+from mgknn.search.footprint import row_bytes, screening_bytes, sparse_bytes
 from mgknn.search.metrics import Metric
 
 
@@ -19,10 +19,16 @@ class Column:
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    #: As `Description.stored`.
+    stored: int | None = None
+
+    @property
+    def sparse(self) -> bool:
+        return self.stored is not None
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return row_bytes(math.prod(self.shape), self.dtype.itemsize, self.stored)
 
 
 @dataclass(frozen=True)
@@ -74,4 +80,6 @@ class Spec:
     def loaded_bytes(self, on_cpu: bool) -> int:
         """What one shard takes on its device."""
         extra = screening_bytes(self.metric, self.rows.shape[0], on_cpu)
+        if self.rows.stored is not None:
+            extra = sparse_bytes(1, self.rows.stored)
         return self.shard_rows * (self.row_bytes + extra)

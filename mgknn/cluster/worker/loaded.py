@@ -42,6 +42,8 @@ class LoadedIndex:
 
     @property
     def streams(self) -> bool:
+        if self.spec.rows.sparse:  # Their block stays on the host in any case.
+            return False
         return self.device.kind == "gpu" and any(s.rows_on_gpu is None for s in self._searchers)
 
     @property

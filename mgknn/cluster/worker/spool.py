@@ -150,6 +150,14 @@ class Spool:
 
     def assemble(self, spec: Spec, shard: int, blocks: Iterable[Block], monitor: Monitor) -> None:
         """Make the shard's copy from its successive rows."""
+        if spec.rows.sparse:  # Where its parts go is known only once all have been read.
+            parts, transfer = list(blocks), uuid.uuid4().hex
+            with monitor.slow_step():
+                parts = [Block.concatenate(parts)]
+            for piece in shard_file.pieces(parts[0]):
+                self.write(spec, shard, transfer, piece, monitor)
+                monitor.step()
+            return
         *offsets, end = (offset for offset, _ in shard_file.extents(spec, shard))
         with self._writing((spec.id, shard), uuid.uuid4().hex) as path:
             with path.open("wb") as file:

@@ -202,7 +202,9 @@ class WorkerHost:
         n_workers = self._run(self.catalog("begin_segment", segment.name, index), monitor)
         if isinstance(n_workers, Readiness):
             raise failure(n_workers, self._link.limits)
-        described = Description((segment.n_rows,), spec.rows.shape[0], spec.rows.dtype, None)
+        rows, count = spec.rows, segment.n_rows
+        described = Description((count,), rows.shape[0], rows.dtype, None, stored=rows.stored)
+        described = described.sized(segment.nbytes, count)
         planned = sharding.plan(
             index, spec.metric, described, spec.device, spec.replicas, n_workers
         )

@@ -84,6 +84,8 @@ class View:
             raise Rejection(f"Vector dimension error: expected dim: {self.width}, got {width}.")
 
     def columns(self, payload: bool, vector: bool) -> list[str]:
+        if vector and self.index._described.sparse:
+            raise Rejection("This index keeps sparse rows, which cannot be given as vectors.")
         payloads = self.layout.columns if payload else ()
         return [arrow.ID, arrow.POSITION, *payloads, *[arrow.VECTOR] * vector]
 

@@ -16,6 +16,7 @@ import dask.array as da
 import joblib
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -103,6 +104,9 @@ def models(client):
     yield "index, ids, written to", written_to(mgknn.Index.build(X, **columns))
     yield "index, ids, written to, cluster", written_to(mgknn.Index.create(2, client=client))
     yield "index, created", mgknn.Index.create(2)
+    yield "index, sparse, ids, written to", written_to(mgknn.Index.build(csr_array(X), **columns))
+    yield "index, sparse, created", mgknn.Index.create(2, sparse=True)
+    yield "classifier, sparse", mgknn.KNeighborsClassifier(3).fit(csr_array(X), LABELS)
     yield "index, closed", closed(mgknn.Index.build(X))
     yield "index, closed on a cluster", closed(mgknn.Index.build(X, client=client))
     index.publish("index")
