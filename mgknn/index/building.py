@@ -66,7 +66,7 @@ class BuildingMixin(IndexBase):
                 described, shards = fitting.run(X, y, kind, **columns)
             else:
                 described, block = gathered(X, y, kind, deadline, gaps=metric.takes_gaps, **columns)
-                shards = LocalShards(block, metric, device, described.sparse)
+                shards = LocalShards(block, metric, device)
                 shards.rows.open(deadline, copy=True)
         self = cls._around(
             shards, Header(metric, described, lazy, refusal=refusal), device, timeout
@@ -98,7 +98,6 @@ class BuildingMixin(IndexBase):
         empty = Header(metric, described, changing=True, refusal=None)
         replicas, deadline = checked_count(replicas, "replicas"), Deadline(timeout)
         # Whatever is wrong with the place shows before the folder is made.
-        metric.device(device, sparse)
         if (cluster := connect.resolve(client, deadline)) is None:
             devices.select(device)
         folder = None if path is None else Folder(absolute(path))
@@ -110,7 +109,7 @@ class BuildingMixin(IndexBase):
             shards = (
                 LocalShards.over(log, device, deadline)
                 if log
-                else LocalShards(None, metric, device, sparse)
+                else LocalShards(None, metric, device)
             )
         return cls._around(shards, empty, device, timeout)
 

@@ -120,12 +120,10 @@ def opened(
     if (cluster := connect.resolve(client, deadline)) is not None:
         shards = files.load(cluster, contents, device, replicas, deadline)
     elif n_rows:
-        shards = LocalShards(
-            contents.read(0, n_rows, deadline), header.metric, device, header.described.sparse
-        )
+        shards = LocalShards(contents.read(0, n_rows, deadline), header.metric, device)
         shards.rows.open(deadline)
     else:
-        shards = LocalShards(None, header.metric, device, header.described.sparse)
+        shards = LocalShards(None, header.metric, device)
     return Index._around(shards, header, device, timeout)
 
 

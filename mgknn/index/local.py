@@ -56,11 +56,11 @@ def compute_beside(parts: list[Any], sources: list[Any], deadline: Deadline) -> 
 class LocalShards:
     """Owns the rows as they were built or read, until the first write; from then on, the writer."""
 
-    def __init__(self, block: Block | None, metric: Metric, choice: str, sparse: bool) -> None:
+    def __init__(self, block: Block | None, metric: Metric, choice: str) -> None:
         """With no `block`, it has no rows."""
         self._metric, self.place, self._lock = (
             metric,
-            Place(metric.device(choice, sparse)),
+            Place(metric.device(choice)),
             threading.Lock(),
         )
         self._plain: LocalRows | None = LocalRows(block, metric, self.place)
@@ -71,11 +71,7 @@ class LocalShards:
     @classmethod
     def over(cls, log: FolderLog, choice: str, deadline: Deadline) -> Self:
         """Read a folder that has been opened for writing."""
-        self, version, rows = (
-            cls(None, log.header.metric, choice, log.header.described.sparse),
-            log.head,
-            {},
-        )
+        self, version, rows = cls(None, log.header.metric, choice), log.head, {}
         host = LocalHost(self._metric, self.place, log)
         for segment in version.segments:
             block = log.contents(segment, version.schema).read(0, segment.n_rows, deadline)

@@ -171,9 +171,7 @@ class PicklingMixin(PickledByPublicName, IndexBase):
             if rows is not None and len(rows)
             else None
         )
-        shards = index.get("borrowed") or LocalShards(
-            block, metric, index["device"], described.sparse
-        )
+        shards = index.get("borrowed") or LocalShards(block, metric, index["device"])
         vars(self).update(vars(self._around(shards, header, index["device"], index["timeout"])))
         self._columns, self._on_gpu = index["columns"], index["on_gpu"]
         self._closed = rows is None and "borrowed" not in index

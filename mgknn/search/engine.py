@@ -13,6 +13,7 @@ from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
 from mgknn.search.query_types import Nearest, QueryType
 from mgknn.search.searcher import F, Searcher
+from mgknn.search.sparse.searcher import SparseSearcher
 from mgknn.search.sparse_rows import is_sparse
 from mgknn.search.view import View
 
@@ -36,7 +37,7 @@ def open_searcher(
     metric.check_width(width := block.rows.shape[1])
     lazily = lazily and len(block) * width <= MOST_LAZY
     if is_sparse(block.rows):
-        return _open_sparse(_on_host(block, copy, monitor), metric, monitor)
+        return _open_sparse(_on_host(block, copy, monitor), metric, device, monitor)
     if device.kind == "gpu":
         from mgknn.search.gpu.searcher import GpuSearcher
 
@@ -51,11 +52,14 @@ def _on_host(block: Block, copy: bool, monitor: Monitor) -> Block:
         return block.map(lambda a: host.copy() if (host := to_host(a)) is a and copy else host)
 
 
-def _open_sparse(block: Block, metric: Metric, monitor: Monitor) -> Searcher:
+def _open_sparse(block: Block, metric: Metric, device: Device, monitor: Monitor) -> Searcher:
     metric.check_sparse()
+    if device.kind == "gpu":
+        from mgknn.search.gpu.sparse import GpuPiece
+
+        return SparseSearcher(block, metric, GpuPiece, monitor)
     with monitor.slow_step():
         from mgknn.search.cpu.sparse import CpuPiece
-        from mgknn.search.sparse.searcher import SparseSearcher
     return SparseSearcher(block, metric, CpuPiece, monitor)
 
 

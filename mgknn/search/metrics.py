@@ -136,12 +136,8 @@ class Metric:
                 "that way."
             )
 
-    def device(self, choice: str, sparse: bool = False) -> str:
+    def device(self, choice: str) -> str:
         """What ``device=choice`` comes to."""
-        if sparse and choice == "gpu":
-            raise Refusal("device='gpu', but sparse rows are searched only on the CPU.")
-        if sparse:
-            return "cpu"
         if self.name in NAMES:
             return choice
         if choice == "gpu":

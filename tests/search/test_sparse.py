@@ -15,21 +15,15 @@ from tests import oracle
 from tests.datasets import SPARSE_KINDS, sparse_rows
 
 
-@pytest.fixture
-def device():
-    return "cpu"
-
-
-def test_a_gpu_is_refused():
-    with pytest.raises(ValueError, match="sparse rows are searched only on the CPU"):
-        mgknn.Index.build(sparse.eye_array(3), device="gpu")
-
-
 @pytest.fixture(params=["tuned", "tiny"])
 def pieces(request, monkeypatch, device):
     """With tiny steps, small inputs cross every boundary, and the CPU takes every rough table."""
     if request.param == "tuned":
         return
+    if device == "gpu":
+        monkeypatch.setattr("mgknn.search.gpu.sparse.GpuPiece.most_rows", 256)
+        monkeypatch.setattr("mgknn.search.gpu.sparse.STEP", 16)
+        monkeypatch.setattr("mgknn.search.gpu.sparse.ROOM", 8)
     monkeypatch.setattr(cpu, "TABLE", 2**11)
     monkeypatch.setattr(cpu, "POOL", 16)
     monkeypatch.setattr(cpu.CpuPiece, "most_rows", 256)
@@ -132,7 +126,8 @@ def test_memory_follows_the_stored_values(here, width):
         sparse.csr_array((a.data, spread[a.indices], a.indptr), (a.shape[0], width))
         for a in map(sparse.csr_array, (X, Q))
     )
-    here.index(rows).search(queries, 5)
+    (first := here.index(rows)).search(queries, 5)  # It imports and compiles.
+    first.radius_search(queries, np.ones(8))
     tracemalloc.start()
     try:
         index = here.index(rows)

@@ -25,14 +25,7 @@ def plan(
     each = math.ceil(described.n_rows * rows.nbytes / n_workers / settings.size("shard-size"))
     n_shards = min(described.n_rows, n_workers * max(LEAST_SHARDS_A_WORKER, each))
     return Spec(
-        index,
-        metric,
-        metric.device(device, described.sparse),
-        replicas,
-        described.n_rows,
-        n_shards,
-        rows,
-        payload,
+        index, metric, metric.device(device), replicas, described.n_rows, n_shards, rows, payload
     )
 
 
