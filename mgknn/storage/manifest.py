@@ -174,7 +174,7 @@ def fetch(folder: Folder) -> bytes:
 
 def parse(folder: Folder, text: bytes) -> Manifest:
     with records.parsing(folder.show(NAME)):
-        return _manifest(folder, records.verified(text, FORMAT))
+        return _manifest(folder, records.verified(text, FORMAT, records.SPARSE_VERSION))
 
 
 def _manifest(folder: Folder, body: dict[str, Any]) -> Manifest:

@@ -69,14 +69,13 @@ def sealed(body: dict[str, Any]) -> bytes:
     return b'{"sha256":"%b",%b\n' % (hashlib.sha256(text).hexdigest().encode(), text[1:])
 
 
-def verified(text: bytes, kind: str) -> dict[str, Any]:
+def verified(text: bytes, kind: str, newest: int = VERSION) -> dict[str, Any]:
     body = json.loads(text)
     if not isinstance(body, dict) or body.get("format") != kind:
         raise Unusable("is not the manifest of a saved mgknn index.")
-    if body["version"] > SPARSE_VERSION:
+    if body["version"] > newest:
         raise Unusable(
-            f"is of format version {body['version']}, newer than this mgknn's "
-            f"{SPARSE_VERSION}. {UPGRADE}"
+            f"is of format version {body['version']}, newer than this mgknn's {newest}. {UPGRADE}"
         )
     if body["sha256"] != checksum({key: body[key] for key in body.keys() - {"sha256"}}):
         raise Unusable("has been altered, as its checksum does not match.")
