@@ -21,9 +21,11 @@ from mgknn.index.index import Index
 from mgknn.index.loading import opened
 from mgknn.index.searching import result_columns
 from mgknn.inputs import bits
+from mgknn.inputs.matrices import stored_type
 from mgknn.progress import Progress
 from mgknn.search import devices, driver
 from mgknn.search.block import Block
+from mgknn.search.coded import is_coded
 from mgknn.search.engine import open_searcher
 from mgknn.search.monitor import Monitor
 from mgknn.search.neighbors import Neighbors
@@ -75,7 +77,9 @@ class Question:
             for block in regrouped(self.queries.excerpt(0, total).blocks(Monitor()), size):
                 begin = partial(_narrow, progress, range(start, start + len(block)), total)
                 begin(0, 1)
-                queries = bits.as_queries(block.rows, rows.metric, self.queries.url)
+                dtype = stored_type(block.rows.dtype, "", is_coded(rows.described.dtype))
+                queries = block.rows.astype(dtype, copy=False)
+                queries = bits.as_queries(queries, rows.metric, self.queries.url)
                 found = search(queries, Nearest(self.k), progress, begin)
                 for row, _ in np.argwhere(~np.isfinite(found.keys) & (found.positions >= 0))[:1]:
                     raise ValueError(

@@ -65,7 +65,7 @@ class BuildingMixin(IndexBase):
                 fitting = fit.Fit(client, metric, device, replicas, deadline)
                 described, shards = fitting.run(X, y, kind, **columns)
             else:
-                described, block = gathered(X, y, kind, deadline, gaps=metric.takes_gaps, **columns)
+                described, block = gathered(X, y, kind, deadline, **metric.input_options, **columns)
                 shards = LocalShards(block, metric, device)
                 shards.rows.open(deadline, copy=True)
         self = cls._around(
@@ -89,8 +89,11 @@ class BuildingMixin(IndexBase):
     ) -> Self:
         devices.check_choice(device)
         metric.check_width(width := checked_count(width, "width"))
-        if stored_type(dtype := np.dtype(dtype), "The index") != dtype:
-            raise ValueError(f"dtype must be a float or an integer of up to 32 bits, not {dtype}.")
+        if stored_type(dtype := np.dtype(dtype), "The index", metric.keeps_integers) != dtype:
+            raise ValueError(
+                f"dtype must be a float or an integer of up to 32 bits, or 64 under hamming, "
+                f"not {dtype}."
+            )
         if sparse:
             metric.check_sparse("the index")
             check_columns(width, "the index")

@@ -142,7 +142,8 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         {p}
         {metric_params}
         dtype : str or NumPy dtype, default="float32"
-            The type that rows are kept in: a float, or an integer of up to 32 bits.
+            The type that rows are kept in: a float, or an integer of up to 32 bits. Under
+            ``"hamming"`` it may have 64.
         sparse : bool, default=False
             Whether only the values that are not zero are kept, as for a sparse `X` in `build`.
         path : path or fsspec URL, optional

@@ -58,6 +58,8 @@ class Request:
     #: The index's, and whether its rows are sparse. Queries are put in the form of the rows.
     metric: Metric | None = None
     sparse: bool = False
+    #: Whether the rows are 64-bit integers, so that such queries stay so.
+    integers: bool = False
 
     def check_width(self, width: int, name: str = "X") -> None:
         if width != self.width:
@@ -68,7 +70,10 @@ class Request:
 
     def matrix(self, data: Any, name: str = "X") -> Array:
         """Queries in memory, as `answer` takes them."""
-        if len(queries := as_matrix(data, name, finite=not self.unchecked, gaps=self.gaps)):
+        queries = as_matrix(
+            data, name, finite=not self.unchecked, gaps=self.gaps, integers=self.integers
+        )
+        if len(queries):
             self.check_width(queries.shape[1], name)
         if self.metric and is_sparse(queries):
             self.metric.check_sparse(name)

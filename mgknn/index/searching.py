@@ -35,6 +35,7 @@ from mgknn.inputs.matrices import check_has_rows
 from mgknn.inputs.sparse import gpu_model
 from mgknn.progress import Progress
 from mgknn.search import driver
+from mgknn.search.coded import is_coded
 from mgknn.search.given import Given
 from mgknn.search.hits import Hits
 from mgknn.search.metrics import INCOMPARABLE, PRECOMPUTED
@@ -141,15 +142,16 @@ class SearchingMixin(IndexBase):
         """``finish(neighbours)`` for the queries, in their kind."""
         rows, given = rows or self._rows(), self._metric.name == PRECOMPUTED
         gaps, sparse = self._metric.takes_gaps, self._built.sparse
+        coded = is_coded(self._built.dtype)
         late = (
             isinstance(reach, int)
-            and not (given or gaps or sparse or self._metric.packed)
+            and not (given or gaps or sparse or coded or self._metric.packed)
             and _checks_on_the_way(self._open(), rows, X)
         )
         sizes = self._query_width, memory.hit_bytes(self._built)
         kind = DistancesRequest if given else Request
         request = kind(
-            reach, finish, outputs, *sizes, timeout, asker, late, gaps, self._metric, sparse
+            reach, finish, outputs, *sizes, timeout, asker, late, gaps, self._metric, sparse, coded
         )
         return self._answer(request, rows, X)
 

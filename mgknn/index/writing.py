@@ -78,7 +78,7 @@ class WritingMixin(ReadingMixin):
             if X.ndim == 2 and X.shape[1] > 0:  # Before it may be made dense.
                 self._check_width(X.shape[1])
         lazy = any(map(is_lazy, (X, ids, attributes)))
-        if not lazy and not len(X := as_matrix(X, finite=False, gaps=self._metric.takes_gaps)):
+        if not lazy and not len(X := as_matrix(X, "X", finite=False, **self._metric.input_options)):
             table_of(ids, attributes, 0)
         try:
             with self._call("mgknn upsert") as deadline:
@@ -95,8 +95,8 @@ class WritingMixin(ReadingMixin):
         X = bits.as_rows(prepared(X, **columns), self._metric)
         columns = {**columns, "dtype": self._built.dtype, "sparse": self._built.sparse}
         if here or not lazy:
-            gaps = self._metric.takes_gaps
-            described, block = gathered(X, None, None, deadline, gaps=gaps, **columns)
+            options = self._metric.input_options
+            described, block = gathered(X, None, None, deadline, **options, **columns)
             self._check_width(described.width)
             if here or changes.nbytes(block) <= policy.SMALL_BYTES:
                 own = to_host(block.rows) if is_lazy(X) or on_gpu(block.rows) else block.rows.copy()

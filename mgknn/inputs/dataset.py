@@ -87,9 +87,10 @@ def in_memory(
     schema: Any = None,
     sparse: bool = False,
     gaps: bool = False,
+    integers: bool = False,
 ) -> tuple[Description, Block]:
     """`dtype`, `schema` and `sparse` are those of the index, if the rows are written to one."""
-    rows = as_matrix(X, gaps=gaps)
+    rows = as_matrix(X, gaps=gaps, integers=integers)
     check_has_rows(rows.shape, "X")
     rows = rows if dtype is None else as_type(rows, dtype, sparse=sparse)
     targets, payload = None, {}

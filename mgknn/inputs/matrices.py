@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from mgknn.arrays import Array, all_finite, beside, namespace, on_gpu, to_host
-from mgknn.inputs import columns, tables
+from mgknn.inputs import columns, lossless, tables
 from mgknn.inputs.sparse import as_rows, is_sparse_matrix
 from mgknn.inputs.tensors import from_tensor, is_tensor
+from mgknn.search.coded import is_coded
 from mgknn.search.metrics import SPARSE
 from mgknn.search.sparse_rows import in_form, is_sparse
 
@@ -20,8 +21,11 @@ from mgknn.search.sparse_rows import in_form, is_sparse
 _CHECKED_AT_ONCE, _CHECKED_ON_HOST = 2**26, 2**18
 
 
-def stored_type(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
-    """The type in which rows are kept: their own, or float64 where that is no narrower."""
+def stored_type(dtype: np.dtype[Any], name: str, integers: bool = False) -> np.dtype[Any]:
+    """The type in which rows are kept: their own, or float64 where that is no narrower.
+
+    With `integers`, those of 64 bits keep their type too.
+    """
     if columns.is_narrow(dtype):
         return np.dtype(np.float32)
     if dtype.kind == "c":
@@ -30,7 +34,8 @@ def stored_type(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
         raise ValueError(f"{name} must be numeric, but has dtype {dtype}.")
     if dtype.kind == "b":
         return np.dtype(np.uint8)
-    return np.dtype(np.float64) if dtype.itemsize >= 8 else dtype.newbyteorder("=")
+    own = dtype.itemsize < 8 or (integers and is_coded(dtype))
+    return dtype.newbyteorder("=") if own else np.dtype(np.float64)
 
 
 def check_shape(shape: tuple[Any, ...], name: str) -> None:
@@ -173,13 +178,19 @@ def _as_array(data: Any, name: str, gaps: bool) -> Array:
     return array.astype(np.float64) if array.dtype.kind == "O" else array
 
 
-def as_matrix(data: Any, name: str = "X", *, finite: bool = True, gaps: bool = False) -> Array:
+def as_matrix(
+    data: Any, name: str = "X", *, finite: bool = True, gaps: bool = False, integers: bool = False
+) -> Array:
     """A `finite`, C-ordered NumPy or CuPy matrix, or `SparseRows`, of a stored type.
 
     It may have no rows. With `gaps` it is dense and may hold NaN, which a table's nulls become.
+    `integers` is as for `stored_type`.
     """
     array = _as_array(data, name, gaps)
-    dtype = stored_type(array.dtype, name)
+    if integers and isinstance(data, list | tuple) and array.dtype == np.float64:
+        # NumPy takes float64 for 2**63 beside 7.
+        array = listed if is_coded((listed := lossless.from_sequence(data)).dtype) else array
+    dtype = stored_type(array.dtype, name, integers)
     if array.shape == (0,) and not isinstance(data, list | tuple):
         # An empty column of embeddings, of no known width.
         array = array.reshape(0, 1)

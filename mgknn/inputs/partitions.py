@@ -55,6 +55,8 @@ class Wanted:
     gaps: bool = False
     #: With `dtype`, whether the index is sparse.
     sparse: bool = False
+    #: Whether 64-bit integers keep their type.
+    integers: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def _checked(values: Any, side: str, name: str, wanted: Wanted) -> Partition:
     if side == "y" and wanted.kind:
         targets = wanted.kind.survey(values := as_targets(values, name), name)
         return Partition(values, Survey(values.shape, values.dtype, 0, targets))
-    values = as_matrix(values, name, gaps=wanted.gaps)
+    values = as_matrix(values, name, gaps=wanted.gaps, integers=wanted.integers)
     if wanted.dtype is not None:
         values = as_type(values, wanted.dtype, name, sparse=wanted.sparse)
     n_values = len(values.values) if is_sparse(values) else None
@@ -155,11 +157,12 @@ def _filled(surveys: Sequence[Survey], name: str) -> list[Survey]:
     return filled
 
 
-def describe(surveys: Sides, kind: TargetKind | None) -> Description:
+def describe(surveys: Sides, wanted: Wanted) -> Description:
+    kind, integers = wanted.kind, wanted.integers
     sizes = tuple(survey.shape[0] for survey in surveys.X)
     check_has_rows((sum(sizes), surveys.X[0].shape[1]), "X")
     filled = _filled(surveys.X, "X")
-    dtype = stored_type(np.result_type(*{survey.dtype for survey in filled}), "X")
+    dtype = stored_type(np.result_type(*{survey.dtype for survey in filled}), "X", integers)
     targets, schemas = None, []
     if kind is not None:
         check_same_length(sum(sizes), sum(survey.shape[0] for survey in surveys.y))
@@ -215,11 +218,12 @@ def gather(
     schema: Any = None,
     sparse: bool = False,
     gaps: bool = False,
+    integers: bool = False,
 ) -> tuple[Description, Block]:
     """The whole of an input that is lazy, or partly so, in this process."""
-    wanted = Wanted(kind, dtype, schema, gaps, sparse)
+    wanted = Wanted(kind, dtype, schema, gaps, sparse, integers)
     parts = checked(Sides(X, y, ids, attributes), wanted).together(compute)
-    described = describe(parts.map(lambda part: part.survey), kind)
+    described = describe(parts.map(lambda part: part.survey), wanted)
     pieces = parts.map(lambda part: part.values)
     if pieces.ids:
         check_unique(pieces.ids, described.schema)

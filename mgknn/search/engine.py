@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 from mgknn.arrays import Array, on_gpu, to_host
 from mgknn.search.block import Block
+from mgknn.search.coded import CodedSearcher, is_coded
 from mgknn.search.devices import Device
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
@@ -38,6 +40,11 @@ def open_searcher(
     lazily = lazily and len(block) * width <= MOST_LAZY
     if is_sparse(block.rows):
         return _open_sparse(_on_host(block, copy, monitor), metric, device, monitor)
+    if metric.keeps_integers and is_coded(block.rows.dtype):
+        open_codes = partial(
+            open_searcher, metric=metric, device=device, monitor=monitor, copy=False, lazily=lazily
+        )
+        return CodedSearcher.of(_on_host(block, copy, monitor), open_codes, monitor)
     if device.kind == "gpu":
         from mgknn.search.gpu.searcher import GpuSearcher
 
@@ -116,7 +123,8 @@ def combine_searchers(
 
     Raises `MemoryError` if a GPU has no room for that.
     """
-    if device.kind == "gpu" and not is_sparse(searchers[0].block.rows):
+    rows = searchers[0].block.rows
+    if device.kind == "gpu" and not (is_sparse(rows) or is_coded(rows.dtype)):
         from mgknn.search.gpu.searcher import combine
 
         return combine(searchers, metric, monitor)

@@ -159,6 +159,16 @@ class Metric:
         return self.function.takes_gaps if self.function else self.name == "nan_euclidean"
 
     @property
+    def keeps_integers(self) -> bool:
+        """Whether rows of 64-bit integers stay so. As float64, unequal values could be equal."""
+        return self.name == "hamming" and not self.packed
+
+    @property
+    def input_options(self) -> dict[str, bool]:
+        """What the checking of rows has to know of it."""
+        return {"gaps": self.takes_gaps, "integers": self.keeps_integers}
+
+    @property
     def shown(self) -> Callable[[Array], Array]:
         """Turns keys into the distances, or the products, that a user sees."""
         if self.name == "inner_product":

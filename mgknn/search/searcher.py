@@ -35,8 +35,9 @@ class Searcher(Searchable, Protocol):
     """Exact search of one block, or of those of its rows, at least one, that pass a mask. Any
     number of threads may search at once."""
 
-    #: How many queries each path has answered.
-    answered: Counter[str]
+    @property
+    def answered(self) -> Counter[str]:
+        """How many queries each path has answered."""
 
     @property
     def block(self) -> Block: ...

@@ -197,7 +197,8 @@ def _manifest(folder: Folder, body: dict[str, Any]) -> Manifest:
     header = _header(body, columns, schema, n_rows)
     known, n_positions = header.described, records.count(body["positions"])
     has_rows = is_pointer or (n_rows == known.n_rows and (n_rows or header.changing))
-    if not (has_rows and known.width and stored_type(known.dtype, "rows") == known.dtype):
+    dtype = stored_type(known.dtype, "rows", header.metric.keeps_integers)
+    if not (has_rows and known.width and dtype == known.dtype):
         raise Unusable("describes no rows that an index could have.")
     if known.sparse and (known.width > MOST_COLUMNS or header.metric.name not in metrics.SPARSE):
         raise Unusable(f"has sparse rows of a width or a metric that this mgknn lacks. {UPGRADE}")

@@ -317,3 +317,13 @@ def test_an_index_of_boolean_rows_has_its_users_width(cli):
     cli("search index q.npy -k 3 --metric hamming -o found.npz")
     found = np.load("found.npz")
     assert_exact(X, np.load("q.npy"), 3, (found["distances"], found["positions"]), "hamming")
+
+
+def test_hamming_tells_large_integers_in_files_apart(cli):
+    np.save("a.npy", [[2**53]])
+    np.save("b.npy", [[2**53 + 1]])
+    cli("build a.npy index --metric hamming")
+    cli("upsert b.npy index")
+    cli("search index b.npy -k 2 -o found.npz")
+    with np.load("found.npz") as found:
+        assert (found["positions"].tolist(), found["distances"].tolist()) == ([[1, 0]], [[0, 1]])

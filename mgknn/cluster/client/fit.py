@@ -60,7 +60,7 @@ class Fit:
     ) -> tuple[Description, RemoteShards]:
         """`dtype`, `schema` and `sparse` are those of the index, if the rows are written to one."""
         given = Sides(X, y, ids, attributes)
-        wanted = Wanted(kind, dtype, schema, self._metric.takes_gaps, sparse)
+        wanted = Wanted(kind, dtype, schema, sparse=sparse, **self._metric.input_options)
         for _ in range(_ROUNDS):
             shards = RemoteShards(self._client, self._deadline)
             try:
@@ -88,7 +88,7 @@ class Fit:
 
         if is_lazy(given.X) or is_lazy(given.attributes):
             # Computing the input may already be more than the workers can bear.
-            if not wanted.sparse and (declared := _declared(given.X, wanted.dtype)):
+            if not wanted.sparse and (declared := _declared(given.X, wanted)):
                 shards.call_catalog("admit", plan(declared), deadline=deadline)
             source = self._from_workers(shards, given, wanted)
         described, send = source or self._from_memory(shards, given, wanted)
@@ -110,7 +110,7 @@ class Fit:
         X, y, ids, attributes = given
         compute = partial(shards.compute, deadline=self._deadline)
         rest = {"ids": ids, "attributes": attributes, "sparse": wanted.sparse}
-        rest |= {"dtype": wanted.dtype, "schema": wanted.schema, "gaps": wanted.gaps}
+        rest |= {"dtype": wanted.dtype, "schema": wanted.schema, **self._metric.input_options}
         if is_lazy(ids):
             described, block = partitions.gather(X, y, wanted.kind, compute, **rest)
         else:
@@ -131,7 +131,7 @@ class Fit:
         held = parts.together(partial(self._client.persist, optimize_graph=False))
         survey = dask.delayed(operator.attrgetter("survey"), name="mgknn-survey", pure=False)
         surveys = held.map(survey).together(compute)
-        described = partitions.describe(surveys, wanted.kind)
+        described = partitions.describe(surveys, wanted)
         cut = dask.delayed(partitions.cut, name="mgknn-cut", pure=False)
         store = dask.delayed(_store, name="mgknn-store", pure=False)
 
@@ -158,14 +158,15 @@ def _in_graph(part: Any) -> Any:
     return dask.delayed(part, name=f"mgknn-given-{uuid.uuid4().hex}", traverse=False)
 
 
-def _declared(X: Any, dtype: Any) -> Description | None:
+def _declared(X: Any, wanted: Wanted) -> Description | None:
     """What a Dask array says of itself, if that is enough to tell the room that it needs."""
     shape: Any = X.shape if hasattr(type(X), "numblocks") else ()
     if len(shape) != 2 or not all(length > 0 for length in shape) or X.dtype.kind not in "biuf":
         return None
     if is_sparse_matrix(header(X)):
         return None
-    dtype = stored_type(X.dtype if dtype is None else np.dtype(dtype), "X")
+    dtype = X.dtype if wanted.dtype is None else np.dtype(wanted.dtype)
+    dtype = stored_type(dtype, "X", wanted.integers)
     return Description((shape[0],), shape[1], dtype, None)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mgknn.search.coded import is_coded
 from mgknn.search.footprint import row_bytes, screening_bytes, sparse_bytes
 from mgknn.search.metrics import Metric
 
@@ -82,4 +83,6 @@ class Spec:
         extra = screening_bytes(self.metric, self.rows.shape[0], on_cpu)
         if self.rows.stored is not None:
             extra = sparse_bytes(1, self.rows.stored)
+        elif on_cpu and is_coded(self.rows.dtype):
+            extra += self.rows.nbytes
         return self.shard_rows * (self.row_bytes + extra)

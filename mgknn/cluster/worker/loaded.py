@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from mgknn.cluster.protocol import costs
 from mgknn.cluster.protocol.spec import Spec
 from mgknn.search.block import Block
+from mgknn.search.coded import is_coded
 from mgknn.search.devices import Device
 from mgknn.search.searcher import Searcher
 
@@ -42,7 +43,8 @@ class LoadedIndex:
 
     @property
     def streams(self) -> bool:
-        if self.spec.rows.sparse:  # Their block stays on the host in any case.
+        # Their block stays on the host in any case.
+        if self.spec.rows.sparse or is_coded(self.spec.rows.dtype):
             return False
         return self.device.kind == "gpu" and any(s.rows_on_gpu is None for s in self._searchers)
 

@@ -76,7 +76,7 @@ def number_type(kind: Any) -> np.dtype[Any] | None:
     if pa.types.is_decimal(kind):
         return np.dtype(np.float64)
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        return stored_type(np.dtype(kind.to_pandas_dtype()), "")
+        return stored_type(np.dtype(kind.to_pandas_dtype()), "", integers=True)
     return None
 
 
@@ -162,4 +162,4 @@ def row_type(schema: Any, names: Sequence[str], url: str) -> np.dtype[Any]:
         if is_list(kind) and len(names) > 1:
             raise ValueError(f"Column {name!r} of {url} holds lists, so it must be chosen alone.")
         types.append(dtype)
-    return stored_type(np.result_type(*set(types)), url)
+    return stored_type(np.result_type(*set(types)), url, integers=True)

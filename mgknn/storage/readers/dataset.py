@@ -96,9 +96,11 @@ class Table:
         metric.check_width(width := self.layout.width)
         names = self.columns if len(self.columns) == width else None
         column = self.columns[0] if self.columns and not names else None
-        dtype, schema, id_name = self.layout.dtype, self.layout.schema, self.layout.id_name
+        dtype = stored_type(self.layout.dtype, self.url, metric.keeps_integers)
+        schema, id_name = self.layout.schema, self.layout.id_name
         known = Description((self.n_rows,), width, dtype, None, column, schema, id_name)
-        parts = [replace(part, gaps=metric.takes_gaps) for part in self.parts]
+        layout = replace(self.layout, dtype=dtype)
+        parts = [replace(part, layout=layout, gaps=metric.takes_gaps) for part in self.parts]
         return Contents(self.url, Header(metric, known, feature_names=names), parts)
 
 
@@ -167,7 +169,7 @@ class Dataset:
         kept = {expected.get(name, name): name for name in (*found, *given)}
         attributes.check([*kept.values()], [*names, id_column], self._files)
         types = {columns.row_type(file.schema, names, file.url) for file in self._files}
-        layout = Layout(names, self._width(names), stored_type(np.result_type(*types), self.url))
+        layout = Layout(names, self._width(names), np.result_type(*types))
         with ExitStack() as stack:
             repeats = None if queries else idsurvey.Repeats(stack)
             survey = _Survey(id_column, kept, None if queries else known, repeats)
