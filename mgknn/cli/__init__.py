@@ -96,7 +96,7 @@ def build(
 
     table = sources.data(data, columns, id_column, header, attributes)
     folder = Folder(absolute(index))
-    contents = table.contents(common.chosen_metric(metric, p) or sources.EUCLIDEAN)
+    contents = table.as_index(common.chosen_metric(metric, p) or sources.EUCLIDEAN)
     n_rows, monitor = contents.header.described.n_rows, Deadline(None)
     with connected(scheduler) as client:
         if client:

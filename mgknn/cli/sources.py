@@ -76,7 +76,7 @@ def rows_and_queries(
         source = _open(rows_path, header, *names, id_column, *attributes)
         spent = source.first.schema.names != [""]
         given = (names, id_column) if spent else ((), None)
-        rows = source.table(*given, False, attributes).contents(metric or EUCLIDEAN)
+        rows = source.table(*given, False, attributes).as_index(metric or EUCLIDEAN)
     return rows, queries(path, rows.header, rows.url, names, id_column, header, spent)
 
 

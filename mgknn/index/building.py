@@ -52,9 +52,10 @@ class BuildingMixin(IndexBase):
         devices.check_choice(device)
         replicas = checked_count(replicas, "replicas")
         lazy, names = is_lazy(X), tables.column_names(header(X))
+        metric = bits.metric_for(X, metric)
         if is_sparse_matrix(header(X := prepared(X, y=y, **columns))):
             metric.check_sparse()
-        X = bits.as_rows(X, metric := bits.metric_for(X, metric))
+        X = bits.as_rows(X, metric)
         # Where the width is known, spare the workers a fit that they would refuse.
         shape: Any = () if tables.may_hold_embedding(X) else getattr(X, "shape", ())
         if len(shape) == 2 and shape[1] > 0:

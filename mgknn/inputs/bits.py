@@ -5,12 +5,12 @@ The first column is a byte's highest bit, as ``numpy.packbits`` has it.
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mgknn.arrays import Array, beside, namespace, to_host
+from mgknn.inputs import tables
 from mgknn.inputs.lazy import header, is_lazy
 from mgknn.inputs.matrices import as_matrix, as_type
 from mgknn.search.metrics import Metric
@@ -20,17 +20,21 @@ _PACKED_AT_ONCE = 2**24
 
 
 def metric_for(X: Any, metric: Metric) -> Metric:
-    """That of an index of `X`. It has boolean arrays packed, if it can search them so."""
-    model = header(X)
-    if not (isinstance(model, namespace(model).ndarray) and model.dtype.kind == "b"):
+    """That of an index of `X`. Boolean arrays and frames are packed, if it can search them so."""
+    if not metric.takes_bits:
+        return metric
+    if tables.is_boolean(model := header(X)):
+        width = len(tables.column_names(model) or ()) if is_lazy(X) or len(X) else 0
+    elif isinstance(model, namespace(model).ndarray) and model.dtype.kind == "b":
+        width = X.shape[1] if X.ndim == 2 and X.shape[0] != 0 else 0
+    else:
         return metric
     if metric.packed:
         raise ValueError(
             "packed=True takes the bytes that numpy.packbits makes, but X is boolean. Leave it "
             "out, and the rows are packed for you."
         )
-    known = X.ndim == 2 and X.shape[1] > 0 and X.shape[0] != 0
-    return replace(metric, packed=True, bits=X.shape[1]) if known and metric.takes_bits else metric
+    return metric.of_booleans(width) if width > 0 else metric
 
 
 def as_rows(X: Any, metric: Metric) -> Any:

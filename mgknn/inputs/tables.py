@@ -82,6 +82,14 @@ def may_hold_embedding(data: Any) -> bool:
     return any(word in kind for word in ("object", "list", "tensor", "str"))
 
 
+def is_boolean(data: Any) -> bool:
+    """Whether this is a frame with only boolean columns."""
+    if not (is_table(data) and column_names(data)):
+        return False
+    each = labelled_columns(data.head(1) if is_polars(data) else data, "")
+    return all(str(c.type if _is_arrow(c) else c.dtype).startswith("bool") for c, _ in each)
+
+
 def check_order(expected: Sequence[Any] | None, given: Sequence[Any] | None, name: str) -> None:
     """Refuse the same columns in another order. The first sentences are scikit-learn's."""
     if expected is None or given is None or list(expected) == list(given):

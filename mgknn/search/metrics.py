@@ -109,6 +109,10 @@ class Metric:
             raise ValueError(f"packed=True needs a metric of bits ({known}), not {self.name}.")
         return replace(self, packed=True)
 
+    def of_booleans(self, width: int) -> Metric:
+        """For rows of so many booleans, which are packed for the user if it `takes_bits`."""
+        return replace(self, packed=True, bits=width) if self.takes_bits else self
+
     def n_bits(self, width: int) -> int:
         """The columns that are compared, in rows that are kept so wide."""
         return self.bits or (8 * width if self.packed else width)

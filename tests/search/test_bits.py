@@ -3,7 +3,10 @@
 import itertools
 import pickle
 
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy.spatial.distance import cdist
 
@@ -104,6 +107,25 @@ def test_estimators_show_the_users_columns(shared_cluster):
         np.testing.assert_array_equal(model.predict_proba(Q), unpacked.predict_proba(Q))
         refitted = mgknn.NearestNeighbors(metric="manhattan", device="cpu").fit(model)
         assert_identical(refitted.kneighbors(Q), expected)
+
+
+def test_frames_of_booleans_are_packed_too(tmp_path):
+    polars, (X, Q) = pytest.importorskip("polars"), fingerprints(60, 13, 0.4)
+    frame = pd.DataFrame(X, index=np.arange(60) ** 2).add_prefix("c")
+    frames = frame, frame.astype("boolean"), pa.table(frame), polars.from_pandas(frame)
+    for rows in *frames, dd.from_pandas(frame, 3):
+        index = mgknn.Index.build(rows, "dice", device="cpu")
+        assert stored(index).tolist() == packed(X).tolist()
+        index.save(tmp_path)
+        found = mgknn.load(tmp_path, device="cpu").search(pd.DataFrame(Q).add_prefix("c"), 4)
+        assert_identical(found, best(by_scipy(X, Q, "dice"), 4))
+        with pytest.raises(ValueError, match="same order"):
+            index.search(frame.iloc[:, ::-1], 1)
+    assert stored(mgknn.Index.build(frame.assign(n=2), "dice", device="cpu")).shape == (60, 14)
+    with pytest.raises(ValueError, match="'c0'"):
+        mgknn.Index.build(frame.astype("boolean").shift(), "dice")
+    with pytest.raises(ValueError, match="no rows"):
+        mgknn.Index.build(frame[:0], "dice")
 
 
 def test_what_cannot_be_bits_is_refused():

@@ -309,7 +309,8 @@ def test_a_published_index_is_kept_current(cli, shop, client):
 
 def test_an_index_of_boolean_rows_has_its_users_width(cli):
     X = np.random.default_rng(0).random((30, 13)) < 0.5
-    mgknn.Index.build(X[:20], "hamming").save("index")
+    np.save("rows.npy", X[:20])
+    cli("build rows.npy index --metric hamming")
     np.save("more.npy", X[20:])
     np.save("q.npy", X * np.r_[0.5, np.ones(12)])
     cli("upsert more.npy index")
@@ -317,6 +318,9 @@ def test_an_index_of_boolean_rows_has_its_users_width(cli):
     cli("search index q.npy -k 3 --metric hamming -o found.npz")
     found = np.load("found.npz")
     assert_exact(X, np.load("q.npy"), 3, (found["distances"], found["positions"]), "hamming")
+    pq.write_table(pa.table({f"c{i}": column for i, column in enumerate(X.T)}), "all.parquet")
+    cli("search all.parquet q.npy -k 3 --metric hamming -o again.npz")
+    np.testing.assert_equal({**np.load("again.npz")}, {**found})
 
 
 def test_hamming_tells_large_integers_in_files_apart(cli):

@@ -34,8 +34,8 @@ class Stored(Protocol):
 
 
 def _value_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Integers stay as they are, as they may be ids."""
-    return dtype.newbyteorder("=") if dtype.kind in "iu" else stored_type(dtype, "")
+    """Integers stay as they are, as they may be ids; and booleans, as they may be packed."""
+    return dtype.newbyteorder("=") if dtype.kind in "iub" else stored_type(dtype, "")
 
 
 def _field(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mgknn.inputs.matrices import stored_type
 from mgknn.inputs.tables import row_labels
 
 _HOLDS = b"mgknn.holds"
@@ -70,13 +69,14 @@ def fixed_width(kind: Any) -> int | None:
 
 
 def number_type(kind: Any) -> np.dtype[Any] | None:
-    """How a column of numbers, or of lists of them at any depth, is stored; None for any other."""
+    """The type of a column of numbers, or of lists of them at any depth; None for any other."""
     if is_list(kind := plain(kind)):
         return number_type(kind.value_type)
     if pa.types.is_decimal(kind):
         return np.dtype(np.float64)
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        return stored_type(np.dtype(kind.to_pandas_dtype()), "", integers=True)
+        dtype: np.dtype[Any] = np.dtype(kind.to_pandas_dtype())
+        return dtype
     return None
 
 
@@ -162,4 +162,4 @@ def row_type(schema: Any, names: Sequence[str], url: str) -> np.dtype[Any]:
         if is_list(kind) and len(names) > 1:
             raise ValueError(f"Column {name!r} of {url} holds lists, so it must be chosen alone.")
         types.append(dtype)
-    return stored_type(np.result_type(*set(types)), url, integers=True)
+    return np.result_type(*set(types))

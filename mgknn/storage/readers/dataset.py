@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from mgknn.arrow import ID
 from mgknn.errors import Refusal
+from mgknn.inputs import bits
 from mgknn.inputs.dataset import Description
 from mgknn.inputs.matrices import stored_type
 from mgknn.search.block import Block
@@ -59,6 +60,8 @@ class _Part:
     layout: Layout
     #: Whether the metric takes missing values.
     gaps: bool = False
+    #: The metric for which the rows are packed, if they are.
+    packing: Metric | None = None
 
     @property
     def n_rows(self) -> int:
@@ -72,6 +75,7 @@ class _Part:
                 while at < (end := min(batch.stop, stop, at + layout.step)):
                     some, at = batch.between(at, end), end
                     rows = vectors.rows(some, layout.names, layout.width, layout.dtype, self.gaps)
+                    rows = bits.as_rows(rows, self.packing) if self.packing else rows
                     yield Block(rows, table=layout.table(some))
                 if at == stop:
                     return
@@ -102,6 +106,15 @@ class Table:
         layout = replace(self.layout, dtype=dtype)
         parts = [replace(part, layout=layout, gaps=metric.takes_gaps) for part in self.parts]
         return Contents(self.url, Header(metric, known, feature_names=names), parts)
+
+    def as_index(self, metric: Metric) -> Contents:
+        """As `contents`, but booleans are packed if the metric takes bits."""
+        given = self.contents(metric)
+        if self.layout.dtype != bool or not (metric := metric.of_booleans(self.layout.width)).bits:
+            return given
+        known = replace(given.header.described, width=-(-metric.bits // 8))
+        parts = [replace(part, packing=metric) for part in self.parts]
+        return Contents(self.url, replace(given.header, metric=metric, described=known), parts)
 
 
 class _Survey:
