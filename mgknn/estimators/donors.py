@@ -116,21 +116,24 @@ class Imputation(Request):
         """Each column, the queries that lack it, and their donors.
 
         One search serves every column. A query whose neighbours mostly lack a column too is
-        searched again, among only the rows that have it.
+        searched again, among only the rows that have it. Columns that go missing together share
+        that search.
         """
         k, donors, n_rows = self.reach, self.donors, len(self.donors.bits)
         found = rows.search(queries, Nearest(min(n_rows, 2 * k + 8)), progress)
         gaps = np.isnan(queries) & (donors.counts > 0)
+        again: dict[tuple[bytes, bytes], Neighbors] = {}
         for column in np.flatnonzero(gaps.any(axis=0)).tolist():
             who, wanted = np.flatnonzero(gaps[:, column]), min(k, int(donors.counts[column]))
             have = donors.have(column, found.positions[who])
             first = np.argsort(~have, axis=1, kind="stable")[:, :wanted]
             near = Neighbors(found.keys[who], found.positions[who], {}).take(first)
             if (short := have.sum(axis=1) < wanted).any():
-                where = filters.parse(donors.have(column, slice(None)), None, n_rows)
-                more = replace(rows, where=where).search(
-                    queries[who[short]], Nearest(wanted), progress
-                )
+                passing = donors.have(column, slice(None))
+                if (key := (np.packbits(passing).tobytes(), who[short].tobytes())) not in again:
+                    among = replace(rows, where=filters.parse(passing, None, n_rows))
+                    again[key] = among.search(queries[who[short]], Nearest(wanted), progress)
+                more = again[key]
                 near.keys[short], near.positions[short] = more.keys, more.positions
             yield column, who, near
 

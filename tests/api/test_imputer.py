@@ -57,6 +57,12 @@ def test_in_small_batches_and_in_float32(monkeypatch):
     assert_agrees(mgknn.KNNImputer(device="cpu").fit_transform(rows), rows, rows)
 
 
+def test_two_sources_whose_columns_go_missing_together():
+    X = np.random.default_rng(0).random((90, 6))
+    X[:40, :2] = X[40:, 3:] = X[35:60, 2] = np.nan
+    assert_agrees(mgknn.KNNImputer(device="cpu").fit_transform(X), X, X)
+
+
 def test_a_callable_metric():
     def metric(a, b, missing_values):
         both = (a != missing_values) & (b != missing_values)

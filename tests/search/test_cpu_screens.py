@@ -177,6 +177,15 @@ def test_zeros_and_ones_are_counted_by_the_word(tiles, monkeypatch, width, dtype
     check(X, Q, len(X), HAMMING)
 
 
+def test_rows_with_no_column_in_common_are_not_all_verified(verified):
+    rng = np.random.default_rng(0)
+    X, Q = rng.random((4000, 4)), rng.random((9, 4))
+    X[:, :2] = Q[:, 2:] = np.nan
+    X[[7, 3500], 0] = 0.5
+    check(X, Q, 5, Metric("nan_euclidean"), np.arange(4000) > 1, radius=False)
+    assert sum(verified) <= 9 * 20
+
+
 def test_weights_get_the_tree_and_ignore_an_offset():
     X, Q = (a.astype(float) + 1e9 for a in rows_and_queries(gaussian, 6, 4096, WIDTH, 3))
     assert check(X, Q, 4, WEIGHTED).answered == {"tree": len(Q), "float32": len(Q)}

@@ -81,7 +81,7 @@ def _nan_euclidean(gaps: Array) -> Array:
     missing, width = np.isnan(gaps), gaps.shape[1]
     gaps[missing] = 0
     sums, common = _dot(gaps, gaps), width - missing.sum(axis=1)
-    keys, odd = np.sqrt(sums * width / common), _out_of_range(sums)
+    keys, odd = np.sqrt(sums * width / common), _out_of_range(sums) & (common > 0)
     if odd.any():
         keys[odd] = _euclidean(gaps[odd]) * np.sqrt(width / common[odd])
     return np.where(common == 0, INCOMPARABLE, keys)

@@ -16,6 +16,7 @@ from mgknn.search.cpu.screens import Probe, Scores
 
 #: Within this size of values and weights, nothing overflows, and underflow loses less than `_TINY`.
 _MODERATE, _TINY = 2.0**200, 2.0**-500
+#: The score of rows that have no column in common with the query, and of no others.
 _LOWEST = float(np.finfo(np.float64).min)
 
 
@@ -61,7 +62,7 @@ class _Quadratic:
                 # `_scaled` multiplies by the width at most.
                 return np.minimum(upper, 0) - 3 * queries.shape[1] * error
 
-            return Scores(self._scaled(products, queries, rows), lower)
+            return Scores(self._scaled(products, queries, rows), lower, _LOWEST)
 
         def least(bounds: Array) -> Array:
             with np.errstate(over="ignore"):

@@ -28,6 +28,8 @@ class Scores(NamedTuple):
     #: From (queries, columns, uppers), the lower bounds that go with some of those.
     #: None if the upper bounds rank the rows exactly as their keys do, and the rows ascend.
     bound_below: Callable[[Array, Array, Array], Array] | None = None
+    #: With `bound_below`: an upper bound that only rows of one and the same key have. They ascend.
+    tie: float | None = None
 
     def lower(self, query: Array, columns: Array, upper: Array) -> Array:
         return upper if self.bound_below is None else self.bound_below(query, columns, upper)
@@ -38,9 +40,10 @@ class Scores(NamedTuple):
         with np.errstate(over="ignore"):
             least = thresholds.astype(self.upper.dtype)[:, None]
         reached = self.upper >= least
-        if k and self.bound_below is None and np.count_nonzero(reached) > reached.size // 16:
-            tied = self.upper == least
-            reached ^= tied & (tied.cumsum(axis=1, dtype=np.int32) > k)
+        may_tie = (exact := self.bound_below is None) or self.tie is not None
+        if k and may_tie and np.count_nonzero(reached) > reached.size // 16:
+            tied = self.upper == (least if exact else self.tie)
+            reached &= ~tied | (tied.cumsum(axis=1, dtype=np.int32) <= k)
         return np.flatnonzero(reached)
 
 
