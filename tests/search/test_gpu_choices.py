@@ -153,7 +153,8 @@ def test_mahalanobis_is_screened_unless_nearly_singular(as_if_large, width, leas
     root = axes * np.r_[least**0.5, np.ones(width - 1)] * rng.uniform(1, 4, (width, 1))
     X, Q = (v + 1000.0 for v in rows_and_queries(gaussian, 6, 9000, width))
     index = mgknn.Index.build(X, "mahalanobis", metric_params={"VI": root @ root.T}, device="gpu")
-    white = [(v.astype(float) - 1000) @ root for v in (X, Q)]
+    # BLAS rounds a row by its place, and so would part a query from the row that it equals.
+    white = [np.einsum("ij,jk", v.astype(float) - 1000, root) for v in (X, Q)]
     assert_exact(*white, 10, found := index.search(Q, 10))
     assert answered(index) == {path: len(Q)}
     assert_within(*white, found[0][:, -1], index.radius_search(Q, found[0][:, -1]))
