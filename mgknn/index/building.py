@@ -26,6 +26,7 @@ from mgknn.progress import Progress
 from mgknn.search import devices
 from mgknn.search.block import Block
 from mgknn.search.metrics import Metric
+from mgknn.search.sparse_rows import is_sparse
 from mgknn.storage.contents import Header
 from mgknn.storage.folder import Folder, absolute
 from mgknn.storage.log import FolderLog
@@ -53,7 +54,7 @@ class BuildingMixin(IndexBase):
         replicas = checked_count(replicas, "replicas")
         lazy, names = is_lazy(X), tables.column_names(header(X))
         metric = bits.metric_for(X, metric)
-        if is_sparse_matrix(header(X := prepared(X, y=y, **columns))):
+        if is_sparse(X := prepared(X, y=y, **columns)) or is_sparse_matrix(header(X)):
             metric.check_sparse()
         X = bits.as_rows(X, metric)
         # Where the width is known, spare the workers a fit that they would refuse.

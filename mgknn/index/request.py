@@ -17,6 +17,7 @@ from mgknn.index.radius import Radius
 from mgknn.index.shards import Rows
 from mgknn.inputs import bits
 from mgknn.inputs.matrices import as_matrix, check_finite
+from mgknn.inputs.sparse import is_sparse_matrix
 from mgknn.progress import Progress
 from mgknn.search.hits import Hits
 from mgknn.search.metrics import Metric
@@ -70,13 +71,13 @@ class Request:
 
     def matrix(self, data: Any, name: str = "X") -> Array:
         """Queries in memory, as `answer` takes them."""
+        if self.metric and (is_sparse(data) or is_sparse_matrix(data)):
+            self.metric.check_sparse(name)
         queries = as_matrix(
             data, name, finite=not self.unchecked, gaps=self.gaps, integers=self.integers
         )
         if len(queries):
             self.check_width(queries.shape[1], name)
-        if self.metric and is_sparse(queries):
-            self.metric.check_sparse(name)
         return bits.as_queries(queries, self.metric, name) if self.metric else queries
 
     def check_count(self, n_queries: float) -> None:

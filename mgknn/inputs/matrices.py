@@ -121,6 +121,11 @@ def _check_kind(data: Any, name: str) -> None:
             "data file first, as with numpy.load or dask.dataframe.read_parquet, or give it to "
             "the command mgknn build. mgknn.load opens a saved index."
         )
+    if is_sparse_matrix(first):
+        raise TypeError(
+            f"{name} is a {type(data).__name__} of sparse rows or matrices. Join them into one "
+            "first, with scipy.sparse.vstack."
+        )
     is_array = any(hasattr(data, f"__array{how}__") for how in ("", "_interface", "_struct"))
     is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if is_array or (is_indexed and not isinstance(data, Mapping)):

@@ -33,18 +33,12 @@ def check_columns(width: int, name: str) -> None:
 
 def as_rows(data: Any, dtype: np.dtype[Any], name: str) -> SparseRows:
     """The values that ``toarray()`` would give, as `dtype`. `data` is left as it is."""
-    from scipy.sparse import csr_array
-
     check_columns(data.shape[1], name)
     if (model := gpu_model(data)) is not None:
         with beside(model):
             data = data.get()
     try:
-        if data.format in ("csr", "csc"):
-            # A new object, since SciPy trusts what the old one has noted of its own order.
-            data = type(data)((data.data, data.indices, data.indptr), data.shape)
-            data.check_format()
-        csr = csr_array(data)
+        csr = _checked_csr(data)
     except ValueError as error:
         raise ValueError(f"{name} is not a valid sparse matrix: {error}.") from None
     if not csr.has_canonical_format:
@@ -52,3 +46,18 @@ def as_rows(data: Any, dtype: np.dtype[Any], name: str) -> SparseRows:
         csr.sum_duplicates()
     with np.errstate(over="ignore"):
         return SparseRows.from_scipy(csr).astype(dtype)
+
+
+def _checked_csr(data: Any) -> Any:
+    """People change a matrix's arrays in place. SciPy's compiled code would trust them, and what
+    the matrix has noted of their order, so they go into a new one first."""
+    from scipy import sparse
+
+    if data.format == "coo":
+        data = sparse.coo_array((data.data, (data.row, data.col)), data.shape)
+    elif data.format in ("csc", "bsr"):
+        kind = sparse.csc_array if data.format == "csc" else sparse.bsr_array
+        (data := kind((data.data, data.indices, data.indptr), data.shape)).check_format()
+    data = data.tocsr()
+    (csr := sparse.csr_array((data.data, data.indices, data.indptr), data.shape)).check_format()
+    return csr

@@ -134,10 +134,12 @@ class Metric:
 
     def check_sparse(self, name: str = "X") -> None:
         if self.name not in SPARSE:
+            what = f"the metric {self.name!r}"
+            if self.name == "minkowski":
+                what = "a metric with w or V" if self.weights else f"{what} with p={self.p:g}"
             raise Refusal(
-                f"Sparse data was passed for {name}, but the metric {self.name!r} takes only dense "
-                f"rows. Use one of {', '.join(SPARSE)}; or toarray(), if the data fits in memory "
-                "that way."
+                f"Sparse data was passed for {name}, but {what} takes only dense rows. Use one of "
+                f"{', '.join(SPARSE)}; or toarray(), if the data fits in memory that way."
             )
 
     def device(self, choice: str) -> str:

@@ -77,8 +77,9 @@ def test_what_cannot_be_searched_is_refused(either):
     for rows in ROWS, lazy(X, (70, -1)):
         with pytest.raises(ValueError, match=r"Sparse data .* metric 'chebyshev'"):
             either.index(rows, "chebyshev")
-    with pytest.raises(ValueError, match=r"Sparse data .* metric 'chebyshev'"):
-        either.index(X, "chebyshev").search(QUERIES)
+    for metric in "chebyshev", "nan_euclidean":
+        with pytest.raises(ValueError, match=f"Sparse data .* metric '{metric}'"):
+            either.index(X, metric).search(QUERIES)
     with pytest.raises(ValueError, match="metric 'hamming'"):
         mgknn.Index.create(3, "hamming", sparse=True, **either.options)
     for model in mgknn.KNNImputer(), mgknn.KNNImputer(missing_values=-1):
@@ -102,6 +103,33 @@ def test_what_cannot_be_searched_is_refused(either):
         index.search(Q * np.nan)
     with pytest.raises(ValueError, match="has 89 features"):
         index.search(QUERIES[:, 1:])
+
+
+def test_a_refusal_names_what_was_asked_for():
+    fitted = mgknn.NearestNeighbors(device="cpu").fit(ROWS)
+    for parameters, cause in [
+        ({"p": 3}, "'minkowski' with p=3 takes only dense"),
+        ({"metric": "seuclidean", "metric_params": {"V": np.ones(X.shape[1])}}, "with w or V"),
+        ({"metric": "nan_euclidean"}, "'nan_euclidean' takes only dense"),
+    ]:
+        for rows in ROWS, fitted:
+            with pytest.raises(ValueError, match=cause):
+                mgknn.NearestNeighbors(**parameters).fit(rows)
+    with pytest.raises(TypeError, match=r"list of sparse rows .* scipy.sparse.vstack"):
+        fitted.kneighbors([ROWS[[0]], ROWS[[1]]])
+
+
+@pytest.mark.parametrize("shift", [-1, 2**20])
+def test_indices_that_were_moved_out_of_the_matrix_are_refused(shift):
+    def moved(form, name):
+        getattr(matrix := ROWS.asformat(form).copy(), name)[:] += shift
+        return matrix
+
+    (lists := ROWS.tolil()).rows[0][0] = shift
+    compressed = [moved(form, "indices") for form in ("csr", "csc", "bsr")]
+    for bad in *compressed, moved("coo", "row"), moved("coo", "col"), lists:
+        with pytest.raises(ValueError, match="not a valid sparse matrix"):
+            CPU.index(bad)
 
 
 @pytest.mark.parametrize(
