@@ -15,8 +15,9 @@ from mgknn.search.sparse_rows import SparseRows
 
 #: A column is common if one row in so many has it; and the most columns that count as common.
 _COMMON, _MOST_COMMON = 12, 2048
-#: In terms of a sparse product: one of BLAS's, and a stored value in a product of single pairs.
-_BLAS_PRICE, _PAIR_PRICE = 1 / 48, 16
+#: In terms of a sparse product: one of BLAS's, a stored value in a product of single pairs, and
+#: adding one of BLAS's results to a table.
+_BLAS_PRICE, _PAIR_PRICE, _ADDING_PRICE = 1 / 32, 16, 3
 #: With fewer queries, BLAS takes as long.
 _BLAS_BATCH = 32
 
@@ -79,7 +80,7 @@ class Overlap:
         saved = self._lengths[queries.columns[self._is_common[queries.columns]]].sum()
         product = self._dense.size * _BLAS_PRICE * max(len(queries), _BLAS_BATCH)
         again = pairs * (len(queries.values) + len(queries) * self._mean) * _PAIR_PRICE
-        adding = len(queries) * self._lists.shape[1]
+        adding = len(queries) * self._lists.shape[1] * _ADDING_PRICE
         return bool(saved > product + again + adding) and _suits_float32(queries.values)
 
     def error(self, queries: SparseRows) -> Array:

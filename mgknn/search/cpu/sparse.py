@@ -53,11 +53,13 @@ class CpuPiece:
         shape = len(queries), k
         best, positions = np.full(shape, np.inf), np.zeros(shape, np.int64)
         for query, rows, found in self._verified(queries, k, bounds, mask, monitor):
-            order = np.flatnonzero(_leading(query, found, k))
-            order = order[ranking(query[order] - query[:1], found[order], rows[order])]
-            places = np.arange(len(order)) - np.searchsorted(query[order], query[order])
-            order, places = order[places < k], places[places < k]
-            best[query[order], places], positions[query[order], places] = found[order], rows[order]
+            if not (leading := _leading(query, found, k)).all():
+                query, rows, found = query[leading], rows[leading], found[leading]
+            counts = np.bincount(own := query - query[:1])
+            places = np.arange(len(query)) - offsets_of(counts)[:-1].repeat(counts)
+            # The pairs are by query already, so sorting moves none out of its query's run.
+            order, places = ranking(own, found, rows)[kept := places < k], places + k * query
+            best.ravel()[places[kept]], positions.ravel()[places[kept]] = found[order], rows[order]
         return Neighbors(best, positions, {})
 
     def within(
