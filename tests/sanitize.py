@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import cupy as cp
 import numpy as np
+from scipy import sparse
 
 import mgknn
 from mgknn.cluster.protocol.transports.nccl_binding import Binding
@@ -20,9 +21,10 @@ from tests.datasets import (
     pixels,
     rows_and_queries,
     small_integers,
+    sparse_rows,
     trend,
 )
-from tests.oracle import assert_exact, assert_within
+from tests.oracle import assert_exact, assert_within, form
 from tests.search.test_masks import check, check_masked, mask_of, opened, scattered
 
 CASES = [  # metric, data, rows, width, k
@@ -74,6 +76,24 @@ def search_bits():
         assert not found[0].any()
 
 
+def search_whitened_rows():
+    for width in 3, 70:
+        X, Q = rows_and_queries(gaussian, 0, 300, width, 5)
+        index = mgknn.Index.build(X, "mahalanobis", metric_params={"VI": form(width)}, device="gpu")
+        assert_exact(X, Q, 4, index.search(Q, 4), "mahalanobis")
+
+
+def search_sparse_rows():
+    """There are two spans of rows, and a query whose columns take several turns."""
+    X, Q = sparse_rows("signed", 4500, 4, width=300)
+    Q[0] = np.sin(1 + np.arange(300))
+    for metric in "euclidean", "cosine":
+        index = mgknn.Index.build(sparse.csr_array(X), metric, device="gpu")
+        assert_exact(X, Q, 5, found := index.search(Q, 5), metric)
+        radii = found[0][:, -1]
+        assert_within(X, Q, radii, index.radius_search(Q, radii), metric)
+
+
 def main():
     # With no pool, every array has bounds of its own for the sanitizer to guard.
     cp.cuda.set_allocator(None)
@@ -88,6 +108,8 @@ def main():
         assert_within(X, Q, radii, index.radius_search(Q, radii), metric)
     search_under_masks()
     search_bits()
+    search_whitened_rows()
+    search_sparse_rows()
     with patch.object(copies, "architecture", lambda: "sm_80"):
         for maker, width in (gaussian, 100), (gaussian, 200), (pixels, 200), (far_blobs, 70):
             X, Q = rows_and_queries(maker, 0, 1500, width, 5)
