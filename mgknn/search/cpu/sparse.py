@@ -107,7 +107,9 @@ class CpuPiece:
             least, row_terms = self._least(queries.sizes, bounds), self._row_terms(sizes)
         for some in runs(np.maximum(terms, max(len(self._rows), TABLE // POOL)), TABLE):
             with monitor.span("screen"), np.errstate(all="ignore"):
-                rough = overlap.repays(batch := narrow[some], k)
+                batch = narrow[some]
+                # A radius search runs on BLAS's own threads, which stall on a busy machine.
+                rough = k > 0 and overlap.repays(batch, k)
                 table = overlap.rough(batch) if rough else overlap.exact(batch)
                 table = table if passing is None else table.take(passing, axis=1)
                 scores, reached = self._scores(table, row_terms), least[some]
