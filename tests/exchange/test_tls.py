@@ -5,6 +5,8 @@ from contextlib import suppress
 import pytest
 from distributed import Security
 from distributed.comm import CommClosedError, connect, listen
+from distributed.comm.tcp import TLSConnector
+from tornado.iostream import IOStream
 
 from mgknn.cluster.protocol import transports
 
@@ -35,3 +37,20 @@ def test_a_broken_connection_does_not_break_another():
 
     transports.make_safe()
     asyncio.run(run())
+
+
+def test_a_peer_that_dies_before_the_handshake_is_a_closed_connection(monkeypatch):
+    """Dask tries again only after an OSError, and anything else ends a client's reconnecting."""
+    connected = IOStream._handle_connect
+
+    def and_reset(stream):
+        connected(stream)
+        listener.close()
+
+    transports.make_safe()
+    monkeypatch.setattr(IOStream, "_handle_connect", and_reset)
+    caller = Security.temporary().get_connection_args("client")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        attempt = TLSConnector().connect(f"127.0.0.1:{listener.getsockname()[1]}", **caller)
+        with pytest.raises(CommClosedError, match="ConnectionResetError"):
+            asyncio.run(attempt)
