@@ -10,6 +10,7 @@ import numpy as np
 
 from mgknn.arrays import Array, to_host
 from mgknn.search import hits
+from mgknn.search.coded import is_coded
 from mgknn.search.hits import Hits, TooMany
 from mgknn.search.merge import merge
 from mgknn.search.monitor import Monitor
@@ -88,9 +89,11 @@ class Within:
 
     @staticmethod
     def with_bounds(queries: Array, bounds: Array) -> Array:
-        """Queries that bring their own."""
+        """Queries that bring their own. Float64 would round 64-bit integers, so they carry bits."""
         if is_sparse(queries):
             return queries.with_column(bounds)
+        if is_coded(queries.dtype):
+            bounds = bounds.view(queries.dtype)
         return np.column_stack([to_host(queries), bounds])
 
     def search(self, searcher: Searchable, queries: Array, monitor: Monitor) -> Hits:
@@ -100,6 +103,7 @@ class Within:
             queries, bounds = queries.without_column()
         else:
             queries, bounds = queries[:, :-1], to_host(queries[:, -1])
+            bounds = bounds.view(np.float64) if is_coded(bounds.dtype) else bounds
         try:
             return searcher.within(queries, bounds, self.most, monitor)
         except TooMany:

@@ -47,6 +47,10 @@ def test_queries_of_any_type_are_compared_exactly(either, dtype):
     assert [sorted(row) for row in within] == [
         np.flatnonzero(row <= 0.5).tolist() for row in distances(X, X[:9])
     ]
+    radii = np.arange(9) % 4 / 4
+    assert [sorted(row) for row in index.radius_search(X[:9], radii)[1]] == [
+        np.flatnonzero(row).tolist() for row in distances(X, X[:9]) <= radii[:, None]
+    ]
     with pytest.raises(ValueError, match="NaN"):
         index.search([[0, 0, 0, np.nan]], 1)
 
