@@ -84,7 +84,7 @@ class IndexBase:
         given = (name for name in self._columns or () if isinstance(name, str | Integral))
         names = tuple(str(name) if isinstance(name, str) else int(name) for name in given)
         # A column of embeddings does not name their features.
-        named, summary = len(names) == self._built.width, self._summary
+        named, summary = len(names) == self._width, self._summary
         return Header(
             self._metric,
             self._described,

@@ -177,7 +177,7 @@ class SearchingMixin(IndexBase):
 
     def _check_names(self, X: Any) -> None:
         if self._columns is not None:
-            tables.check_names(self._columns, tables.column_names(header(X)), self._built.width)
+            tables.check_names(self._columns, tables.column_names(header(X)), self._width)
 
     def _search_itself(self, request: Request, rows: Rows, leave_out: bool) -> Sequence[Any]:
         shards, described = self._open(), self._built

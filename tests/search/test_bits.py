@@ -117,10 +117,14 @@ def test_frames_of_booleans_are_packed_too(tmp_path):
         index = mgknn.Index.build(rows, "dice", device="cpu")
         assert stored(index).tolist() == packed(X).tolist()
         index.save(tmp_path)
-        found = mgknn.load(tmp_path, device="cpu").search(pd.DataFrame(Q).add_prefix("c"), 4)
+        loaded = mgknn.load(tmp_path, device="cpu")
+        found = loaded.search(pd.DataFrame(Q).add_prefix("c"), 4)
         assert_identical(found, best(by_scipy(X, Q, "dice"), 4))
-        with pytest.raises(ValueError, match="same order"):
-            index.search(frame.iloc[:, ::-1], 1)
+        for each in index, loaded:
+            with pytest.raises(ValueError, match="same order"):
+                each.search(frame.iloc[:, ::-1], 1)
+            with pytest.raises(ValueError, match="column 'xc0'"):
+                each.search(frame.add_prefix("x"), 1)
     assert stored(mgknn.Index.build(frame.assign(n=2), "dice", device="cpu")).shape == (60, 14)
     with pytest.raises(ValueError, match="'c0'"):
         mgknn.Index.build(frame.astype("boolean").shift(), "dice")
