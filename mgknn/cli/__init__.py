@@ -104,7 +104,7 @@ def build(
         else:
             blocks = contents.excerpt(0, n_rows).blocks(monitor)
             draft.save(folder, contents.header, lambda to: to.write(blocks, 0, monitor))
-    click.echo(f"Saved {sources.summary(table)} to {folder.url}")
+    click.echo(f"Saved {sources.summary(table, contents.header)} to {folder.url}")
 
 
 @main.command()
@@ -183,7 +183,7 @@ def search(
                 if restarts == _RESTARTS or not sources.has_changed(files):
                     raise
     count = f"{'up to ' * asked.may_fall_short(rows)}{k}"
-    click.echo(f"Wrote {count} neighbours for each of {sources.summary(table)} to {url}")
+    click.echo(f"Wrote {count} neighbours for each of {sources.summary(table, rows)} to {url}")
 
 
 @main.command()

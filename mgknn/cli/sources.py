@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from mgknn.arrow import ID
+from mgknn.inputs.matrices import stored_type
+from mgknn.search.coded import is_coded
 from mgknn.search.metrics import Metric
 from mgknn.storage import manifest
 from mgknn.storage.contents import Contents, Header
@@ -49,13 +51,15 @@ def data(
     )
 
 
-def summary(table: Table) -> str:
+def summary(table: Table, index: Header) -> str:
     """Names the columns, so that a stray one among them is noticed."""
     layout = table.layout
+    packed = index.metric.bits and layout.dtype == bool
+    dtype = "bool" if packed else stored_type(layout.dtype, "", is_coded(index.described.dtype))
     made = f" from {columns.listing(table.columns)}" * bool(table.columns)
     if kept := [f"{f.name!r} ({f.type})" for f in layout.schema or () if f.name != ID]:
         made += f", with {', '.join(kept)},"
-    return f"{table.n_rows} rows of {layout.width} {layout.dtype}{made}"
+    return f"{table.n_rows} rows of {layout.width} {dtype}{made}"
 
 
 def rows_and_queries(

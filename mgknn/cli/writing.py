@@ -47,7 +47,8 @@ def upsert(
     with changes.target(index, name, scheduler) as to:
         table = sources.new_rows(data, to.header, to.shown, columns, id_column, attributes, header)
         version = changes.upsert(to, table.contents(to.header.metric))
-    click.echo(f"Wrote {sources.summary(table)} to {to.shown}, now at version {version}")
+    written = sources.summary(table, to.header)
+    click.echo(f"Wrote {written} to {to.shown}, now at version {version}")
 
 
 @click.command(epilog=_OUSTS)

@@ -31,7 +31,7 @@ def _narrowed(objects: Array) -> Array:
     return objects
 
 
-def _is_rounded(floats: Array) -> bool:
+def is_rounded(floats: Array) -> bool:
     """Whether it is so large that an integer may have been."""
     return floats.dtype.kind == "f" and bool((np.abs(floats) >= np.float64(2**53)).any())
 
@@ -50,7 +50,7 @@ def _stay_apart(labels: Array, texts: Array) -> bool:
 def from_sequence(labels: Any) -> Array:
     """A list, or a list of lists."""
     array = np.asarray(labels)
-    if not array.size or not (array.dtype.kind in "SU" or _is_rounded(array)):
+    if not array.size or not (array.dtype.kind in "SU" or is_rounded(array)):
         return array
     objects = np.array(labels, object)
     for place, label in enumerate(objects.flat):
@@ -84,4 +84,4 @@ def in_one_type(arrays: Sequence[Array]) -> list[Array]:
 def _has_changed(array: Array, converted: Array) -> bool:
     if array.dtype.kind in "Mm":  # A finer unit has a shorter range.
         return not np.array_equal(converted.astype(array.dtype), array, equal_nan=True)
-    return array.dtype.kind in "iu" and _is_rounded(converted)
+    return array.dtype.kind in "iu" and is_rounded(converted)

@@ -183,6 +183,19 @@ def _as_array(data: Any, name: str, gaps: bool) -> Array:
     return array.astype(np.float64) if array.dtype.kind == "O" else array
 
 
+def _unrounded(array: Array, data: Any, name: str) -> Array:
+    """NumPy takes float64 for objects, and for 2**63 beside 7, though one integer type may do."""
+    as_given = isinstance(data, np.ndarray) and data.dtype.kind != "O"
+    if as_given or not (isinstance(array, np.ndarray) and lossless.is_rounded(array)):
+        return array
+    cells = tables.labels(data, name) if tables.is_table(data) else data
+    if isinstance(cells, np.ndarray) and cells.dtype.kind == "O":
+        cells = cells.tolist()
+    cells = lossless.from_sequence(cells) if isinstance(cells, list | tuple) else cells
+    whole = isinstance(cells, np.ndarray) and is_coded(cells.dtype)
+    return cells.reshape(array.shape) if whole else array
+
+
 def as_matrix(
     data: Any, name: str = "X", *, finite: bool = True, gaps: bool = False, integers: bool = False
 ) -> Array:
@@ -192,9 +205,7 @@ def as_matrix(
     `integers` is as for `stored_type`.
     """
     array = _as_array(data, name, gaps)
-    if integers and isinstance(data, list | tuple) and array.dtype == np.float64:
-        # NumPy takes float64 for 2**63 beside 7.
-        array = listed if is_coded((listed := lossless.from_sequence(data)).dtype) else array
+    array = _unrounded(array, data, name) if integers else array
     dtype = stored_type(array.dtype, name, integers)
     if array.shape == (0,) and not isinstance(data, list | tuple):
         # An empty column of embeddings, of no known width.
@@ -233,6 +244,11 @@ def as_type(rows: Array, dtype: Any, name: str = "X", *, sparse: bool = False) -
     with beside(rows), np.errstate(over="ignore", invalid="ignore"):
         cast = values.astype(dtype)
         wrong = namespace(rows).isinf(cast) if dtype.kind == "f" else cast != values
+        if is_coded(dtype) and values.dtype == np.float64 and lossless.is_rounded(values):
+            raise ValueError(
+                f"The index keeps its rows as {dtype}, but {name} has floats of 2**53 or more, "
+                "which may have been rounded. Give them as integers."
+            )
         if not wrong.any():
             return rows.astype(dtype) if sparse else cast
         entry = int(wrong.argmax())

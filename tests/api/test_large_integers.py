@@ -70,6 +70,17 @@ def test_every_container_keeps_them(either, form):
     assert_nearest(da.compute(*found), distances(X, Q))
 
 
+def test_so_do_those_that_numpy_would_make_floats_of():
+    X = drawn(np.uint64, 50)
+    X[:, 0] %= 3
+    mixed, lists = pd.DataFrame(X).astype({0: np.int8}), pd.Series(X.tolist())
+    for rows in X.astype(object), mixed, mixed.astype(object), pa.table(mixed), lists:
+        index = mgknn.Index.build(rows, "hamming", device="cpu")
+        assert_nearest(index.search(rows, 5), distances(X, X))
+    floats = pd.DataFrame([[2.0**60, 0.5]])
+    assert mgknn.Index.build(floats, "hamming", device="cpu").search(floats, 1)[0] == 0
+
+
 def test_writes_filters_and_folders_keep_them(either, tmp_path):
     X, Q, path = drawn(np.int64, 90), drawn(np.int64, 9, 1), tmp_path / "index"
     with mgknn.Index.create(4, "hamming", dtype=np.int64, path=path, **either.options) as index:
@@ -77,6 +88,8 @@ def test_writes_filters_and_folders_keep_them(either, tmp_path):
         index.upsert(da.from_array(X[40:], 20))
         with pytest.raises(ValueError, match=r"int64, which cannot hold 0\.5"):
             index.upsert([[0.5] * 4])
+        with pytest.raises(ValueError, match="may have been rounded"):
+            index.upsert([[2**53 + 1, 1.0, 1, 1]])
         index.compact()
     with mgknn.load(path, **either.options) as index:
         assert index.get(range(90))["vector"].to_pylist() == X.tolist()

@@ -310,7 +310,8 @@ def test_a_published_index_is_kept_current(cli, shop, client):
 def test_an_index_of_boolean_rows_has_its_users_width(cli):
     X = np.random.default_rng(0).random((30, 13)) < 0.5
     np.save("rows.npy", X[:20])
-    cli("build rows.npy index --metric hamming")
+    assert "13 uint8 to" in cli("build rows.npy other")
+    assert "13 bool to" in cli("build rows.npy index --metric hamming")
     np.save("more.npy", X[20:])
     np.save("q.npy", X * np.r_[0.5, np.ones(12)])
     cli("upsert more.npy index")
@@ -323,11 +324,15 @@ def test_an_index_of_boolean_rows_has_its_users_width(cli):
     np.testing.assert_equal({**np.load("again.npz")}, {**found})
 
 
+@pytest.mark.filterwarnings("default:.* is read as floats")
 def test_hamming_tells_large_integers_in_files_apart(cli):
     np.save("a.npy", [[2**53]])
     np.save("b.npy", [[2**53 + 1]])
-    cli("build a.npy index --metric hamming")
+    assert "1 float64 to" in cli("build a.npy other")
+    assert "1 int64 to" in cli("build a.npy index --metric hamming")
     cli("upsert b.npy index")
     cli("search index b.npy -k 2 -o found.npz")
     with np.load("found.npz") as found:
         assert (found["positions"].tolist(), found["distances"].tolist()) == ([[1, 0]], [[0, 1]])
+    Path("b.csv").write_text(f"{2**53 + 1}\n")
+    assert "is read as floats" in cli("search index b.csv -k 2 -o found.npz")

@@ -16,6 +16,7 @@ from mgknn.arrow import ID
 from mgknn.errors import Refusal
 from mgknn.inputs import bits
 from mgknn.inputs.dataset import Description
+from mgknn.inputs.lossless import is_rounded
 from mgknn.inputs.matrices import stored_type
 from mgknn.search.block import Block
 from mgknn.search.metrics import Metric
@@ -24,6 +25,11 @@ from mgknn.storage.contents import Contents, Header
 from mgknn.storage.readers import attributes, columns, formats, idsurvey, listing, vectors
 from mgknn.storage.readers.delimited import Hints
 from mgknn.storage.readers.table import Batch, Piece, reading
+
+_ROUNDED = (
+    "{} is read as floats, and some are 2**53 or more, where unequal integers become equal. To "
+    "compare them exactly, give them in a binary format, all as int64 or all as uint64."
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,8 @@ class _Part:
     gaps: bool = False
     #: The metric for which the rows are packed, if they are.
     packing: Metric | None = None
+    #: Whether the metric would have kept 64-bit integers apart.
+    integers: bool = False
 
     @property
     def n_rows(self) -> int:
@@ -75,6 +83,8 @@ class _Part:
                 while at < (end := min(batch.stop, stop, at + layout.step)):
                     some, at = batch.between(at, end), end
                     rows = vectors.rows(some, layout.names, layout.width, layout.dtype, self.gaps)
+                    if self.integers and is_rounded(rows):
+                        warnings.warn(_ROUNDED.format(self.url), stacklevel=1)
                     rows = bits.as_rows(rows, self.packing) if self.packing else rows
                     yield Block(rows, table=layout.table(some))
                 if at == stop:
@@ -104,7 +114,8 @@ class Table:
         schema, id_name = self.layout.schema, self.layout.id_name
         known = Description((self.n_rows,), width, dtype, None, column, schema, id_name)
         layout = replace(self.layout, dtype=dtype)
-        parts = [replace(part, layout=layout, gaps=metric.takes_gaps) for part in self.parts]
+        gaps, integers = metric.takes_gaps, metric.keeps_integers
+        parts = [replace(part, layout=layout, gaps=gaps, integers=integers) for part in self.parts]
         return Contents(self.url, Header(metric, known, feature_names=names), parts)
 
     def as_index(self, metric: Metric) -> Contents:
