@@ -284,7 +284,8 @@ def test_a_search_shows_progress_and_starts_again_if_its_files_go(cli, shop, mon
     assert '"new"' in Path("found.csv").read_text()
 
 
-def test_a_published_index_is_kept_current(cli, shop, client):
+def test_a_published_index_is_kept_current(cli, shop, client, caplog):
+    caplog.set_level("INFO", "mgknn")
     Path("new.csv").write_text("sku,x,y,price\ne,0.5,0,1\n")
     with dask.config.set({"scheduler-address": client.scheduler.address}):
         cli("serve index --name shop --writable")
@@ -305,6 +306,11 @@ def test_a_published_index_is_kept_current(cli, shop, client):
         for line in "unpublish shop", "info --name shop", "search q.npy --name shop -o found.npz":
             assert "'shop'" in cli(line, code=2)
     assert [*held()] == ["e", "7", "c", "d"]
+    with mgknn.load("index", writable=True, device="cpu") as index:
+        index.delete(["d"])
+        index.compact()
+    for line in f"serving {os.path.abspath('index')} as 'shop'", "unpublished 'shop'", "compacted":
+        assert f"mgknn: {line}" in caplog.text
 
 
 def test_an_index_of_boolean_rows_has_its_users_width(cli):
