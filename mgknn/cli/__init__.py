@@ -160,21 +160,21 @@ def search(
         raise click.UsageError(usage, click.get_current_context())
     chosen, url = common.chosen_metric(metric, p), absolute(output)
 
-    def question(rows: Any, table: Any) -> searching.Question:
+    def job(rows: Any, table: Any) -> searching.SearchJob:
         sources.check_apart(url, asked := table.contents(rows.metric))
-        return searching.Question(asked, k, conditions.parse(where, rows.described))
+        return searching.SearchJob(asked, k, conditions.parse(where, rows.described))
 
     if name is not None:
         with common.attached(name, scheduler) as index, index._frozen() as fixed:
             sources.check_metric(rows := fixed._header(), chosen, repr(name))
             table = sources.queries(inputs[0], rows, repr(name), columns, id_column, header)
-            results.write(url, (asked := question(rows, table)).in_index(fixed, repr(name)))
+            results.write(url, (asked := job(rows, table)).in_index(fixed, repr(name)))
     else:
         options = chosen, columns, id_column, header, attributes
         for restarts in range(_RESTARTS + 1):
             files, table = sources.rows_and_queries(inputs[0], inputs[1], *options)
             sources.check_apart(url, files)
-            asked = question(rows := files.header, table)
+            asked = job(rows := files.header, table)
             try:
                 with connected(scheduler) as client:
                     results.write(url, asked.in_files(files, client, device))

@@ -41,7 +41,7 @@ Search = Callable[[Array, Nearest, Progress, Begin], Neighbors]
 
 
 @dataclass(frozen=True)
-class Question:
+class SearchJob:
     queries: Contents
     k: int
     where: Filter | None

@@ -213,6 +213,8 @@ class RemoteShards:
 
 @dataclass(frozen=True)
 class _Staged:
+    """Has the writer adopt rows that were fitted for it. It owns nothing."""
+
     spec: Spec
 
     def __call__(self, host: Any, *arguments: object) -> Any:

@@ -29,6 +29,8 @@ _GONE = "The version of the index that this call began on has gone. Call again."
 
 @dataclass(frozen=True)
 class _Running:
+    """Owns one index's writer, with its host and its upkeep, for one epoch."""
+
     epoch: int
     host: WorkerHost
     writer: Writer
