@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mgknn.arrays import Array, beside, namespace, to_host
+from mgknn.arrays import Array, beside, namespace, on_gpu, to_host
 from mgknn.inputs import tables
 from mgknn.inputs.lazy import header, is_lazy
 from mgknn.inputs.matrices import as_matrix, as_type
@@ -76,10 +76,17 @@ def as_queries(queries: Array, metric: Metric, name: str = "X") -> Array:
     if not metric.bits:
         return as_type(queries, np.uint8, name)
     with beside(queries):
-        packed = _pack(present := queries != 0)
+        packed = _pack(present := _is_not_zero(queries))
         if metric.name != "hamming" or not (others := present & (queries != 1)).any():
             return packed
         return packed + 256 * _pack(others).astype(np.uint16)
+
+
+def _is_not_zero(values: Array) -> Array:
+    if on_gpu(values) and values.dtype == np.float32:
+        # CuPy's comparisons take subnormals for zero, so look at the bits after the sign.
+        values = values.view(np.int32) & 0x7FFFFFFF
+    return values != 0
 
 
 def _pack(flags: Array) -> Array:

@@ -181,3 +181,14 @@ def test_cupy_arrays_and_a_gpu_with_no_such_product(cp, other_gpu, monkeypatch):
     found = [array.get() for array in index.search(cp.asarray(Q), 4)]
     assert_identical(found, best(cdist(Q, X * 1.0, "hamming"), 4))
     assert answered(index) == {"float64": len(Q)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("metric", ["hamming", "jaccard"])
+def test_a_subnormal_value_on_the_gpu_is_not_zero(cp, metric):
+    X, Q = fingerprints(300, 40, 0.3)
+    Q = np.where(Q, np.resize(np.float32([1, 1e-40, -1e-45]), Q.shape), np.float32(-0.0))
+    index = mgknn.Index.build(X, metric, device="gpu")
+    for order in "CF":
+        found = [array.get() for array in index.search(cp.asarray(Q, order=order), 4)]
+        assert_identical(found, index.search(Q, 4))
