@@ -7,6 +7,7 @@ from sklearn import neighbors
 
 import mgknn
 from mgknn.search import booleans
+from mgknn.search.cpu import bits
 from tests.oracle import assert_identical
 
 
@@ -68,3 +69,27 @@ def test_on_a_cluster_with_writes_and_a_save(device, shared_cluster, tmp_path):
         assert_identical(index.search(Q, 6), expected)
         index.save(tmp_path / "index")
     assert_identical(mgknn.load(tmp_path / "index", device=device).search(Q, 6), expected)
+
+
+@pytest.mark.parametrize("metric", booleans.NAMES)
+@pytest.mark.parametrize("width", [2048, 2049])
+def test_a_row_that_ties_with_one_of_a_later_segment_comes_first(metric, width):
+    """The larger segment is searched first, and its k-th key must not exclude an equal one."""
+    X, Q = fingerprints(300, width, 0.4)
+    with mgknn.Index.build(X[:100], metric, device="cpu") as index:
+        index.upsert(X)
+        table = by_scipy(np.vstack([X[:100], X]), Q, metric)
+        for k in 1, 2, 3, 9:
+            expected = np.argsort(table, axis=1, kind="stable")[:, :k]
+            np.testing.assert_array_equal(index.search(Q, k)[1], expected)
+
+
+@pytest.mark.parametrize("metric", sorted({*booleans.NAMES} - {"yule"}))
+def test_float32_keeps_the_keys_of_narrow_sets_apart(metric):
+    width = bits._MOST_IN_FLOAT32
+    both, apart = np.mgrid[: width + 1, : width + 1].reshape(2, -1)
+    counts = np.array([both, both, both + apart])[:, both + apart <= width]
+    wide, narrow = (booleans.keys(metric, *counts.astype(t), width) for t in ("f8", "f4"))
+    assert narrow.dtype == np.float32
+    np.testing.assert_array_equal(narrow, wide.astype(np.float32))
+    assert len(np.unique(narrow)) == len(np.unique(wide))

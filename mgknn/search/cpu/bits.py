@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from mgknn.arrays import Array
@@ -13,9 +16,12 @@ from mgknn.search.monitor import Monitor
 
 _WORD = 64
 #: Values that are packed at a time; and pairs in one piece of counting, which stays in the cache.
-_PACKED, _PIECE = 2**20, 2**15
+_PACKED, _PIECE = 2**20, 2**16
 #: The counts of so many words fit in a byte.
 _RUN = 255 // _WORD
+#: Keys but yule's are fractions up to 1, with denominators up to twice the width. Two that differ
+#: are then more than 2**-24 apart.
+_MOST_IN_FLOAT32 = 2**11
 
 
 def _only_bits(vectors: Array) -> bool:
@@ -71,42 +77,73 @@ class BitScreen(HammingScreen):
 
 
 class SetScreen(KeyScreen):
-    """Its scores are the negated keys themselves."""
+    """Its scores are the negated keys themselves, in float32 where that keeps them all apart."""
 
     step_work = HammingScreen.step_work
 
     def __init__(self, rows: Array, metric: Metric, words: Array) -> None:
         super().__init__(rows, metric)
-        self._words, self._sizes = words, np.bitwise_count(words).sum(axis=0, dtype=np.float64)
+        self._width = metric.n_bits(rows.shape[1])
+        narrow = self._width <= _MOST_IN_FLOAT32 and metric.name != "yule"
+        self._dtype = np.float32 if narrow else np.float64
+        self._words, self._sizes = words, np.bitwise_count(words).sum(axis=0, dtype=self._dtype)
 
     def probe(self, queries: Array) -> Probe:
-        asked, width = _words(queries, metric := self._metric), queries.shape[1]
-        sizes = np.bitwise_count(asked).sum(axis=0, dtype=np.float64)[:, None]
+        asked = _words(queries, metric := self._metric)
+        sizes = np.bitwise_count(asked).sum(axis=0, dtype=self._dtype)[:, None]
 
         def scores(slots: slice | Array) -> Scores:
-            both = _counts(np.bitwise_and, asked, self._words, slots) * 1.0
-            keys = booleans.keys(metric.name, both, sizes, self._sizes[slots], metric.n_bits(width))
-            return Scores(np.negative(keys, out=keys))
+            both = _counts(np.bitwise_and, asked, self._words, slots).astype(self._dtype)
+            row_sizes = self._sizes[slots]
+            with _unbuffered():
+                for some, part in _pieces(*both.shape):
+                    counts = (piece := both[some, part]), sizes[some], row_sizes[part]
+                    np.negative(booleans.keys(metric.name, *counts, self._width), out=piece)
+            return Scores(both)
 
-        return Probe(scores, np.negative, _packing(metric))
+        def least(bounds: Array) -> Array:
+            """Rounded as the keys are, none of which is above 2."""
+            return -np.minimum(bounds, 2).astype(self._dtype).astype(np.float64)
+
+        return Probe(scores, least, _packing(metric))
+
+
+@contextmanager
+def _unbuffered() -> Iterator[None]:
+    """NumPy copies a broadcast row that is short beside its buffer, which triples the time."""
+    with np.errstate():  # It restores the buffer's size.
+        np.setbufsize(2**10)
+        yield
+
+
+def _pieces(n_queries: int, n_rows: int) -> Iterator[tuple[slice, slice]]:
+    across = min(n_rows, _PIECE)
+    for start in range(0, n_rows, across):
+        for first in range(0, n_queries, down := _PIECE // across):
+            yield slice(first, first + down), slice(start, start + across)
 
 
 def _counts(combine: np.ufunc, queries: Array, words: Array, slots: slice | Array) -> Array:
     """For each query and each of those slots, the bits that are set once they are combined."""
     rows = words[:, slots] if isinstance(slots, slice) else words.take(slots, 1)
-    counts = np.zeros((queries.shape[1], rows.shape[1]), np.min_scalar_type(_WORD * len(words)))
-    n_rows = min(rows.shape[1], _PIECE)
-    for start in range(0, rows.shape[1], n_rows):
-        for first in range(0, len(counts), n_queries := _PIECE // n_rows):
-            some, part = slice(first, first + n_queries), slice(start, start + n_rows)
+    counts = np.empty((queries.shape[1], rows.shape[1]), np.min_scalar_type(_WORD * len(words)))
+    with _unbuffered():
+        for some, part in _pieces(*counts.shape):
             _count(combine, queries[:, some], rows[:, part], counts[some, part])
     return counts
 
 
 def _count(combine: np.ufunc, queries: Array, rows: Array, counts: Array) -> None:
     combined = np.empty(counts.shape, np.uint64)
+
+    def in_word(word: int) -> Array:
+        return np.bitwise_count(combine(queries[word, :, None], rows[word], combined))
+
     for start in range(0, len(rows), _RUN):
-        run = np.zeros(counts.shape, np.uint8)
-        for word in range(start, min(start + _RUN, len(rows))):
-            run += np.bitwise_count(combine(queries[word, :, None], rows[word], combined))
-        counts += run
+        run = in_word(start)
+        for word in range(start + 1, min(start + _RUN, len(rows))):
+            run += in_word(word)
+        if start:
+            counts += run
+        else:
+            counts[:] = run
