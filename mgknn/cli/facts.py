@@ -11,7 +11,7 @@ from mgknn.storage import manifest
 from mgknn.storage.folder import Folder, absolute
 
 _KEYS = (
-    *("folder", "kind", "rows", "width", "dtype", "metric", "p", "ids", "attributes"),
+    *("folder", "kind", "rows", "width", "dtype", "sparse", "metric", "p", "ids", "attributes"),
     *("version", "deleted", "written", "writable", "state"),
 )
 
@@ -25,8 +25,7 @@ def of_folder(path: str) -> dict[str, Any]:
         "folder": saved.url,
         "kind": header.model.kind if header.model else "Index",
         "rows": known.n_rows,
-        "width": header.width,
-        "dtype": "bool" if header.metric.bits else known.dtype.name,
+        **header.form,
         "metric": header.metric.name,
         "p": header.metric.p or None,
         "ids": ids and ("text" if "string" in ids else "integer"),

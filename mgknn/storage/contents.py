@@ -61,6 +61,12 @@ class Header:
         return self.metric.bits or self.described.width
 
     @property
+    def form(self) -> dict[str, Any]:
+        """Of the rows, as the user sees them."""
+        dtype = "bool" if self.metric.bits else self.described.dtype.name
+        return {"width": self.width, "dtype": dtype, "sparse": self.described.sparse}
+
+    @property
     def row_bytes(self) -> int:
         return self.described.row_bytes + sum(array.nbytes for array in self.payload(1).values())
 

@@ -296,6 +296,7 @@ def test_a_published_index_is_kept_current(cli, shop, client, caplog):
         named, saved = (json.loads(cli(f"info {each} --json")) for each in ("--name shop", "index"))
         shared = named.keys() & saved.keys() - {"deleted"}
         assert {key: named[key] for key in shared} == {key: saved[key] for key in shared}
+        assert (named["dtype"], named["sparse"]) == (saved["dtype"], False)
         assert (named["writable"], named["rows"], named["version"]) == (True, 4, 2)
         *_, version, _, written, folder = cli("status").splitlines()[2].split()
         assert (version, folder) == ("2", os.path.abspath("index"))
@@ -311,6 +312,11 @@ def test_a_published_index_is_kept_current(cli, shop, client, caplog):
         index.compact()
     for line in f"serving {os.path.abspath('index')} as 'shop'", "unpublished 'shop'", "compacted":
         assert f"mgknn: {line}" in caplog.text
+
+
+def test_info_says_that_rows_are_sparse(cli):
+    with mgknn.Index.create(5, sparse=True, path="index", device="cpu"):
+        assert "sparse      yes" in cli("info index").splitlines()
 
 
 def test_an_index_of_boolean_rows_has_its_users_width(cli):

@@ -25,7 +25,7 @@ def indexes(state: ClusterState, names: Names) -> dict[str, Any]:
         found[name] = {
             "kind": header.model.kind if header.model else "Index",
             "rows": now.n_rows,
-            "width": header.width,
+            **header.form,
             "metric": header.metric.name,
             "p": header.metric.p or None,
             "ids": ids and ("text" if "string" in ids else "integer"),
