@@ -14,7 +14,7 @@ NAMES = ("jaccard", "dice", "rogerstanimoto", "russellrao", "sokalsneath", "yule
 
 
 def keys(name: str, both: Array, in_query: Array, in_row: Array, width: int) -> Array:
-    """From float64 counts of the columns that are in both sets, and in each. 0/0 is 0."""
+    """From floating counts of the columns that are in both sets, and in each. 0/0 is 0."""
     if name == "russellrao":
         return (width - both) / width
     if name == "yule":

@@ -126,7 +126,7 @@ def _pieces(n_queries: int, n_rows: int) -> Iterator[tuple[slice, slice]]:
 def _counts(combine: np.ufunc, queries: Array, words: Array, slots: slice | Array) -> Array:
     """For each query and each of those slots, the bits that are set once they are combined."""
     rows = words[:, slots] if isinstance(slots, slice) else words.take(slots, 1)
-    counts = np.empty((queries.shape[1], rows.shape[1]), np.min_scalar_type(_WORD * len(words)))
+    counts = np.zeros((queries.shape[1], rows.shape[1]), np.min_scalar_type(_WORD * len(words)))
     with _unbuffered():
         for some, part in _pieces(*counts.shape):
             _count(combine, queries[:, some], rows[:, part], counts[some, part])
@@ -135,15 +135,8 @@ def _counts(combine: np.ufunc, queries: Array, words: Array, slots: slice | Arra
 
 def _count(combine: np.ufunc, queries: Array, rows: Array, counts: Array) -> None:
     combined = np.empty(counts.shape, np.uint64)
-
-    def in_word(word: int) -> Array:
-        return np.bitwise_count(combine(queries[word, :, None], rows[word], combined))
-
     for start in range(0, len(rows), _RUN):
-        run = in_word(start)
-        for word in range(start + 1, min(start + _RUN, len(rows))):
-            run += in_word(word)
-        if start:
-            counts += run
-        else:
-            counts[:] = run
+        run = np.zeros(counts.shape, np.uint8)
+        for word in range(start, min(start + _RUN, len(rows))):
+            run += np.bitwise_count(combine(queries[word, :, None], rows[word], combined))
+        counts += run
