@@ -7,6 +7,7 @@ from multiprocessing import forkserver, resource_tracker
 import dask.config
 import psutil
 import pytest
+from distributed import default_client
 from distributed.utils import get_mp_context
 from hypothesis import HealthCheck, settings
 
@@ -114,6 +115,14 @@ def no_process_left_behind():
     gc.collect()
     helpers = {resource_tracker._resource_tracker._pid, forkserver._forkserver._forkserver_pid}
     wait_until(lambda: {child.pid for child in psutil.Process().children(True)} <= helpers, 20)
+
+
+@pytest.fixture(autouse=True)
+def no_default_client_left_behind():
+    """Later tests would send their Dask collections to it."""
+    yield
+    with pytest.raises(ValueError, match="No clients found"):
+        default_client()
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import copyreg
 import functools
 import inspect
 import pickle
+import threading
 import tomllib
 import warnings
 from contextlib import contextmanager
@@ -124,10 +125,19 @@ async def test_messages_of_our_own(scheduler, worker, client):
     assert worker.periodic_callbacks["heartbeat"].is_running()
 
 
+#: Dask's own Event would start a default client on the worker, which can outlive the test.
+_gate = threading.Event()
+
+
+def _at_the_gate(_):
+    _gate.wait(60)
+
+
 @on_a_cluster
 async def test_what_clients_wait_for(scheduler, worker, client):
+    _gate.clear()
     await (first := client.submit(int, key="first"))
-    gate = client.submit(lambda _: distributed.Event("gate").wait(60), first, key="gate")
+    gate = client.submit(_at_the_gate, first, key="gate")
     last = client.submit(int, gate, key="last")
     del gate
     await until(lambda: "last" in scheduler.tasks and not scheduler.tasks["gate"].who_wants)
@@ -139,7 +149,7 @@ async def test_what_clients_wait_for(scheduler, worker, client):
     with pytest.raises(concurrent.futures.CancelledError, match="the reason"):
         await last
     assert scheduler.tasks.keys() == {"first"}
-    await distributed.Event("gate", client).set()
+    _gate.set()
 
 
 class Counter:

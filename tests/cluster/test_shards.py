@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import mgknn
-from mgknn.cluster.client import link, shares
+from mgknn.cluster.client import connect, link, shares
 from mgknn.cluster.protocol import messages
 from mgknn.cluster.protocol.faults import Fault, Kind
 from mgknn.deadline import Deadline
@@ -184,6 +184,16 @@ def test_a_scheduler_address_in_place_of_a_client(client):
         index._shards.client.close()
     with pytest.raises(mgknn.ClusterError, match="client is closed"):
         index.search(Q, 3)
+
+
+def test_a_client_whose_event_loop_has_ended(client):
+    """Dask calls it "running" still, unless it was closed first."""
+    (orphan := connect.connect(client.scheduler.address)).close()
+    with (
+        patch.object(orphan, "status", "running"),
+        pytest.raises(mgknn.ClusterError, match="client is closed"),
+    ):
+        mgknn.Index.build(X, client=orphan, device="cpu")
 
 
 def test_only_a_dask_input_goes_to_the_current_client(client):

@@ -70,7 +70,7 @@ def scheduler_address(node: Any) -> str:
 def is_running(node: Any) -> bool:
     """Whether a client or a worker is still in touch with its scheduler."""
     ended = "closing", "closed", Status.closing, Status.closed, Status.failed
-    return node.status not in ended and node not in inherited
+    return not (node.status in ended or node in inherited or event_loop(node).is_closed())
 
 
 def is_paused(scheduler: Any, address: str) -> bool:
