@@ -33,6 +33,8 @@ def screening_bytes(metric: Metric, width: int, on_cpu: bool) -> int:
         mapped = metric.name == "correlation" or (metric.name == "minkowski" and metric.p == 2)
         if metric.has_product_form or mapped:
             return 8 + 4 * (width + 2)
+        if metric.name in ("manhattan", "chebyshev"):
+            return 16 + 2 * width
         if metric.takes_bits:
             return 16 + 8 * -(-width // 64)
         return 40 if metric.name == "haversine" else 8

@@ -5,7 +5,7 @@ import pytest
 
 from mgknn.search import booleans
 from mgknn.search.block import Block
-from mgknn.search.cpu import bits, copies, paths, searcher
+from mgknn.search.cpu import bits, copies, grid, paths, searcher
 from mgknn.search.cpu.distance import pair_keys
 from mgknn.search.hits import TooMany
 from mgknn.search.mask import Mask
@@ -52,6 +52,12 @@ def verified(monkeypatch):
     return sizes
 
 
+@pytest.fixture
+def any_grid(monkeypatch):
+    """A grid is used however coarse it is."""
+    monkeypatch.setattr(grid, "_tells_apart", lambda *_: True)
+
+
 def check(X, Q, k, metric, flags=None, radius=True):
     """Against the verify step applied to every row that passes, bit for bit."""
     opened = searcher.CpuSearcher(Block(X), metric, monitor := Monitor())
@@ -71,7 +77,7 @@ def check(X, Q, k, metric, flags=None, radius=True):
 
 
 @pytest.mark.parametrize("metric", METRICS, ids=name_of)
-def test_every_bound_holds(metric):
+def test_every_bound_holds(metric, any_grid):
     for maker in HARD:
         X, Q = rows_and_queries(maker, 0, 60, width_for(metric), 6)
         keys, (query, column) = all_keys(X, Q, metric), np.indices((len(Q), len(X))).reshape(2, -1)
@@ -158,6 +164,43 @@ def test_ties_of_exact_scores_are_not_verified(verified, name):
     X = np.random.default_rng(5).integers(2, size=(2000, 30), dtype=np.uint8)
     check(X, X[:9] * 2.0 + 2 * (name == "hamming"), 4, Metric(name), X[:, 0] > 0, radius=False)
     assert sum(verified) < 20 * 9
+
+
+@pytest.mark.parametrize("name", ["manhattan", "chebyshev"])
+class TestGrid:
+    @pytest.mark.parametrize("width", [9, 32, 33, 100])
+    def test_rows_and_queries_at_and_beyond_its_edge(
+        self, tiles, monkeypatch, any_grid, name, width
+    ):
+        monkeypatch.setattr(grid, "_PIECE", 2000)
+        rng = np.random.default_rng(0)
+        X = rng.uniform(-1, 1, (300, width))
+        X[:40:2], X[1:40:2] = 1 - rng.random((20, width)) / 1e3, rng.random((20, width)) / 1e3 - 1
+        X[[41, 43, 45]] *= [[3], [1e9], [1e300]]
+        Q = np.vstack([X[:2], X[40:46] * 1.001, X[50:52] * 4])
+        for k, flags in (3, None), (len(X), None), (3, rng.random(len(X)) < 0.5):
+            assert check(X, Q, k, Metric(name), flags).answered["int16"]
+
+    def test_rounding_that_reverses_an_order(self, any_grid, name):
+        """Its step is 1. The second row is the nearer, but rounds to farther in each column."""
+        edges = (
+            np.array([[-1023.0], [0], [1023]]).repeat(50, axis=0) + np.arange(150)[:, None] / 1e9
+        )
+        X = np.vstack([[[103.499]], [[96.499]], edges]).repeat(40, axis=1)
+        X[1, :20] -= name == "manhattan"
+        assert check(X, X[:1] * 0 + 99.501, 1, Metric(name)).answered == {"int16": 2}
+        check(X, X[2:3], 60, Metric(name))  # From edge to edge, the largest sum.
+
+    def test_one_that_cannot_tell_rows_apart_is_not_kept(self, name):
+        X, Q = rows_and_queries(gaussian, 0, 1000, 20)
+        assert check(X, Q, 3, Metric(name)).answered.keys() == {"int16"}
+        X[:500] += 1e5
+        assert [s.name for s in paths.prepared(X, Metric(name), Monitor()).screens] == ["float64"]
+
+    def test_one_query_far_from_it_is_passed_on(self, verified, name):
+        X, Q = rows_and_queries(gaussian, 0, 3000, 20)
+        assert check(X, Q[:1] + 50, 3, Metric(name)).answered == {"float64": 2}
+        assert sum(verified) < 20
 
 
 @pytest.mark.parametrize("width", [1, 63, 64, 65, 256, 300])

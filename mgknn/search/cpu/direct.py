@@ -47,7 +47,7 @@ class KeyScreen:
     """The verify step's own keys: for metrics with no bound, and values too extreme for one."""
 
     name = "float64"
-    step_work, price = 2**22, 1.0
+    step_work, price, row_price = 2**22, 1.0, 1 / 8
 
     def __init__(self, rows: Array, metric: Metric) -> None:
         self._rows, self._metric, self.order = rows, metric, Order(len(rows), shuffled=False)
@@ -175,7 +175,7 @@ def _per_row(
 class ChebyshevScreen(KeyScreen):
     """The largest gap is the same in any order, so SciPy's is the key itself."""
 
-    step_work = 2**26
+    step_work, price = 2**26, 1 / 16
 
     def probe(self, queries: Array) -> Probe:
         def scores(slots: slice | Array) -> Scores:

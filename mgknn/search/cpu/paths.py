@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mgknn.arrays import Array
-from mgknn.search.cpu import bits, direct, powers, tree
+from mgknn.search.cpu import bits, direct, grid, powers, tree
 from mgknn.search.cpu.copies import Copies
 from mgknn.search.cpu.order import Order
 from mgknn.search.cpu.screens import ProductScreen, Screen
@@ -44,6 +44,8 @@ def prepared(rows: Array, metric: Metric, monitor: Monitor) -> Paths:
         # Differences still tell apart rows that are too far from the centre for any product.
         finer = [screen for screen in screens if screen.price < 1]
         screens = [*(ProductScreen(rows, order, space, frame, t, monitor) for t in kinds), *finer]
+    elif rounded := grid.screen_for(rows, metric, monitor):
+        screens.insert(0, rounded)
     elif unit := powers.unit_for(rows, metric):
         screens = [powers.PowerScreen(rows, metric, unit)]
     elif packed := bits.screen_for(rows, metric, monitor):

@@ -33,7 +33,7 @@ class PowerScreen:
     """A score is the negated sum of weighted powers, with gaps in `unit` and weights up to 1."""
 
     name = "float32"
-    step_work, price = 2**24, 1 / 4
+    step_work, price, row_price = 2**24, 1 / 4, 1 / 8
 
     def __init__(self, rows: Array, metric: Metric, unit: float) -> None:
         self._rows, self._p, self._unit = rows, metric.p, unit

@@ -22,7 +22,7 @@ _LOWEST = float(np.finfo(np.float64).min)
 
 class _Quadratic:
     name = "float64"
-    step_work, price = 2**28, 1 / 16
+    step_work, price, row_price = 2**28, 1 / 16, 1.0
 
     def __init__(self, rows: Array, scales: Array) -> None:
         self._rows, self._scales, self.order = rows, scales, Order(len(rows), shuffled=False)

@@ -32,7 +32,7 @@ def verify_within(
             scores, size = probe.scores(visit.slots(places)), places.stop - places.start
             query, column = np.divmod(survivors := scores.reaching(thresholds), size)
         seen += size
-        if finer and len(survivors) > size:
+        if finer and len(survivors) > size * finer.row_price:
             lower = scores.lower(query, column, scores.upper.ravel()[survivors])
             doubts += np.bincount(query[lower <= thresholds[query]], minlength=len(bounds))
             given_up |= worth_passing_on(doubts, seen, finer)

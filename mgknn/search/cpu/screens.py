@@ -63,8 +63,9 @@ class Screen(Protocol):
     name: str
     #: Queries x rows x columns that make one step.
     step_work: int
-    #: What a score costs, as a share of verifying a pair.
+    #: What a score costs, and what getting a row ready does, as shares of verifying a pair.
     price: float
+    row_price: float
     order: Order
 
     def probe(self, queries: Array) -> Probe: ...
@@ -77,7 +78,7 @@ class ProductScreen:
     prepared as they are needed.
     """
 
-    step_work, price = 2**30, 1 / 128
+    step_work, price, row_price = 2**30, 1 / 128, 1.0
 
     def __init__(
         self, rows: Array, order: Order, space: Space, frame: Frame, dtype: type, monitor: Monitor
@@ -144,5 +145,4 @@ def worth_passing_on(doubts: Array, seen: int, to: Screen | None) -> Array:
     the rows that each has let through, of `seen` so far, which a finer screen might exclude."""
     excess = doubts - seen * (to.price if to else np.inf)
     loose = excess > _EVIDENCE
-    # The next screen also prepares each row once, which costs about as much as verifying it.
-    return loose & (excess[loose].sum() > seen)
+    return loose & (excess[loose].sum() > seen * (to.row_price if to else 0))
