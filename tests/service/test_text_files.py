@@ -39,6 +39,22 @@ def test_line_ends_marks_and_blank_lines(step, monkeypatch):
                 assert read(saved(name, content), id_column) == (ROWS, IDS), content
 
 
+def test_true_and_false():
+    bits = pd.DataFrame([[True, False, True], [False, False, True]], IDS).add_prefix("b")
+    clean, rows = bits.to_csv(index_label="id"), bits.to_numpy().tolist()
+    for content in clean, clean.replace(",", ", "), clean.replace("True", "TRUE").replace(",", ";"):
+        assert read(saved("x.csv", content), "id") == (rows, IDS), content
+    for content, n_rows in (bits.to_csv(index=False, header=False), 2), ("true,false,true", 1):
+        assert read(saved("x.csv", content))[0] == rows[:n_rows]
+    for content, cause in [
+        ("a,b\nTrue,False\nTrue,maybe\n", "Line 3 .* 'b' is neither true nor false"),
+        ("a,b\nTrue,False\nTrue,\n", "[Ll]ine 3"),
+        ("a,sold\n0.5,False\n1.5,True\n", "'sold' .* true and false, but column 'a' does not"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            read(saved("x.csv", content))
+
+
 def test_tables_as_people_save_them():
     for content in [
         *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", ", ", " ")),

@@ -100,9 +100,7 @@ class _Dialect(Parser):
 
     def parse(self, texts: Sequence[bytes], schema: Any) -> Any:
         numbers = {name: number for number, name in enumerate(self.names)}
-        types = {
-            numbers[f.name]: pa.string() if columns.is_list(f.type) else f.type for f in schema
-        }
+        types = {numbers[f.name]: f.type if f.type == pa.float64() else pa.string() for f in schema}
         types |= {len(self.names) + i: pa.string() for i in range(self.spare)}
         table = self.read(texts, types)
         for spare in table.columns[len(schema) :]:
@@ -112,6 +110,8 @@ class _Dialect(Parser):
         for field, column in zip(schema, table.columns, strict=False):
             if columns.is_list(field.type):
                 column = _vectors(column.combine_chunks(), field.name)
+            elif field.type == pa.bool_():
+                column = _truths(column, field.name)
             elif self.padded and field.type == pa.string() and numbers[field.name]:
                 column = pc.replace_substring_regex(column, "^ ", "")
             result[field.name] = column
@@ -141,6 +141,13 @@ def _vectors(cells: Any, name: str) -> Any:
     return pa.ListArray.from_arrays(lists.offsets, numbers)
 
 
+def _truths(cells: Any, name: str) -> Any:
+    try:
+        return pc.ascii_trim_whitespace(cells).cast(pa.bool_())
+    except pa.ArrowInvalid:
+        raise ValueError(f"the value in column {name!r} is neither true nor false.") from None
+
+
 def _separator(lines: Sequence[Record]) -> str:
     bare = _ENCLOSED.sub("x", b"".join(line.text for line in lines).decode())
     rows = re.findall("[^\r\n]+", bare) or [""]
@@ -155,13 +162,21 @@ def _is_numeric(cell: str) -> bool:
     return bool(re.fullmatch(NUMBER, cell.replace(",", ".")) or _VECTOR.fullmatch(cell))
 
 
+def _is_truth(cell: str) -> bool:
+    return cell.lower() in ("true", "false")
+
+
+def _is_value(cell: str) -> bool:
+    return _is_numeric(cell) or _is_truth(cell)
+
+
 def _has_header(cells: Sequence[Sequence[str]], names: Collection[str]) -> bool | None:
     """By what the first record has above the columns of numbers. None if that leaves it open."""
     top = [column[0] for column in cells]
     if any(name in top and name and not _is_numeric(name) for name in names):
         return True
-    above = [c[0] for c in cells if any(c[1:]) and all(map(_is_numeric, filter(None, c[1:])))]
-    numbers = [*filter(_is_numeric, above or top)]
+    above = [c[0] for c in cells if any(c[1:]) and all(map(_is_value, filter(None, c[1:])))]
+    numbers = [*filter(_is_value, above or top)]
     if not numbers:
         return True
     words = len(numbers) < len(above)
@@ -181,6 +196,8 @@ def _decimal_point(cells: Sequence[str]) -> str:
 def _field(name: str, cells: Sequence[str], line: int) -> Any:
     if any(map(_VECTOR.fullmatch, cells)):
         return pa.field(name, pa.list_(pa.float64()))
+    if _is_truth(cells[0]):
+        return pa.field(name, pa.bool_())
     if any(map(_is_numeric, cells)) or not cells[0]:
         return pa.field(name, pa.float64())
     return columns.noted(name, pa.string(), f"text, such as {cells[0][:40]!r} in line {line}")
@@ -212,7 +229,7 @@ class Delimited(TextFile):
         if body:
             if (
                 header
-                and not any(_is_numeric(c[0]) for c in cells)
+                and not any(_is_value(c[0]) for c in cells)
                 and any(map(_is_numeric, chain(*cells)))
             ):
                 raise ValueError(
@@ -243,4 +260,13 @@ class Delimited(TextFile):
         schema = self.schema
         while len(schema) > 1 and _ROW_LABELS.fullmatch(schema[0].name):
             schema = schema.remove(0)
-        return columns.choose(schema, others, self.url)
+        names = columns.choose(schema, others, self.url)
+        chosen = set(names)
+        one_of = {field.type: field.name for field in schema if field.name in chosen}
+        if {pa.bool_(), pa.float64()} <= one_of.keys():
+            raise ValueError(
+                f"Column {one_of[pa.bool_()]!r} of {self.url} holds true and false, but column "
+                f"{one_of[pa.float64()]!r} does not. Name the vectors' columns with --column, or "
+                "the others with --id-column or --attribute."
+            )
+        return names
