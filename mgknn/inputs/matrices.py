@@ -235,7 +235,7 @@ def with_nan_for(marker: float, data: Any, name: str = "X") -> Array:
 def as_type(rows: Array, dtype: Any, name: str = "X", *, sparse: bool = False) -> Array:
     """Finite rows in the type and the form of the index that they are written to.
 
-    Only a float type rounds.
+    Only a float type rounds. On a GPU, CuPy's conversion takes float32 subnormals for 0.
     """
     rows = in_form(rows, sparse)
     if rows.dtype == (dtype := np.dtype(dtype)):

@@ -55,6 +55,14 @@ def test_either_protocol(cp, expected, wrap):
         assert_identical(on_host(found), expected)
 
 
+@pytest.mark.parametrize(("given", "kept"), [("f4", "f8"), ("f8", "f4")])
+def test_an_upsert_of_another_type_keeps_subnormal_values(cp, given, kept):
+    rows = np.float32([[1e-40], [0]]).astype(given)
+    index = mgknn.Index.create(1, "manhattan", dtype=kept, device="gpu")
+    index.upsert(cp.asarray(rows))
+    assert index.search(np.zeros((1, 1)), 2)[1].tolist() == [[1, 0]]
+
+
 def test_the_stream_that_the_interface_names_is_waited_for(cp, expected):
     source = f"""extern "C" __global__ void wait() {{
         for (long long start = clock64(); clock64() - start < {CYCLES};);
