@@ -19,7 +19,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-QUERIES, K, RUNS = 2000, 10, 9
+QUERIES, K, RUNS, TURNS = 2000, 10, 9, 5
 SHAPES = [(200_000, 128), (50_000, 768), (1_000_000, 3)]
 
 
@@ -67,11 +67,11 @@ def seconds(*case):
     return timeit.timeit(search, number=1)
 
 
-def filtered(name, share, n_queries):
-    """On the first shape, with a scattered filter that both have ready as a bitmap."""
+def filtered(name, turn, share, n_queries):
+    """On the first shape, with a scattered filter that is new each turn, and ready as a bitmap."""
     search, passing = (
         prepared(name, *SHAPES[0]),
-        np.random.default_rng(1).random(SHAPES[0][0]) < share,
+        np.random.default_rng([turn, n_queries]).random(SHAPES[0][0]) < share,
     )
     options = {"where": passing}
     if name != "mgknn":
@@ -84,9 +84,10 @@ def filtered(name, share, n_queries):
     return best_time(once, n_queries)
 
 
-def of_bits(name, width, n_queries):
+def of_bits(name, turn, width, n_queries):
     """100,000 rows, with three bits in ten set."""
-    X, Q = np.split(np.random.default_rng(0).random((100_000 + n_queries, width)) < 0.3, [100_000])
+    rng = np.random.default_rng(turn)
+    X, Q = (rng.random((n, width), np.float32) < 0.3 for n in (100_000, n_queries))
     if name == "mgknn":
         import mgknn
 
@@ -109,7 +110,14 @@ def beside_faiss(timing, heading, cases):
     with ExitStack() as stack:
         processes = {name: stack.enter_context(_fresh()) for name in ("mgknn", "faiss-cpu")}
         for case in itertools.product(cases, [1, 256]):
-            times = (pool.submit(timing, name, *case).result() for name, pool in processes.items())
+            turns = [
+                [
+                    pool.submit(timing, name, turn, *case).result()
+                    for name, pool in processes.items()
+                ]
+                for turn in range(TURNS)
+            ]
+            times = np.min(turns, axis=0)
             print("| {} | {} |".format(*case), *(f"{t * 1e3:.1f} |" for t in times), flush=True)
 
 
