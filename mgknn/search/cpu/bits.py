@@ -10,6 +10,7 @@ import numpy as np
 from mgknn.arrays import Array
 from mgknn.search import booleans
 from mgknn.search.cpu.direct import HammingScreen, KeyScreen
+from mgknn.search.cpu.pieces import columns_at, pieces
 from mgknn.search.cpu.screens import Probe, Scores, Screen
 from mgknn.search.metrics import Metric
 from mgknn.search.monitor import Monitor
@@ -96,7 +97,7 @@ class SetScreen(KeyScreen):
             both = _counts(np.bitwise_and, asked, self._words, slots).astype(self._dtype)
             row_sizes = self._sizes[slots]
             with _unbuffered():
-                for some, part in _pieces(*both.shape):
+                for some, part in pieces(len(both), both.shape[1], _PIECE):
                     counts = (piece := both[some, part]), sizes[some], row_sizes[part]
                     np.negative(booleans.keys(metric.name, *counts, self._width), out=piece)
             return Scores(both)
@@ -116,19 +117,12 @@ def _unbuffered() -> Iterator[None]:
         yield
 
 
-def _pieces(n_queries: int, n_rows: int) -> Iterator[tuple[slice, slice]]:
-    across = min(n_rows, _PIECE)
-    for start in range(0, n_rows, across):
-        for first in range(0, n_queries, down := _PIECE // across):
-            yield slice(first, first + down), slice(start, start + across)
-
-
 def _counts(combine: np.ufunc, queries: Array, words: Array, slots: slice | Array) -> Array:
     """For each query and each of those slots, the bits that are set once they are combined."""
-    rows = words[:, slots] if isinstance(slots, slice) else words.take(slots, 1)
+    rows = columns_at(words, slots)
     counts = np.zeros((queries.shape[1], rows.shape[1]), np.min_scalar_type(_WORD * len(words)))
     with _unbuffered():
-        for some, part in _pieces(*counts.shape):
+        for some, part in pieces(len(counts), rows.shape[1], _PIECE):
             _count(combine, queries[:, some], rows[:, part], counts[some, part])
     return counts
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.search.cpu.order import Order
+from mgknn.search.cpu.pieces import columns_at, pieces
 from mgknn.search.cpu.screens import Probe, Scores
 from mgknn.search.frame import choose_centre, moderate, sample_of
 from mgknn.search.metrics import Metric
@@ -77,17 +78,12 @@ class GridScreen:
 
     def _distances(self, queries: Array, rows: Array) -> Array:
         found = np.zeros((queries.shape[1], rows.shape[1]), np.float32)
-        pairs = _PIECE // min(_RUN, len(rows))
-        across = min(rows.shape[1], pairs)
-        for start in range(0, rows.shape[1], across):
-            part = slice(start, start + across)
-            for first in range(0, queries.shape[1], pairs // across):
-                some = slice(first, first + pairs // across)
-                for column in range(0, len(rows), _RUN):
-                    run = slice(column, column + _RUN)
-                    gaps = rows[run, None, part] - queries[run, some, None]
-                    joined = self._join.reduce(np.abs(gaps, out=gaps).view(np.uint16), 0, np.uint16)
-                    self._join(found[some, part], joined, out=found[some, part])
+        for some, part in pieces(len(found), rows.shape[1], _PIECE // min(_RUN, len(rows))):
+            for column in range(0, len(rows), _RUN):
+                run = slice(column, column + _RUN)
+                gaps = rows[run, None, part] - queries[run, some, None]
+                joined = self._join.reduce(np.abs(gaps, out=gaps).view(np.uint16), 0, np.uint16)
+                self._join(found[some, part], joined, out=found[some, part])
         return found
 
     def probe(self, queries: Array) -> Probe:
@@ -98,9 +94,7 @@ class GridScreen:
                 with np.errstate(over="ignore"):
                     return upper - 2 * self._slack - moved[query] - self._moved[slots][columns]
 
-            rows = self._points
-            rows = rows[:, slots] if isinstance(slots, slice) else rows.take(slots, 1)
-            found = self._distances(points, rows)
+            found = self._distances(points, columns_at(self._points, slots))
             return Scores(np.negative(found, out=found), lower)
 
         def least(bounds: Array) -> Array:
