@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from mgknn import settings
 from mgknn.arrays import Array, beside, on_gpu, to_host
 from mgknn.errors import CLOSED
 from mgknn.filters.tree import Filter
@@ -18,7 +19,7 @@ from mgknn.live.fetching import Fetch, Fetched
 from mgknn.live.selection import Selected, Selection
 from mgknn.live.snapshot import Summary
 from mgknn.live.visible import Visible
-from mgknn.search import devices
+from mgknn.search import devices, driver
 from mgknn.search.block import Block
 from mgknn.search.cpu.threads import share_out
 from mgknn.search.devices import Device
@@ -129,15 +130,25 @@ class LocalRows:
     def search_rows(
         self, rows: range, k: int, leave_out: bool, model: Array, deadline: Monitor
     ) -> Neighbors:
-        """None are moved to a GPU, where they may not fit."""
-        queries = self.read(rows.start, rows.stop, deadline).rows
-        queries = queries if on_gpu(model) else to_host(queries)
-        with beside(queries):
+        """None are moved to a GPU, where they may not fit. Those on one stay, if their result
+        has room there, since a result is made where its queries are."""
+        block = self.read(rows.start, rows.stop, deadline)
+        with beside(queries := block.rows):
+            if on_gpu(queries) and not (on_gpu(model) or _has_room(block, k + leave_out)):
+                queries = to_host(queries)
             found = self.search(queries, Nearest(k + leave_out), deadline)
+            found = found if on_gpu(model) else found.map(to_host)
             return found.without_self(rows.start) if leave_out else found
 
     def read(self, start: int, stop: int, deadline: Monitor) -> Block:
         return self.open(deadline).block[start:stop]
+
+
+def _has_room(queries: Block, k: int) -> bool:
+    """On the current GPU, for a search and for its result in batches and joined, twice over."""
+    result = k * (16 * len(queries) + sum(column.nbytes for column in queries.payload.values()))
+    memory = driver.gpu_memory()
+    return memory is not None and memory[0] >= 4 * result + settings.size("scratch")
 
 
 @dataclass(frozen=True)

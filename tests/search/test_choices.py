@@ -17,6 +17,13 @@ def test_a_guessed_rank_seldom_fails_and_is_not_much_too_safe(k, share):
     assert 1 <= rank <= min(k, stats.binom.isf(1e-9, k, share) + 1)
 
 
+@pytest.mark.parametrize("n_tiles", [4096, 5000, 8192])
+def test_the_early_stages_keep_away_from_the_ends(n_tiles):
+    early = schedule.visiting_order(n_tiles)[:32]
+    assert early.min() >= n_tiles // 200
+    assert np.diff(np.sort(early)).max() <= n_tiles // 16
+
+
 def test_int8_is_shunned_for_the_k_at_which_it_loses_and_tried_again():
     chosen = choice.Choice(2**20)
     for k, surplus in (10, 20), (1000, 3000):
@@ -44,7 +51,7 @@ def test_one_hard_query_changes_nothing_but_a_run_of_them_does():
         (outliers, 1, 1),
         (half_identical, 1, 1),
         (far_blobs, 4, 4),
-        (trend, 16, 32),
+        (trend, 32, 64),
     ],
 )
 def test_only_rows_that_are_far_apart_in_a_few_ways_get_clusters(maker, least, most):

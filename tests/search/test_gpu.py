@@ -88,10 +88,24 @@ def test_every_shape_of_the_tensor_core_kernels(tensor_cores, tiles, maker, widt
 def test_many_identical_rows_stay_on_the_tensor_cores(tensor_cores, metric):
     X, Q = rows_and_queries(half_identical, 8, 30_000, 32)
     index = mgknn.Index.build(X, metric, device="gpu")
-    for k in (1, schedule.DUPLICATES):
+    for k in (1, 32, 33, schedule.DUPLICATES):
         assert_exact(X, Q, k, index.search(Q, k), metric)
     assert answered(index).keys() == {"tensor-core"}
     assert_exact(X, Q, 600, index.search(Q, 600), metric)
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_a_self_join_from_the_host_keeps_its_rows_on_the_gpu_if_there_is_room(monkeypatch, room):
+    from mgknn.search.gpu.searcher import GpuSearcher
+
+    X, _ = rows_and_queries(half_identical, 8, 700, 32)
+    index, search, kinds = mgknn.Index.build(X, device="gpu"), GpuSearcher.search, []
+    monkeypatch.setattr(GpuSearcher, "search", lambda *a: kinds.append(type(a[1])) or search(*a))
+    monkeypatch.setattr("mgknn.search.driver.gpu_memory", lambda: (2**34 * room, 2**34))
+    found = index.search(None, 3)
+    assert [kind is np.ndarray for kind in kinds] == [not room]
+    for got, wanted in zip(found, mgknn.Index.build(X, device="cpu").search(None, 3), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-12, strict=True)
 
 
 def test_each_query_goes_only_as_far_as_it_must(tensor_cores, monkeypatch):
@@ -120,7 +134,7 @@ def test_tiles_out_of_reach_are_skipped(cp, other_gpu, monkeypatch, metric):
 
 
 @pytest.mark.parametrize("span", [2**21, 1000])
-@pytest.mark.parametrize("k", [4, schedule.DUPLICATES + 1])
+@pytest.mark.parametrize("k", [4, 40, schedule.DUPLICATES + 1])
 def test_rows_are_sorted_again_for_a_better_pivot(other_gpu, monkeypatch, span, k):
     monkeypatch.setattr("mgknn.search.gpu.pruned._SORTED", span)
     X, Q = rows_and_queries(trend, 1, 5001, 12, 300)

@@ -9,7 +9,7 @@ from mgknn.arrays import Array
 #: Fewer rows than this are quick to screen in float32.
 LEAST_ROWS = 2**15
 #: Each has its own copy of a batch of queries.
-MOST_CLUSTERS = 32
+MOST_CLUSTERS = 64
 #: Clusters count if they bring a usual point so many times nearer to its centre.
 _LEAST_GAIN = 6
 #: Distances from a matrix product are noise below this share of the points' norms.

@@ -188,7 +188,7 @@ class NearestSearch:
                 lists.tighten(rank, trust, screen.biases, n_rows, most)
         with monitor.span("verify", gpu=True):
             kernel("verify", rows.defines | {"QUERY": C_TYPES[queries.dtype]}, monitor)(
-                count, 128 if boost == 1 else 512, queries, rows.block.rows, width,
+                count, 128 if count > schedule.FEW else 512, queries, rows.block.rows, width,
                 *rows.parameters, screen.order, *lists.arguments,
             )  # fmt: skip
         return lists

@@ -16,32 +16,37 @@ from mgknn.search.monitor import Monitor
 
 @dataclass(frozen=True, eq=False)
 class Ordering:
-    #: Each slot's row, and how many slots precede the surplus copies of rows.
+    #: Each slot's row.
     rows: Array
-    distinct: int
+    #: For each of the `duplicate_limits`, the slots that precede a row's copies beyond so many.
+    ends: tuple[int, ...]
 
     def slots_for(self, k: int) -> int:
-        return self.distinct if k <= schedule.DUPLICATES else len(self.rows)
+        limits = zip(schedule.duplicate_limits(), self.ends, strict=True)
+        return next((end for most, end in limits if k <= most), len(self.rows))
 
 
 def sort_rows(rows: Array, keys: Array, monitor: Monitor) -> Ordering:
     """By their keys, but with surplus copies last."""
-    (n_rows, width), most = rows.shape, schedule.DUPLICATES
+    (n_rows, width), limits = rows.shape, schedule.duplicate_limits()
     with monitor.slow_step():
         order = cp.argsort(keys).astype(np.int32)
-    if n_rows <= most:
-        return Ordering(order, n_rows)
+    plain = Ordering(order, (n_rows,) * len(limits))
+    if n_rows <= limits[0]:
+        return plain
     starts, crowded = cp.empty(n_rows, np.int32), cp.zeros((), np.int32)
     kernel("find_duplicates", {"ROW": C_TYPES[rows.dtype]}, monitor)(
-        -(-n_rows // 256), 256, rows, n_rows, width, order, keys, most, starts, crowded
+        -(-n_rows // 256), 256, rows, n_rows, width, order, keys, limits[0], starts, crowded
     )
     if not crowded:
-        return Ordering(order, n_rows)
+        return plain
     with monitor.slow_step():
-        runs = cp.cumsum(starts, dtype=np.int32)
-        surplus = runs[most:] == runs[:-most]
-        if not (count := int(surplus.astype(np.int64).sum())):
-            return Ordering(order, n_rows)
-        rest = order[most:]
-        order = cp.concatenate([order[:most], rest[~surplus], rest[surplus]])
-        return Ordering(order, n_rows - count)
+        runs, ends, last = cp.cumsum(starts, dtype=np.int32), [], []
+        for most in reversed(limits):
+            if len(order) > most:
+                surplus = cp.zeros(len(order), bool)
+                surplus[most:] = runs[most:] == runs[:-most]
+                last.append(order[surplus])
+                order, runs = order[~surplus], runs[~surplus]
+            ends.append(len(order))
+        return Ordering(cp.concatenate([order, *reversed(last)]), tuple(reversed(ends)))

@@ -6,6 +6,7 @@ when most tiles can be skipped.
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import cupy as cp
@@ -66,8 +67,9 @@ class PrunedScreen(DirectScreen):
         pivots, order = cp.asarray(points[[first, *others][:_PIVOTS]]), self._ordering.rows
         if first:
             order = order.copy()
-            for start in range(0, self._ordering.distinct, _SORTED):
-                span = order[start : min(start + _SORTED, self._ordering.distinct)]
+            ends = self._ordering.ends
+            for start, stop in pairwise(sorted({*range(0, ends[-1], _SORTED), *ends})):
+                span = order[start:stop]
                 self._boxes(pivots, span, keys := cp.empty(len(span), np.float32), monitor)
                 with monitor.slow_step():
                     span[:] = span[cp.argsort(keys)]

@@ -64,7 +64,8 @@ class Resident:
         )
         compile_ahead("admit", sorting(1)[1])
         tensor, direct = _screens_for(self.block.rows, self.metric, monitor)
-        slots = [screen.slots_for(1) for screen in direct] + [tensor.slots_for(1) if tensor else 1]
+        slots_for = [screen.slots_for for screen in direct] + ([tensor.slots_for] if tensor else [])
+        slots = [each(k) for each in slots_for for k in schedule.duplicate_limits()]
         for n in {len(self.block), *slots}:
             self._orders.setdefault(n, cp.asarray(schedule.visiting_order(schedule.tile_count(n))))
         # Later searches may come on other streams.

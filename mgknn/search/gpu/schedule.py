@@ -32,11 +32,20 @@ def tile_count(n_rows: int) -> int:
 
 
 def visiting_order(n_tiles: int) -> Array:
-    """Bit-reversed order: every prefix is spread evenly, however the rows were sorted."""
+    """Bit-reversed order: every prefix is spread evenly, however the rows were sorted.
+
+    It keeps away from the ends, whose rows are near so many queries that guesses would fail.
+    """
     order = np.zeros(1, np.int32)
     while len(order) < n_tiles:
         order = np.concatenate([2 * order, 2 * order + 1])
+    order ^= len(order) // 3
     return order[order < n_tiles]
+
+
+def duplicate_limits() -> tuple[int, int]:
+    """The numbers of a row's copies that a search may stop after, if its k is no more."""
+    return DUPLICATES // 8, DUPLICATES
 
 
 def boost(n_queries: int, k: int, batch_size: int) -> int:

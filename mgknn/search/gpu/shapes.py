@@ -53,7 +53,7 @@ def shape_for(architecture: str, width: int, integers: bool, grouped: bool = Fal
         # 2 KiB more hold the barriers and let the operands start on a 1 KiB boundary.
         shared = 2048 + queries + stages * _ROW_CHUNK_BYTES
         return Shape("scan_wgmma", 640, *row, stages, resident, shared, grouped)
-    if chunks <= 2 and not grouped:
+    if chunks <= 3 and not grouped:
         return Shape("scan_mma", 256, *row, 4, True, 4 * _ROW_CHUNK_BYTES, False)
     shared = 2 * (_ROW_CHUNK_BYTES + _QUERY_CHUNK_BYTES)
     return Shape("scan_mma", 256, *row, 2, False, shared, grouped)
