@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mgknn import arrow
-from mgknn.arrays import Array, to_host
+from mgknn.arrays import Array
 from mgknn.inputs.attributes import check_unique, fitted, table_of
 from mgknn.inputs.matrices import as_matrix, as_type, check_has_rows
 from mgknn.inputs.targets import TargetKind, Targets, as_targets
@@ -92,8 +92,7 @@ def in_memory(
     """`dtype`, `schema` and `sparse` are those of the index, if the rows are written to one."""
     rows = as_matrix(X, gaps=gaps, integers=integers)
     check_has_rows(rows.shape, "X")
-    if dtype is not None:
-        rows = as_type(rows if rows.dtype == dtype else to_host(rows), dtype, sparse=sparse)
+    rows = rows if dtype is None else as_type(rows, dtype, sparse=sparse)
     targets, payload = None, {}
     if kind is not None:
         y = as_targets(y)

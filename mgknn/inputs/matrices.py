@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mgknn.arrays import Array, all_finite, beside, namespace, on_gpu, to_host
+from mgknn.arrays import Array, all_finite, beside, like, namespace, on_gpu, to_host
 from mgknn.inputs import columns, lossless, tables
 from mgknn.inputs.sparse import as_rows, is_sparse_matrix
 from mgknn.inputs.tensors import from_tensor, is_tensor
@@ -235,22 +235,22 @@ def with_nan_for(marker: float, data: Any, name: str = "X") -> Array:
 def as_type(rows: Array, dtype: Any, name: str = "X", *, sparse: bool = False) -> Array:
     """Finite rows in the type and the form of the index that they are written to.
 
-    Only a float type rounds. On a GPU, CuPy's conversion takes float32 subnormals for 0.
+    Only a float type rounds. The host converts them, since CuPy takes float32 subnormals for 0.
     """
     rows = in_form(rows, sparse)
     if rows.dtype == (dtype := np.dtype(dtype)):
         return rows
-    values = rows.values if sparse else rows
-    with beside(rows), np.errstate(over="ignore", invalid="ignore"):
+    values = rows.values if sparse else to_host(rows)
+    with np.errstate(over="ignore", invalid="ignore"):
         cast = values.astype(dtype)
-        wrong = namespace(rows).isinf(cast) if dtype.kind == "f" else cast != values
+        wrong = np.isinf(cast) if dtype.kind == "f" else cast != values
         if is_coded(dtype) and values.dtype == np.float64 and lossless.is_rounded(values):
             raise ValueError(
                 f"The index keeps its rows as {dtype}, but {name} has floats of 2**53 or more, "
                 "which may have been rounded. Give them as integers."
             )
         if not wrong.any():
-            return rows.astype(dtype) if sparse else cast
+            return rows.astype(dtype) if sparse else like(cast, rows)
         entry = int(wrong.argmax())
         row, column = rows.locate(entry) if sparse else divmod(entry, rows.shape[1])
         raise ValueError(

@@ -109,7 +109,7 @@ def _checked(values: Any, side: str, name: str, wanted: Wanted) -> Partition:
         return Partition(values, Survey(values.shape, values.dtype, 0, targets))
     values = as_matrix(values, name, gaps=wanted.gaps, integers=wanted.integers)
     if wanted.dtype is not None:
-        values = as_type(to_host(values), wanted.dtype, name, sparse=wanted.sparse)
+        values = as_type(values, wanted.dtype, name, sparse=wanted.sparse)
     n_values = len(values.values) if is_sparse(values) else None
     return Partition(values, Survey(values.shape, values.dtype, 0, n_values=n_values))
 

@@ -63,6 +63,14 @@ def test_an_upsert_of_another_type_keeps_subnormal_values(cp, given, kept):
     assert index.search(np.zeros((1, 1)), 2)[1].tolist() == [[1, 0]]
 
 
+def test_a_subnormal_value_is_not_taken_for_a_bit_that_is_unset(cp):
+    rows = cp.asarray(np.float32([[1e-40]]))
+    with pytest.raises(ValueError, match="cannot hold"):
+        mgknn.Index.build(np.ones((2, 1), bool), "hamming", device="gpu").upsert(rows)
+    with pytest.raises(ValueError, match="cannot hold"):
+        mgknn.Index.build(np.uint8([[1]]), "hamming", packed=True, device="gpu").search(rows, 1)
+
+
 def test_the_stream_that_the_interface_names_is_waited_for(cp, expected):
     source = f"""extern "C" __global__ void wait() {{
         for (long long start = clock64(); clock64() - start < {CYCLES};);
