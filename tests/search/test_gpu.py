@@ -72,8 +72,8 @@ def test_without_tensor_cores(other_gpu, tiles, maker, metric):
 @pytest.mark.parametrize(
     ("maker", "width"),
     [
-        *((gaussian, w) for w in (5, 9, 64, 100, 128, 129, 300)),
-        *((pixels, w) for w in (9, 256, 600)),
+        *((gaussian, w) for w in (5, 9, 64, 100, 128, 129, 250, 300)),
+        *((pixels, w) for w in (9, 256, 384, 400, 600)),
     ],
 )
 @pytest.mark.parametrize("n_queries", [70, 260])

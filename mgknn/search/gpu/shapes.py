@@ -53,7 +53,10 @@ def shape_for(architecture: str, width: int, integers: bool, grouped: bool = Fal
         # 2 KiB more hold the barriers and let the operands start on a 1 KiB boundary.
         shared = 2048 + queries + stages * _ROW_CHUNK_BYTES
         return Shape("scan_wgmma", 640, *row, stages, resident, shared, grouped)
-    if chunks <= 3 and not grouped:
-        return Shape("scan_mma", 256, *row, 4, True, 4 * _ROW_CHUNK_BYTES, False)
+    if chunks <= 4 and not grouped:
+        # A stage has every chunk of a tile, or from three chunks on, of half a tile.
+        stage = chunks * _ROW_CHUNK_BYTES // (1 if chunks <= 2 else 2)
+        stages = min(4, 6 * _ROW_CHUNK_BYTES // stage)
+        return Shape("scan_mma", 256, *row, stages, True, stages * stage, False)
     shared = 2 * (_ROW_CHUNK_BYTES + _QUERY_CHUNK_BYTES)
     return Shape("scan_mma", 256, *row, 2, False, shared, grouped)

@@ -22,7 +22,7 @@ DEVICE float down(Product product) { return INTEGERS ? __int2float_rd(product) :
 DEVICE float up(Product product) { return INTEGERS ? __int2float_ru(product) : product; }
 DEVICE Product least_from(float value) { return INTEGERS ? (Product)__float2int_ru(value) : (Product)value; }
 
-// A thread holds 32 products for each of two queries, in four groups of eight.
+// For each of two queries, a thread holds a group of eight products for every 32 rows.
 DEVICE int accumulator(int query, int group, int i) { return 16 * group + 4 * (i / 2) + 2 * query + i % 2; }
 DEVICE int row_in_tile(int group, int i) { return 32 * group + 8 * (i / 2) + 2 * (threadIdx.x % 4) + i % 2; }
 
@@ -57,12 +57,16 @@ DEVICE i64 query_block_for(int tile, const int* groups) {
 // It is fetched while the tile is multiplied: if the nearest rows are masked, most tiles need it.
 DEVICE u32 passing_in(int tile, const u32* mask) { return MASKED ? __ldg(mask + 4 * tile + threadIdx.x % 4) : ~0u; }
 
-// The thread's queries are `query` and `query + 8`.
-DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)[2], const QueryFacts& facts,
-                     int tile, float4 tile_fact, u32 passing,
+// The thread's queries are `query` and `query + 8`. The products are of a tile's rows from
+// `first_row` on, and `passing` starts with their bits.
+template <int PRODUCTS>
+DEVICE void epilogue(const Product (&a)[PRODUCTS], int query, const float (&threshold)[2], const QueryFacts& facts,
+                     int first_row, float4 tile_fact, u32 passing,
                      int* counts, int* found, float2* intervals, int capacity) {
+  constexpr int GROUPS = PRODUCTS / 16;
+  static_assert(GROUPS == 2 || GROUPS == 4, "half a tile, or all of it");
   // The least product that could reach the threshold, given the tile's least bias.
-  Product cut[2], best[2][4];
+  Product cut[2], best[2][GROUPS];
   bool any = false;
 #pragma unroll
   for (int h = 0; h < 2; h++) {
@@ -70,14 +74,15 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
     const float least = __fsub_rd(__fadd_rd(wanted, tile_fact.z), error_bound(facts.bound[h], tile_fact));
     cut[h] = least_from(in_units(least, facts.bound[h].w * tile_fact.w));
 #pragma unroll
-    for (int g = 0; g < 4; g++) {
+    for (int g = 0; g < GROUPS; g++) {
       best[h][g] = a[accumulator(h, g, 0)];
 #pragma unroll
       for (int i = 1; i < 8; i++) best[h][g] = larger(best[h][g], a[accumulator(h, g, i)]);
     }
-    const Product largest = larger(larger(best[h][0], best[h][1]), larger(best[h][2], best[h][3]));
+    const Product largest = larger(larger(best[h][0], best[h][1]), larger(best[h][GROUPS - 2], best[h][GROUPS - 1]));
 #if PACKED
     cut[h] = least_shared(threshold[h], largest, facts.bound[h], tile_fact);
+    __syncwarp();
 #endif
     any |= largest >= cut[h];
   }
@@ -90,7 +95,7 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
   for (int h = 0; h < 2; h++) {
     int hits = 0;
 #pragma unroll
-    for (int g = 0; g < 4; g++) {
+    for (int g = 0; g < GROUPS; g++) {
       if (best[h][g] < cut[h]) continue;
 #pragma unroll
       for (int i = 0; i < 8; i++) hits += a[accumulator(h, g, i)] >= cut[h] && !masked(g, i);
@@ -114,13 +119,13 @@ DEVICE void epilogue(const Product (&a)[64], int query, const float (&threshold)
 #endif
     const i64 list = (i64)(query + 8 * h) * capacity;
 #pragma unroll
-    for (int g = 0; g < 4; g++) {
+    for (int g = 0; g < GROUPS; g++) {
       if (best[h][g] < cut[h]) continue;
 #pragma unroll
       for (int i = 0; i < 8; i++) {
         const Product product = a[accumulator(h, g, i)];
         if (product < cut[h] || masked(g, i) || at[h] >= capacity) continue;
-        found[list + at[h]] = tile * TILE + row_in_tile(g, i);
+        found[list + at[h]] = first_row + row_in_tile(g, i);
         intervals[list + at[h]++] = interval(product);
       }
     }

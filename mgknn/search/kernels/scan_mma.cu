@@ -6,8 +6,9 @@
 
 constexpr int CHUNKS = (STEPS + 3) / 4, THREADS = 256;
 constexpr int QUERY_BYTES = QUERY_BLOCK * 128, ROW_BYTES = TILE * 128;  // of one chunk
-constexpr int STAGE_BYTES = RESIDENT ? ROW_BYTES : ROW_BYTES + QUERY_BYTES;
-constexpr int UNROLL = RESIDENT ? CHUNKS : 1;
+// A stage has DEPTH chunks of HEIGHT rows. Long queries leave registers for only half a tile's products.
+constexpr int DEPTH = RESIDENT ? CHUNKS : 1, HEIGHT = DEPTH > 2 ? TILE / 2 : TILE, PIECE_BYTES = HEIGHT * 128;
+constexpr int STAGE_BYTES = DEPTH * PIECE_BYTES + (RESIDENT ? 0 : QUERY_BYTES);
 static_assert(QUERY_BLOCK == THREADS && TILE == 128, "two 16 x 128 products a warp");
 static_assert(STAGES >= 2 && STAGES * STAGE_BYTES <= 99 * 1024, "the shared memory of sm_86, sm_89 and sm_120");
 
@@ -38,7 +39,7 @@ DEVICE void load(u32 (&m)[4], u32 address) {
 #endif
 
 // a[at .. at + 3] += 16 queries x 8 rows over 32 bytes of each.
-DEVICE void multiply(Product (&a)[64], int at, const u32 (&q)[4], u32 x0, u32 x1) {
+DEVICE void multiply(Product (&a)[HEIGHT / 2], int at, const u32 (&q)[4], u32 x0, u32 x1) {
   asm volatile("mma.sync.aligned." SHAPE " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
                : PRODUCT(a[at]), PRODUCT(a[at + 1]), PRODUCT(a[at + 2]), PRODUCT(a[at + 3])
                : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(x0), "r"(x1));
@@ -54,20 +55,28 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
   const char* block = queries + (i64)blockIdx.x * CHUNKS * QUERY_BYTES;
   if (!__syncthreads_or(thresholds[blockIdx.x * QUERY_BLOCK + threadIdx.x] < INF)) return;
 
-  // The copies run STAGES - 1 chunks ahead, and the lookup of their tile one tile ahead of that.
+  // The copies run STAGES - 1 stages ahead, and the lookup of their tile one tile ahead of that.
   const auto tile_at = [&](int t) { return t < n_tiles ? tiles[t] : -1; };
-  int fed_t = blockIdx.y, fed_chunk = 0, fed_stage = 0;
+  int fed_t = blockIdx.y, fed_row = 0, fed_chunk = 0, fed_stage = 0;
   int fed_tile = tile_at(fed_t), next_tile = tile_at(fed_t + gridDim.y);
   const auto feed = [&] {
     if (fed_tile >= 0) {
       const u32 slot = base + fed_stage * STAGE_BYTES;
-      copy<ROW_BYTES>(slot, rows + ((i64)fed_tile * CHUNKS + fed_chunk) * ROW_BYTES);
+#pragma unroll
+      for (int c = 0; c < DEPTH; c++)
+        copy<PIECE_BYTES>(slot + c * PIECE_BYTES, rows + ((i64)fed_tile * CHUNKS + fed_chunk + c) * ROW_BYTES + fed_row * 128);
       const i64 chunk = query_block_for(fed_tile, groups) * CHUNKS + fed_chunk;
       if (!RESIDENT) copy<QUERY_BYTES>(slot + ROW_BYTES, queries + chunk * QUERY_BYTES);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
     fed_stage = (fed_stage + 1) % STAGES;
-    if (++fed_chunk == CHUNKS) fed_chunk = 0, fed_t += gridDim.y, fed_tile = next_tile, next_tile = tile_at(fed_t + gridDim.y);
+    if ((fed_chunk += DEPTH) == CHUNKS) fed_chunk = 0, fed_row += HEIGHT;
+    if (fed_row == TILE) fed_row = 0, fed_t += gridDim.y, fed_tile = next_tile, next_tile = tile_at(fed_t + gridDim.y);
+  };
+  // Past the barrier the next stage has landed, and every warp is done with the slot that is refilled.
+  const auto advance = [&] {
+    asm volatile("cp.async.wait_group %0; barrier.sync 0;" ::"n"(STAGES - 2) : "memory");
+    feed();
   };
   for (int s = 0; s < STAGES - 1; s++) feed();
 
@@ -89,7 +98,11 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
       }
   }
 
+  // Two warps share a tensor core. If the products take long, one of them has its epilogue after
+  // the barrier, while the other multiplies.
+  const bool late = DEPTH > 2 && first >= THREADS / 2;
   int stage = 0;
+  advance();
   for (int t = blockIdx.y; t < n_tiles; t += gridDim.y) {
     const int tile = tiles[t];
     const float4 tile_fact = tile_facts[tile];
@@ -97,38 +110,41 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_mma(
 #pragma unroll
     for (int m = 0; m < (GROUPED ? 2 : 0); m++)
       facts[m].load(query_facts, offsets, query_block_for(tile, groups) * QUERY_BLOCK + query % QUERY_BLOCK + 16 * m);
-    Product a[2][64] = {};
-#pragma unroll UNROLL
-    for (int c = 0; c < CHUNKS; c++, stage = (stage + 1) % STAGES) {
-      // Past the barrier this chunk has landed, and every warp is done with the slot that is refilled.
-      asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-      __syncthreads();
-      feed();
-      const u32 slot = base + stage * STAGE_BYTES;
+#pragma unroll 1
+    for (int row = 0; row < TILE; row += HEIGHT) {
+      Product a[2][HEIGHT / 2] = {};
+#pragma unroll 1
+      for (int c = 0; c < CHUNKS; c += DEPTH, stage = (stage + 1) % STAGES) {
+        if (c) advance();
+        const u32 slot = base + stage * STAGE_BYTES;
 #pragma unroll
-      for (int step = 0; step < 4; step++) {
-        if (4 * c + step >= STEPS) break;
-        u32 q[2][4], x[4];
-#pragma unroll
-        for (int m = 0; m < 2; m++) {
-          if (!RESIDENT) load(q[m], slot + ROW_BYTES + unit_at(first + 16 * m + lane % 16, 2 * step + lane / 16));
-#pragma unroll
-          for (int i = 0; i < (RESIDENT ? 4 : 0); i++) q[m][i] = kept[4 * c + step][m][i];
-        }
-#pragma unroll
-        for (int pair = 0; pair < TILE / 16; pair++) {
-          load(x, slot + 16 * pair * 128 + unit_at(8 * (lane / 16) + lane % 8, 2 * step + lane / 8 % 2));
+        for (int step = 0; step < 4 * DEPTH; step++) {
+          if (4 * c + step >= STEPS) break;
+          u32 q[2][4], x[4];
 #pragma unroll
           for (int m = 0; m < 2; m++) {
-            multiply(a[m], 8 * pair, q[m], x[0], x[1]);
-            multiply(a[m], 8 * pair + 4, q[m], x[2], x[3]);
+            if (!RESIDENT) load(q[m], slot + ROW_BYTES + unit_at(first + 16 * m + lane % 16, 2 * step + lane / 16));
+#pragma unroll
+            for (int i = 0; i < (RESIDENT ? 4 : 0); i++) q[m][i] = kept[step][m][i];
+          }
+          const u32 piece = slot + step / 4 * PIECE_BYTES;
+#pragma unroll
+          for (int pair = 0; pair < HEIGHT / 16; pair++) {
+            load(x, piece + 16 * pair * 128 + unit_at(8 * (lane / 16) + lane % 8, 2 * (step % 4) + lane / 8 % 2));
+#pragma unroll
+            for (int m = 0; m < 2; m++) {
+              multiply(a[m], 8 * pair, q[m], x[0], x[1]);
+              multiply(a[m], 8 * pair + 4, q[m], x[2], x[3]);
+            }
           }
         }
       }
-    }
+      if (late) advance();
 #pragma unroll
-    for (int m = 0; m < 2; m++)
-      epilogue(a[m], query + 16 * m, threshold[m], facts[m], tile, tile_fact, passing,
-               counts, found, intervals, capacity);
+      for (int m = 0; m < 2; m++)
+        epilogue(a[m], query + 16 * m, threshold[m], facts[m], tile * TILE + row, tile_fact,
+                 MASKED ? passing >> row / 4 : passing, counts, found, intervals, capacity);
+      if (!late) advance();
+    }
   }
 }

@@ -112,6 +112,6 @@ KERNEL __launch_bounds__(THREADS, 1) void scan_wgmma(
     __syncwarp();
     products_wait(a);
     if (lane == 0) barrier_arrive(ring.empty(previous));
-    epilogue(a, query, threshold, facts, tile, tile_fact, passing, counts, found, intervals, capacity);
+    epilogue(a, query, threshold, facts, tile * TILE, tile_fact, passing, counts, found, intervals, capacity);
   }
 }
