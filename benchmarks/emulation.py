@@ -19,11 +19,11 @@ from mgknn.search.neighbors import Neighbors
 
 #: Rows of case D, and the seconds that an H100 takes over them: `python benchmarks/batches.py`.
 ROWS_D = 10 * 2**20
-BATCHES = {1: 1.09e-3, 256: 1.34e-3, 1024: 3.91e-3, 4096: 15.9e-3, 10_240: 37.5e-3, 16_384: 60.6e-3}
+BATCHES = {1: 0.89e-3, 256: 1.06e-3, 1024: 2.54e-3, 4096: 8.62e-3, 10_240: 19.9e-3, 16_384: 32e-3}
 #: Seconds a query, in one process at its best. 100% is this rate, times the GPUs.
 SECONDS_A_QUERY = min(seconds / count for count, seconds in BATCHES.items())
 #: What a search of any number of rows takes, and what each further block of them adds.
-_LAUNCHES, _BLOCK, _BLOCK_A_QUERY = 0.25e-3, 0.05e-3, 2.7e-8
+_LAUNCHES, _BLOCK, _BLOCK_A_QUERY = 0.25e-3, 0.14e-3, 1.3e-8
 #: Seconds between two steps of a search.
 _STEP = 0.005
 

@@ -12,9 +12,9 @@ from mgknn.arrays import Array
 
 TILE = 128
 #: Each stage takes the tiles seen so far to this many times as many.
-GROWTH = 8
+GROWTH = 4
 #: The fewest rows in the first stage, which keeps every row.
-FIRST_ROWS = 512
+FIRST_ROWS = 128
 #: The fewest entries in a candidate list.
 LEAST_CAPACITY = 4096
 #: A batch of fewer queries than this spends its time on launches, so it takes fewer, longer stages.
@@ -50,7 +50,8 @@ def duplicate_limits() -> tuple[int, int]:
 
 def boost(n_queries: int, k: int, batch_size: int) -> int:
     """How many times faster the stages may grow, in the room of a whole batch's lists."""
-    return max(1, min(min(FEW, batch_size) // n_queries, 512 // k, 32))
+    wanted = max(2 * FEW // n_queries, 2 if n_queries <= 8 * FEW else 1)
+    return max(1, min(wanted, batch_size // n_queries, 1024 // k, 64))
 
 
 def _room(k: int) -> int:
@@ -78,7 +79,7 @@ def batch_size(list_bytes: int, width: int, scratch: int) -> int:
 def stages(n_rows: int, k: int, boost: int) -> Iterator[tuple[int, int]]:
     """Ranges of the visiting order. Thresholds are tightened after each."""
     n_tiles = tile_count(n_rows)
-    start, stop = 0, tile_count(max(FIRST_ROWS * min(boost, 8), 2 * k))
+    start, stop = 0, tile_count(max(FIRST_ROWS * min(boost, 32), 2 * k))
     while start < n_tiles:
         yield start, min(stop, n_tiles)
         start, stop = stop, stop * GROWTH * boost

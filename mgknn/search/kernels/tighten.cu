@@ -4,7 +4,7 @@
 // way by which each lower bound is moved towards its upper one.
 #include "lists.cuh"
 
-constexpr int BINS = 256;
+constexpr int BINS = 256, CACHED = 2048;
 
 // Floats as unsigned integers in the same order, and back.
 DEVICE u32 ordered(float value) {
@@ -17,7 +17,7 @@ DEVICE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7FF
 KERNEL __launch_bounds__(1024) void tighten(int k, float trust, int most, const float* biases, int n_rows,
                                             float* thresholds, int* counts, int* found, float2* intervals, int capacity) {
   __shared__ int histogram[BINS], wanted, kept;
-  __shared__ u32 prefix;
+  __shared__ u32 prefix, cached[CACHED];
   const int query = blockIdx.x, count = counts[query];
   if (!count || count >= MISSED) return;
   float threshold = thresholds[query];
@@ -30,6 +30,15 @@ KERNEL __launch_bounds__(1024) void tighten(int k, float trust, int most, const 
     return;
   }
 
+  const auto lower_bound = [&](int i) {
+    const int row = found[i];
+    const float2 interval = intervals[i];
+    const float end = trust ? fmaf(trust, interval.y - interval.x, interval.x) : interval.x;
+    return ordered(row < n_rows ? __fsub_rd(end, biases ? bias_ceiling(biases[row]) : 0) : -INF);
+  };
+#pragma unroll 4
+  for (int i = threadIdx.x; i < min(count, CACHED); i += blockDim.x) cached[i] = lower_bound(i);
+
   // Radix selection, a byte at a time from the top.
   for (int shift = 24; shift >= 0 && count >= k; shift -= 8) {
     for (int bin = threadIdx.x; bin < BINS; bin += blockDim.x) histogram[bin] = 0;
@@ -38,11 +47,7 @@ KERNEL __launch_bounds__(1024) void tighten(int k, float trust, int most, const 
     const int rank = wanted;
 #pragma unroll 4
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      const int row = found[i];
-      const float2 interval = intervals[i];
-      const float end = trust ? fmaf(trust, interval.y - interval.x, interval.x) : interval.x;
-      const float lower = row < n_rows ? __fsub_rd(end, biases ? bias_ceiling(biases[row]) : 0) : -INF;
-      const u32 bin = (ordered(lower) ^ known) >> shift;
+      const u32 bin = ((i < CACHED ? cached[i] : lower_bound(i)) ^ known) >> shift;
       if (bin < BINS) atomicAdd(histogram + bin, 1);
     }
     __syncthreads();
