@@ -23,7 +23,7 @@ MAX_SLACK = 2.0**100
 #: Wider rows are not screened: the bounds treat width * 2**-22 as small.
 MAX_WIDTH = 2**16
 
-_SAMPLE, _LEAST_SPREAD = 255, 2.0**-20
+SAMPLE, _LEAST_SPREAD = 255, 2.0**-20
 
 
 def moderate(norm: Array) -> Array:
@@ -60,8 +60,8 @@ def centred(vectors: Array, centre: Array, metric: Metric) -> Array:
         return (unit_vectors(vectors) if metric.name == "cosine" else vectors) - centre
 
 
-def sample_of(rows: Array) -> Array:
-    size = _SAMPLE if rows.shape[1] <= MAX_WIDTH else 1
+def sample_of(rows: Array, size: int = SAMPLE) -> Array:
+    size = size if rows.shape[1] <= MAX_WIDTH else 1
     return to_host(rows[:: -(-len(rows) // size)]).astype(np.float64)
 
 

@@ -57,7 +57,26 @@ def test_one_hard_query_changes_nothing_but_a_run_of_them_does():
 def test_only_rows_that_are_far_apart_in_a_few_ways_get_clusters(maker, least, most):
     points = maker(np.random.default_rng(0), 255, 64).astype(float)
     labels = clusters.labels(points - np.median(points, axis=0))
-    assert least <= len(set(labels)) <= most
+    assert least <= len(set(labels) - {-1}) <= most
+
+
+def test_a_point_that_is_near_no_centre_joins_no_cluster():
+    rng = np.random.default_rng(0)
+    centres, blobs = 100 * rng.normal(size=(200, 64)), rng.integers(200, size=255)
+    labels = clusters.labels(centres[blobs] + rng.normal(size=(255, 64)))
+    assert len(set(labels)) > 50
+    assert all(len(set(blobs[labels == label])) == 1 for label in set(labels) - {-1})
+
+
+def test_a_larger_sample_shows_the_clusters_that_have_no_centre():
+    rng = np.random.default_rng(0)
+    centres, labels = 100 * rng.normal(size=(300, 64)), rng.integers(300, size=3000)
+    points = np.vstack([centres[labels] + rng.normal(size=(3000, 64)), 1e6 * np.eye(5, 64)])
+    found = clusters.missed(centres[:50], points)
+    wanted = [np.flatnonzero(labels == label).tolist() for label in range(50, 300)]
+    assert sorted(each.tolist() for each in found) == sorted(w for w in wanted if len(w) > 1)
+    assert list(map(len, found)) == sorted(map(len, found), reverse=True)
+    assert not clusters.missed(centres, points[:3000])
 
 
 def test_a_root_is_refused_before_it_errs_by_more_than_the_screens_can_spare():

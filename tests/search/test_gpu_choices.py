@@ -20,9 +20,12 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(clusters, "LEAST_ROWS", 1)
 
 
+def resident(index):
+    return index._shards.rows._searcher._resident
+
+
 def copies_of(index):
-    copies = index._shards.rows._searcher._resident.copies
-    return {name for name in ("int8", "fp16") if getattr(copies, name)}
+    return {name for name in ("int8", "fp16") if getattr(resident(index).copies, name)}
 
 
 @pytest.mark.parametrize("metric", [*PRODUCT_METRICS, "correlation"])
@@ -121,6 +124,30 @@ def test_the_second_copy_goes_before_the_rows_do(as_if_large, monkeypatch):
     monkeypatch.setattr(Lists, "__init__", only_beside_one_copy)
     assert_exact(X, Q[1:], 3, index.search(Q[1:], 3))
     assert copies_of(index) == {"int8"}
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_hundreds_of_far_clusters_get_a_centre_each(monkeypatch, tensor_cores, metric):
+    monkeypatch.setattr(clusters, "ROWS_FOR_ONE", 64)
+    rng = np.random.default_rng(0)
+    data = 100 * gaussian(rng, 200, 40)[rng.integers(200, size=40_300)] + gaussian(rng, 40_300, 40)
+    X, Q = data[300:], data[:300]
+    index = mgknn.Index.build(X, metric, device="gpu")
+    assert 200 <= resident(index).copies.n_groups <= 200 + clusters.FIRST_CLUSTERS
+    assert_exact(X, Q, 5, index.search(Q, 5), metric)
+    assert answered(index) == {"tensor-core": len(Q)}
+
+
+@pytest.mark.parametrize("n_near", [129, 513, 3000])
+@pytest.mark.parametrize("k", [1, 64, 65])
+@pytest.mark.parametrize("n_distinct", [3, 3000])
+def test_a_long_list_of_rows_that_no_screen_tells_apart(monkeypatch, n_near, k, n_distinct):
+    monkeypatch.setattr(schedule, "DUPLICATES", 10**6)
+    X, Q = (array.astype(float) for array in rows_and_queries(gaussian, 0, 4000, 40, 5))
+    X[:n_near] = (
+        Q[0] + 1 / 8 + 1e-9 * np.random.default_rng(0).integers(n_distinct, size=(n_near, 1))
+    )
+    assert_exact(X, Q, k, mgknn.Index.build(X, device="gpu").search(Q, k))
 
 
 @pytest.mark.parametrize("width", [8, 70])

@@ -1,4 +1,4 @@
-"""Centres of their own for rows that lie in a few clusters, far apart for their size.
+"""Centres of their own for rows that lie in clusters, far apart for their size.
 
 The tensor cores' error grows with a row's distance from its centre. Around one centre it would hide
 all that tells the rows of a cluster apart.
@@ -6,6 +6,7 @@ all that tells the rows of a cluster apart.
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import cupy as cp
@@ -20,6 +21,8 @@ from mgknn.search.monitor import Monitor
 
 #: Between the keys of two groups. It is several times any row's distance from a centre.
 _SPACING = 2.0**45
+#: The size of the second sample, for each cluster that there may be; and in all.
+_POINTS_FOR_ONE, _SAMPLED_VALUES = 6, 2**22
 
 
 class Groups(NamedTuple):
@@ -30,23 +33,55 @@ class Groups(NamedTuple):
 
 def group(rows: Array, space: Space, monitor: Monitor) -> tuple[Ordering, Groups] | None:
     """The rows in order of their groups, if they have any. A tile has its first row's centre."""
-    n_rows, width = rows.shape
     # Whitening errs by a share of the distance from the one centre.
     pinned = space.metric.name == "inner_product" or space.whitening is not None
-    if n_rows < clusters.LEAST_ROWS or pinned:
+    if not (most := clusters.most(len(rows))) or pinned:
         return None
     with monitor.slow_step():
-        sample, points = space.sample()
-        labels = clusters.labels(points)
-    if not labels.any():
-        return None
-    medians = [spaces.median(sample[labels == label]) for label in np.unique(labels)]
-    centres, keys = spaces.on_gpu(np.array(medians), space.metric), cp.empty(n_rows)
-    kernel("assign_groups", space.row_defines, monitor)(
-        -(-n_rows * TEAM // 256), 256, rows, n_rows, width, centres, len(medians),
-        space.frame.scale, space.directions, _SPACING, keys,
-    )  # fmt: skip
+        if not (medians := _medians(space, most)):
+            return None
+    centres = spaces.on_gpu(np.array([*medians, space.frame.centre]), space.metric)
+    keys = _keys(space, rows, space.directions, centres[:-1], monitor)
+    # In a tile of two groups, the far rows would pass for near ones with half of all queries. So
+    # the rows that fill no tile of their own make a last group, around the centre of all.
+    with monitor.slow_step():
+        if len(left := _left_over(keys, len(medians))):
+            directions = None if space.directions is None else space.directions[left]
+            last = _keys(space, rows[left], directions, centres[-1:], monitor)
+            keys[left] = last + len(medians) * _SPACING
     ordering = sort_rows(rows, keys, monitor)
     with monitor.slow_step():
         of_tiles = cp.rint(keys[ordering.rows[:: schedule.TILE]] / _SPACING).astype(np.int32)
     return ordering, Groups(centres, of_tiles)
+
+
+def _medians(space: Space, most: int) -> list[Array]:
+    """Of the clusters that a sample shows, if any; and of those that a larger one adds."""
+    sample, points = space.sample()
+    if not (labels := clusters.labels(points)).any():
+        return []
+    members = [labels == label for label in np.unique(labels[labels >= 0])]
+    medians, width = [spaces.median(sample[some]) for some in members], points.shape[1]
+    known = np.reshape([spaces.median(points[some]) for some in members], (-1, width))
+    sample, points = space.sample(min(_POINTS_FOR_ONE * most, _SAMPLED_VALUES // width))
+    medians += [spaces.median(sample[some]) for some in clusters.missed(known, points)]
+    return medians[:most]
+
+
+def _keys(
+    space: Space, rows: Array, directions: Array | None, centres: Array, monitor: Monitor
+) -> Array:
+    keys = cp.empty(len(rows))
+    kernel("assign_groups", space.row_defines, monitor)(
+        -(-len(rows) * TEAM // 256), 256, rows, *rows.shape, centres, len(centres),
+        space.frame.scale, directions, _SPACING, keys,
+    )  # fmt: skip
+    return keys
+
+
+def _left_over(keys: Array, n_groups: int) -> Array:
+    """The last rows of each group, after its whole tiles."""
+    order, between = cp.argsort(keys), cp.asarray((np.arange(n_groups + 1) - 0.5) * _SPACING)
+    edges = pairwise(cp.searchsorted(keys[order], between).get())
+    slots = [np.arange(stop - (stop - start) % schedule.TILE, stop) for start, stop in edges]
+    return order[cp.asarray(np.concatenate(slots))]

@@ -102,8 +102,8 @@ class Resident:
     def batch_size(self, list_bytes: int, scratch: int) -> int:
         """How many queries fit in `scratch` bytes, if each one's lists take `list_bytes`."""
         n_rows, width = self.block.rows.shape
-        undecided = self._unpaid < math.inf and n_rows >= clusters.LEAST_ROWS
-        n_groups = self.copies.n_groups if self.copies else clusters.MOST_CLUSTERS * undecided
+        most = clusters.most(n_rows) if self._unpaid < math.inf else 0
+        n_groups = self.copies.n_groups if self.copies else most + (most > 0)
         return schedule.batch_size(list_bytes + n_groups * (2 * width + 148), width, scratch)
 
     def shed(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mgknn.arrays import Array
 from mgknn.search import booleans, forms
-from mgknn.search.frame import Frame, choose_centre, sample_of, unit_vectors
+from mgknn.search.frame import SAMPLE, Frame, choose_centre, sample_of, unit_vectors
 from mgknn.search.gpu.compiler import C_TYPES, metric_defines
 from mgknn.search.gpu.launch import TEAM, kernel
 from mgknn.search.metrics import Metric
@@ -54,9 +54,9 @@ class Space:
         constant, linear, square = self.frame.score_slack()
         return constant, linear, square + forms.ROOT_ERROR * (self.whitening is not None)
 
-    def sample(self) -> tuple[Array, Array]:
+    def sample(self, size: int = SAMPLE) -> tuple[Array, Array]:
         """A few of the rows, on the host: as a centre is given, and in the frame."""
-        sample = _sample(self.rows, self.metric)
+        sample = _sample(self.rows, self.metric, size)
         return sample, (sample - self.frame.centre) * _factors(self.metric) * self.frame.scale
 
 
@@ -141,8 +141,8 @@ def _vectors(values: Array, metric: Metric, whitening: Array | None, monitor: Mo
     return points
 
 
-def _sample(rows: Array, metric: Metric) -> Array:
-    sample = sample_of(rows)
+def _sample(rows: Array, metric: Metric, size: int = SAMPLE) -> Array:
+    sample = sample_of(rows, size)
     if metric.weights:
         # A centre must be 0 where the weight is, or a difference could overflow and give NaN.
         sample *= np.array(metric.weights) > 0
