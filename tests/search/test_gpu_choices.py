@@ -132,6 +132,7 @@ def test_hundreds_of_far_clusters_get_a_centre_each(monkeypatch, tensor_cores, m
     rng = np.random.default_rng(0)
     data = 100 * gaussian(rng, 200, 40)[rng.integers(200, size=40_300)] + gaussian(rng, 40_300, 40)
     X, Q = data[300:], data[:300]
+    X[:100] = X[0]
     index = mgknn.Index.build(X, metric, device="gpu")
     assert 200 <= resident(index).copies.n_groups <= 200 + clusters.FIRST_CLUSTERS
     assert_exact(X, Q, 5, index.search(Q, 5), metric)

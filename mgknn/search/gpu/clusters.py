@@ -12,6 +12,8 @@ LEAST_ROWS = 2**15
 FIRST_CLUSTERS, MOST_CLUSTERS = 64, 512
 #: A centre for fewer rows than this costs a query more than verifying them.
 ROWS_FOR_ONE = 2048
+#: For all its copies. However short memory is, a batch has a whole block of queries.
+_BYTES_A_QUERY = 2**19
 #: Clusters count if they bring a usual point so many times nearer to its centre.
 _LEAST_GAIN = 6
 #: Fewer points than this may be outliers.
@@ -20,11 +22,17 @@ _LEAST_MEMBERS = 2
 _RESOLUTION = 2.0**-24
 
 
-def most(n_rows: int) -> int:
+def query_bytes(width: int) -> int:
+    """Of one query's copy for one cluster."""
+    return 2 * width + 148
+
+
+def most(n_rows: int, width: int) -> int:
     """The clusters that so many rows may have."""
     if n_rows < LEAST_ROWS:
         return 0
-    return min(max(FIRST_CLUSTERS, n_rows // ROWS_FOR_ONE), MOST_CLUSTERS)
+    affordable = min(n_rows // ROWS_FOR_ONE, _BYTES_A_QUERY // query_bytes(width))
+    return min(max(FIRST_CLUSTERS, affordable), MOST_CLUSTERS)
 
 
 def apart(points: Array, others: Array | None = None) -> Array:

@@ -35,22 +35,23 @@ def group(rows: Array, space: Space, monitor: Monitor) -> tuple[Ordering, Groups
     """The rows in order of their groups, if they have any. A tile has its first row's centre."""
     # Whitening errs by a share of the distance from the one centre.
     pinned = space.metric.name == "inner_product" or space.whitening is not None
-    if not (most := clusters.most(len(rows))) or pinned:
+    if not (most := clusters.most(*rows.shape)) or pinned:
         return None
     with monitor.slow_step():
         if not (medians := _medians(space, most)):
             return None
     centres = spaces.on_gpu(np.array([*medians, space.frame.centre]), space.metric)
     keys = _keys(space, rows, space.directions, centres[:-1], monitor)
+    ordering = sort_rows(rows, keys, monitor)
     # In a tile of two groups, the far rows would pass for near ones with half of all queries. So
     # the rows that fill no tile of their own make a last group, around the centre of all.
     with monitor.slow_step():
-        if len(left := _left_over(keys, len(medians))):
+        order = ordering.rows[: ordering.ends[0]]
+        if len(left := order[spare := _left_over(keys[order], len(medians))]):
             directions = None if space.directions is None else space.directions[left]
             last = _keys(space, rows[left], directions, centres[-1:], monitor)
             keys[left] = last + len(medians) * _SPACING
-    ordering = sort_rows(rows, keys, monitor)
-    with monitor.slow_step():
+            order[:] = cp.concatenate([order[~spare], left[cp.argsort(last)]])
         of_tiles = cp.rint(keys[ordering.rows[:: schedule.TILE]] / _SPACING).astype(np.int32)
     return ordering, Groups(centres, of_tiles)
 
@@ -80,8 +81,9 @@ def _keys(
 
 
 def _left_over(keys: Array, n_groups: int) -> Array:
-    """The last rows of each group, after its whole tiles."""
-    order, between = cp.argsort(keys), cp.asarray((np.arange(n_groups + 1) - 0.5) * _SPACING)
-    edges = pairwise(cp.searchsorted(keys[order], between).get())
-    slots = [np.arange(stop - (stop - start) % schedule.TILE, stop) for start, stop in edges]
-    return order[cp.asarray(np.concatenate(slots))]
+    """Which of the sorted keys come after their group's whole tiles."""
+    between = cp.asarray((np.arange(n_groups + 1) - 0.5) * _SPACING)
+    spare = np.zeros(len(keys), bool)
+    for start, stop in pairwise(cp.searchsorted(keys, between).get()):
+        spare[stop - (stop - start) % schedule.TILE : stop] = True
+    return cp.asarray(spare)

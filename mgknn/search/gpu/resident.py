@@ -102,9 +102,10 @@ class Resident:
     def batch_size(self, list_bytes: int, scratch: int) -> int:
         """How many queries fit in `scratch` bytes, if each one's lists take `list_bytes`."""
         n_rows, width = self.block.rows.shape
-        most = clusters.most(n_rows) if self._unpaid < math.inf else 0
+        most = clusters.most(n_rows, width) if self._unpaid < math.inf else 0
         n_groups = self.copies.n_groups if self.copies else most + (most > 0)
-        return schedule.batch_size(list_bytes + n_groups * (2 * width + 148), width, scratch)
+        each = list_bytes + n_groups * clusters.query_bytes(width)
+        return schedule.batch_size(each, width, scratch)
 
     def shed(self) -> None:
         """Memory is short: give up what only makes searches quicker."""
