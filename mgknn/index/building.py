@@ -91,10 +91,13 @@ class BuildingMixin(IndexBase):
     ) -> Self:
         devices.check_choice(device)
         metric.check_width(width := checked_count(width, "width"))
-        if stored_type(dtype := np.dtype(dtype), "The index", metric.keeps_integers) != dtype:
+        dtype = np.dtype(np.uint8 if metric.packed else dtype)
+        if dtype.kind == "b" and metric.takes_bits:
+            metric, width, dtype = metric.of_booleans(width), -(-width // 8), np.dtype(np.uint8)
+        if stored_type(dtype, "The index", metric.keeps_integers) != dtype:
             raise ValueError(
                 f"dtype must be a float or an integer of up to 32 bits, or 64 under hamming, "
-                f"not {dtype}."
+                f"or bool under a metric of bits, not {dtype}."
             )
         if sparse:
             metric.check_sparse("the index")

@@ -125,6 +125,7 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         metric_params: dict[str, Any] | None = None,
         dtype: Any = "float32",
         sparse: bool = False,
+        packed: bool = False,
         path: str | os.PathLike[str] | None = None,
         client: Any = None,
         device: str = "auto",
@@ -143,9 +144,11 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         {metric_params}
         dtype : str or NumPy dtype, default="float32"
             The type that rows are kept in: a float, or an integer of up to 32 bits. Under
-            ``"hamming"`` it may have 64.
+            ``"hamming"`` it may have 64. Under that or a metric of sets, ``bool`` keeps bits.
         sparse : bool, default=False
             Whether only the values that are not zero are kept, as for a sparse `X` in `build`.
+        packed : bool, default=False
+            Whether the rows are `width` bytes of packed bits, as for `build`. `dtype` is not used.
         path : path or fsspec URL, optional
             A new or empty folder, in which each write is committed before it returns. On a cluster
             the workers must see it under this path. Without one, the index ends with this process
@@ -157,7 +160,8 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         Returns
         -------
         Index
-            With no rows. Its first write decides whether it has ids, and of which kind.
+            With no rows. Its first write decides whether it has ids, and of which kind. It has no
+            column names, so it takes a frame's columns by position.
 
         Raises
         ------
@@ -182,9 +186,10 @@ class Index(BuildingMixin, QueryingMixin, WritingMixin, SavingMixin, PicklingMix
         ...     mgknn.load(folder)
         <mgknn.Index: 2 x 2, cosine>
         """
+        chosen = Metric.resolve(metric, p, metric_params)
         return cls._create(
             width,
-            Metric.resolve(metric, p, metric_params),
+            chosen.of_packed_rows() if packed else chosen,
             dtype,
             sparse,
             path,

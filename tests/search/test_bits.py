@@ -192,3 +192,21 @@ def test_a_subnormal_value_on_the_gpu_is_not_zero(cp, metric):
     for order in "CF":
         found = [array.get() for array in index.search(cp.asarray(Q, order=order), 4)]
         assert_identical(found, index.search(Q, 4))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_index_of_bits_can_begin_empty(device, tmp_path, packed):
+    X = np.random.default_rng(0).random((50, 21)) < 0.4
+    rows = np.packbits(X, axis=1) if packed else X
+    kind = {"packed": True} if packed else {"dtype": bool}
+    expected = mgknn.Index.build(rows, "jaccard", packed=packed, device="cpu").search(rows, 3)
+    with mgknn.Index.create(
+        rows.shape[1], "jaccard", **kind, path=tmp_path, device=device
+    ) as index:
+        index.upsert(rows, np.arange(50))
+        assert_identical(index.search(rows, 3), expected)
+    with mgknn.load(tmp_path, device=device) as index:
+        assert_identical(index.search(rows, 3), expected)
+        assert index.get([7])["vector"].to_pylist() == [rows[7].tolist()]
+    with pytest.raises(ValueError, match="metric of bits"):
+        mgknn.Index.create(8, "cosine", **kind)
