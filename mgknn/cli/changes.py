@@ -100,7 +100,7 @@ def ids_to_delete(
     schema = rows.described.schema
     if schema is not None and ID in schema.names and schema.field(ID).type == pa.large_string():
         return [*dict.fromkeys(texts)]
-    for odd in (text for text in texts if not re.fullmatch(r"\s*[-+]?[0-9]+\s*", text)):
+    for odd in (text for text in texts if not re.fullmatch(r"\s*[-+]?(0|[1-9][0-9]*)\s*", text)):
         raise ValueError(f"The index's ids are integers, unlike {odd[:40]!r}.")
     return [*dict.fromkeys(map(int, texts))]
 

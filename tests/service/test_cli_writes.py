@@ -236,11 +236,32 @@ def test_a_wrong_write_does_not_oust_the_writer(cli, shop):
             "delete index --where 'zip < 20'": "holds text, in which 100 comes before 20",
             "delete index --ids-from nameless.csv": "no column named 'sku'",
             "delete plain --id a": "ids are integers, unlike 'a'",
+            "delete plain --id 007": "ids are integers, unlike '007'",
             "info index --name a": "either the folder",
             "search index -o found.npz": "DATA_OR_INDEX and QUERIES",
         }.items():
             assert cause in cli(line, code=2), line
         assert writer.delete(["a"]) == writer.version == 1
+
+
+def test_json_lines_bring_dates_as_text(cli):
+    Path("x.csv").write_text("id,x,y,day,at\n1,0,0,2020-01-01,2020-01-01T08:00Z\n")
+    cli("build x.csv index --id-column id --attribute day --attribute at")
+    rows = [{"id": 2, "x": 1, "y": 0, "day": "2020-01-02", "at": "2020-01-02T09:00:00+01:00"}]
+    rows.append({"id": 3, "x": 2, "y": 0, "day": None, "at": None})
+    Path("new.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    cli("upsert new.jsonl index")
+    eight = dt.datetime(2020, 1, 2, 8, tzinfo=dt.UTC)
+    assert [held()[key] for key in (2, 3)] == [(1, eight.date(), eight), (2, None, None)]
+    Path("new.jsonl").write_text(json.dumps(rows[0] | {"day": "soon"}))
+    assert "'day'" in cli("upsert new.jsonl index", code=2)
+
+
+def test_an_integer_beside_fractions_is_not_rounded(cli):
+    Path("x.csv").write_text(f"x,n\n0,{2**53 + 1}\n1,0.5\n")
+    with pytest.warns(UserWarning, match="'n' is read as text, because line 3"):
+        table, _ = attributes_of("x.csv", "n")
+    assert table["n"].to_pylist() == [str(2**53 + 1), "0.5"]
 
 
 def test_gaps_in_files_are_taken_only_by_the_metric_for_them(cli):

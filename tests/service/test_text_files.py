@@ -55,6 +55,26 @@ def test_true_and_false():
             read(saved("x.csv", content))
 
 
+def test_a_header_of_true_and_false_above_numbers():
+    for header in "False,True", "true,pred":
+        assert read(saved("x.csv", f"{header}\n0,1\n1,0\n"))[0] == [[0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("width", [8, 17, 166])
+def test_fingerprints_in_one_cell(width):
+    bits = np.array([np.arange(width) % 3 == 0, np.arange(width) % 4 == 1])
+    strings = ["".join(map(str, row.astype(int))) for row in bits]
+    for cells in strings, [str(row) for row in bits.tolist()], [*map(str, bits)]:
+        clean = pd.DataFrame({"fp": cells}, IDS).to_csv(index_label="id")
+        for content in clean, clean.replace("\n", "\r\n"):
+            assert read(saved("x.csv", content), "id") == (bits.tolist(), IDS)
+    assert read(saved("x.csv", "\n".join(strings)))[0] == bits.tolist()
+    for odd in strings[0][1:], strings[0][1:] + "2":
+        with pytest.raises(ValueError, match=r"[Ll]ine 3"):
+            read(saved("x.csv", f"fp\n{strings[1]}\n{odd}\n"))
+    assert read(saved("x.csv", "n\n10000000\n10\n"))[0] == [[1e7], [10]]
+
+
 def test_tables_as_people_save_them():
     for content in [
         *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", ", ", " ")),

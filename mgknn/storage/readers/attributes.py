@@ -33,7 +33,7 @@ _SPELLINGS = {
     **{pa.timestamp(unit, "UTC"): f"{_DATE}[T ]{_TIME}(Z|[-+][0-9:]+)" for unit in ("us", "ns")},
 }
 #: Codes that a float would change: 007, and integers of more digits than it holds.
-_CODE = "^[-+]?(0[0-9]+|[0-9]{17,})$"
+_CODE = "^[-+]?(0[0-9]+|9[0-9]{15}|[0-9]{17,})$"
 
 
 def check(names: Sequence[str], taken: Sequence[str | None], files: Sequence[DataFile]) -> None:
@@ -83,12 +83,21 @@ def _cells(batch: Batch, name: str, values: Any) -> Any:
     return as_cells(values, f"Column {name!r} of {batch.url}")
 
 
+def _point_in(batch: Batch, values: Any, kind: Any) -> str | None:
+    """The decimal point, if the values are untyped text. JSON has only text for a date or time."""
+    dated = (
+        kind is not None and pa.types.is_temporal(kind) and kind_of(values.type) == kind_of(_TEXT)
+    )
+    return batch.decimal_point or ("." if dated and len(batch.lines) else None)
+
+
 def column(batch: Batch, name: str, kind: Any) -> Any:
     """As the type that the survey found."""
     values = batch.records.column(name)
     if pa.types.is_null(kind):
         return pa.nulls(len(values))
-    if batch.decimal_point and (values := _from_text(values, kind, batch.decimal_point)) is None:
+    point = _point_in(batch, values, kind)
+    if point and (values := _from_text(values, kind, point)) is None:
         raise Refusal(f"{batch.url} has changed since it was opened.")
     table: Any = fitted(pa.table({name: _cells(batch, name, values)}), pa.schema({name: kind}))[0]
     return table[name]
@@ -104,8 +113,8 @@ class AttributeSurvey:
 
     def add(self, batch: Batch) -> None:
         values = batch.records.column(self.name)
-        if batch.decimal_point:
-            self._add_text(batch, values, batch.decimal_point)
+        if point := _point_in(batch, values, self._known):
+            self._add_text(batch, values, point)
             return
         found = pa.schema({self.name: _cells(batch, self.name, values).type})
         try:

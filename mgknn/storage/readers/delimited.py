@@ -23,6 +23,9 @@ _SEPARATORS = "\t;,|"
 _NO_SEPARATOR = "\x1f"
 _ENCLOSED = re.compile(r'"[^"]*"?|\[[^\]]*\]?')
 _VECTOR = re.compile(rf"[\[{{][\[\s]*(np\.\w+\()?{NUMBER}([\s,)].*|[\]}}]+)", re.DOTALL)
+_TRUTHS = re.compile(r"(?i)\[\s*(true|false)[\s,\]].*", re.DOTALL)
+#: A fingerprint, with too many digits for a number or with a zero in front.
+_BIT_STRING = re.compile("[01]{16,}|0[01]{7,}")
 _TOTAL = re.compile(rb'(?i)[\s,;|]*"?(grand )?(totals?|sum):?"?[\s,;|]')
 #: What pandas calls its index in a header, and after reading that back.
 _ROW_LABELS = re.compile(r"(Unnamed: 0(\.[0-9]+)?)?")
@@ -109,7 +112,7 @@ class _Dialect(Parser):
         result = {}
         for field, column in zip(schema, table.columns, strict=False):
             if columns.is_list(field.type):
-                column = _vectors(column.combine_chunks(), field.name)
+                column = _vectors(column.combine_chunks(), field.name, field.type.value_type)
             elif field.type == pa.bool_():
                 column = _truths(column, field.name)
             elif self.padded and field.type == pa.string() and numbers[field.name]:
@@ -118,12 +121,17 @@ class _Dialect(Parser):
         return pa.table(result)
 
 
-def _vectors(cells: Any, name: str) -> Any:
-    """As JSON, Python, NumPy and PostgreSQL print them."""
+def _vectors(cells: Any, name: str, kind: Any) -> Any:
+    """As JSON, Python, NumPy and PostgreSQL print them, or booleans as a string of bits."""
     cells = pc.ascii_trim_whitespace(cells)
+    if kind == pa.bool_():
+        bare = pc.match_substring_regex(cells, "^[01]+$")
+        cells = pc.if_else(bare, pc.replace_substring_regex(cells, "(.)", r" \1"), cells)
+        cells = pc.replace_substring_regex(cells, "^ (.*)", r"[\1]")
     closed = pc.or_(pc.ends_with(cells, "]"), pc.ends_with(cells, "}"))
     if not pc.all(closed, skip_nulls=False).as_py():
-        raise ValueError(f"column {name!r} does not hold a whole vector, such as [0.1, 0.2].")
+        example = "0110 or [True, False]" if kind == pa.bool_() else "[0.1, 0.2]"
+        raise ValueError(f"column {name!r} does not hold a whole vector, such as {example}.")
 
     def some_have(text: str) -> bool:
         return bool(pc.any(pc.match_substring(cells, text)).as_py())
@@ -137,7 +145,7 @@ def _vectors(cells: Any, name: str) -> Any:
         cells = pc.replace_substring_regex(cells, r"np\.\w+\(([^()]*)\)", r"\1")
     cells = pc.ascii_trim(cells, "[]{} \t\r\n")
     lists = pc.split_pattern(cells, ",") if some_have(",") else pc.ascii_split_whitespace(cells)
-    numbers = pc.ascii_trim_whitespace(lists.values).cast(pa.float64())
+    numbers = pc.ascii_trim_whitespace(lists.values).cast(kind)
     return pa.ListArray.from_arrays(lists.offsets, numbers)
 
 
@@ -167,7 +175,14 @@ def _is_truth(cell: str) -> bool:
 
 
 def _is_value(cell: str) -> bool:
-    return _is_numeric(cell) or _is_truth(cell)
+    return _is_numeric(cell) or _is_truth(cell) or bool(_TRUTHS.fullmatch(cell))
+
+
+def _are_bit_strings(cells: Sequence[str]) -> bool:
+    """A bad cell does not make the others numbers."""
+    if {*"".join(cells)} <= {*"01"}:
+        return any(map(_BIT_STRING.fullmatch, cells))
+    return 2 * sum(bool(_BIT_STRING.fullmatch(cell)) for cell in cells) >= len(cells)
 
 
 def _has_header(cells: Sequence[Sequence[str]], names: Collection[str]) -> bool | None:
@@ -176,6 +191,8 @@ def _has_header(cells: Sequence[Sequence[str]], names: Collection[str]) -> bool 
     if any(name in top and name and not _is_numeric(name) for name in names):
         return True
     above = [c[0] for c in cells if any(c[1:]) and all(map(_is_value, filter(None, c[1:])))]
+    if any(_is_truth(c[0]) and any(map(_is_numeric, c[1:])) for c in cells):
+        return True
     numbers = [*filter(_is_value, above or top)]
     if not numbers:
         return True
@@ -196,6 +213,8 @@ def _decimal_point(cells: Sequence[str]) -> str:
 def _field(name: str, cells: Sequence[str], line: int) -> Any:
     if any(map(_VECTOR.fullmatch, cells)):
         return pa.field(name, pa.list_(pa.float64()))
+    if _TRUTHS.fullmatch(cells[0]) or _are_bit_strings(cells):
+        return pa.field(name, pa.list_(pa.bool_()))
     if _is_truth(cells[0]):
         return pa.field(name, pa.bool_())
     if any(map(_is_numeric, cells)) or not cells[0]:
