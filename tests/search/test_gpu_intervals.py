@@ -80,6 +80,8 @@ def test_around_the_centres_of_groups(cp, tensor_cores, monkeypatch, maker, widt
     X, Q = rows_and_queries(maker, 2, ROWS, width)
     if maker is trend:
         X[:, 1::2] = Q[:, 1::2] = 500
+        # So few rows fill no tile of a group. The bound must hold for mixed tiles too.
+        monkeypatch.setattr("mgknn.search.gpu.groups._left_over", lambda keys, _: keys > np.inf)
     screen, Q, lower, upper = intervals(cp, X, Q, Metric(metric))
     scale, order = screen.space.frame.scale, screen.order.get()
     centres = screen._centres.get()[screen._groups.get()]
