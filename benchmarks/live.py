@@ -121,8 +121,10 @@ def steady_writes(index, Q):
     time.sleep(1.5)
     idle, done = latencies(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        writing, busy = pool.submit(write), latencies()
-        done.set()
+        try:
+            writing, busy = pool.submit(write), latencies()
+        finally:
+            done.set()
         writing.result()
     print(f"  One query: {idle}; during writes {busy}", flush=True)
 
