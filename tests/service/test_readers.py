@@ -92,12 +92,24 @@ def test_a_cut_or_overlong_file(name, tiny_steps):
             assert name.endswith((*TEXT, "vecs")) or size < 200
             assert found[:-1] == rows[: len(found) - 1]
             assert name.endswith(TEXT) or found == rows[: len(found)]
-    # HDF5 knows where it ends, and does not tell.
-    if name != "x.h5":
+    if name != "x.h5":  # It has a warning, in the next test.
         for extra in b"\0", b"7 ,7", rng.bytes(40):
             harmless = ".npz" in name or (".npy" in name and len(extra) < 40)  # Less than a row.
             assert outcome(name, whole + extra) in (None, rows if harmless else None)
         assert outcome(name, whole * 2) in (None, rows * 2)
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("userblock_size", [0, 1024])
+def test_bytes_after_the_end_of_an_hdf5_file_are_named(libver, userblock_size):
+    with h5py.File("x.h5", "w", libver=libver, userblock_size=userblock_size) as file:
+        file["x"] = X
+    assert read("x.h5")[0] == X.tolist()
+    whole = Path("x.h5").read_bytes()
+    for extra in b"\0\0", whole:
+        Path("x.h5").write_bytes(whole + extra)
+        with pytest.warns(UserWarning, match=f"{len(extra):,} bytes after its end"):
+            assert read("x.h5")[0] == X.tolist()
 
 
 def test_lost_chunks_and_unwritten_rows_are_not_zeros_in_silence():

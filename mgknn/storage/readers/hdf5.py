@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -62,7 +63,25 @@ class _Dataset:
 
 
 def open_hdf5(url: str) -> Arrays:
-    return _using(url, partial(_survey, url))
+    arrays, start = _using(url, lambda root: (_survey(url, root), root.userblock_size))
+    with reading(url), Folder(url).open() as file:
+        file.seek(start)
+        end = _end_address(file.read(128))
+        extra = file.seek(0, os.SEEK_END) - end
+    if extra > 0:
+        warnings.warn(
+            f"{url} has {extra:,} bytes after its end, which are not read. HDF5 files cannot be "
+            "joined end to end: give their folder or a glob.",
+            stacklevel=1,
+        )
+    return arrays
+
+
+def _end_address(superblock: bytes) -> int:
+    """h5py does not tell it. It is the third address in every version of the superblock."""
+    size_at, first = {0: (13, 24), 1: (13, 28)}.get(superblock[8], (9, 12))
+    size = superblock[size_at]
+    return int.from_bytes(superblock[first + 2 * size :][:size], "little")
 
 
 def _survey(url: str, root: Any) -> Arrays:
