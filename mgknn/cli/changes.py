@@ -26,6 +26,7 @@ from mgknn.progress import Progress
 from mgknn.storage import manifest
 from mgknn.storage.contents import Contents, Header, regrouped
 from mgknn.storage.folder import Folder, absolute
+from mgknn.storage.readers.text import INTEGER
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def ids_to_delete(
     schema = rows.described.schema
     if schema is not None and ID in schema.names and schema.field(ID).type == pa.large_string():
         return [*dict.fromkeys(texts)]
-    for odd in (text for text in texts if not re.fullmatch(r"\s*[-+]?(0|[1-9][0-9]*)\s*", text)):
+    for odd in (text for text in texts if not re.fullmatch(rf"\s*{INTEGER}\s*", text)):
         raise ValueError(f"The index's ids are integers, unlike {odd[:40]!r}.")
     return [*dict.fromkeys(map(int, texts))]
 

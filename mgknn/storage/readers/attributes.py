@@ -15,17 +15,16 @@ from mgknn.errors import Refusal
 from mgknn.inputs.attributes import common_schema, fitted
 from mgknn.inputs.cells import as_cells, kind_of
 from mgknn.storage.readers.table import Batch, DataFile
-from mgknn.storage.readers.text import NUMBER
+from mgknn.storage.readers.text import INTEGER, NUMBER
 
 _TEXT = pa.large_string()
-_INTEGER = "[-+]?(0|[1-9][0-9]*)"
 _DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _TIME = r"[0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)?"
 #: What untyped text may be, in the order of preference. Arrow's casts alone would take more.
 _SPELLINGS = {
     pa.bool_(): "(?i:true|false)",
-    pa.int64(): _INTEGER,
-    pa.uint64(): _INTEGER,
+    pa.int64(): INTEGER,
+    pa.uint64(): INTEGER,
     pa.float64(): NUMBER,
     pa.date32(): _DATE,
     pa.time64("us"): _TIME,

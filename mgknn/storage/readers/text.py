@@ -27,6 +27,8 @@ from mgknn.storage.readers.table import Batch, DataFile, Sink, reading
 
 #: A pattern that Python and Arrow read alike.
 NUMBER = r"(?i:[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf|infinity))"
+#: Another, for an integer with no zero in front.
+INTEGER = "[-+]?(0|[1-9][0-9]*)"
 #: The records from which a file's columns are learnt.
 SAMPLE = 50
 LONGEST_RECORD = 2**26
