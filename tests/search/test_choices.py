@@ -77,6 +77,7 @@ def test_a_larger_sample_shows_the_clusters_that_have_no_centre():
     assert sorted(each.tolist() for each in found) == sorted(w for w in wanted if len(w) > 1)
     assert list(map(len, found)) == sorted(map(len, found), reverse=True)
     assert not clusters.missed(centres, points[:3000])
+    assert not clusters.missed(centres[:50], centres[labels])
 
 
 def test_a_root_is_refused_before_it_errs_by_more_than_the_screens_can_spare():

@@ -94,4 +94,5 @@ def missed(centres: Array, points: Array) -> list[Array]:
         if left[leader] and np.count_nonzero(members := near[leader] & left) >= _LEAST_MEMBERS:
             found.append(far[members])
             left &= ~members
-    return found
+    # The copies of one row need no centre, since a search leaves most of them out.
+    return [some for some in found if np.ptp(points[some], axis=0).any()]
