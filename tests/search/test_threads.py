@@ -8,7 +8,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import mgknn
 from mgknn.deadline import Deadline
+from mgknn.search import blas
 from mgknn.search.cpu import threads
+from mgknn.search.gpu import clusters
 from mgknn.search.monitor import Monitor
 from tests.datasets import gaussian
 from tests.oracle import assert_exact, assert_identical
@@ -22,7 +24,7 @@ def blas_threads():
 
 @pytest.fixture(autouse=True)
 def three_threads():
-    threads._blas.cache_clear()  # Other tests may have loaded more libraries.
+    blas._libraries.cache_clear()  # Other tests may have loaded more libraries.
     with threadpool_limits(3, "blas"):
         if blas_threads() != {3}:
             pytest.skip("threadpoolctl cannot steer this BLAS")
@@ -59,3 +61,14 @@ def test_a_timeout_stops_every_thread():
 
     with pytest.raises(mgknn.DeadlineError):
         threads.share_out(endless, X, Deadline(0.01))
+
+
+def test_looking_for_clusters_at_a_gpus_fit_wakes_no_thread():
+    class Watched(np.ndarray):
+        def __matmul__(self, other):
+            seen.append(blas_threads())
+            return np.asarray(self) @ np.asarray(other)
+
+    seen = []
+    clusters.apart(X.view(Watched))
+    assert seen == [{1}]

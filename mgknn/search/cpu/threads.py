@@ -5,17 +5,16 @@ BLAS's own threads would share only the products, and sit idle while each block 
 
 from __future__ import annotations
 
-import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from mgknn.arrays import Array
+from mgknn.search import blas
 from mgknn.search.monitor import Monitor
 
 T = TypeVar("T")
@@ -24,32 +23,6 @@ T = TypeVar("T")
 LEAST_SHARE, MOST_SHARE = 64, 512
 #: Beyond this many, they would only queue for the GIL.
 _MOST_THREADS = 32
-#: BLAS's threads are the whole process's, so one search borrows them at a time.
-_borrowing = threading.Lock()
-
-
-@functools.cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
-
-
-def _blas_threads() -> int:
-    return min((library["num_threads"] for library in _blas().info()), default=1)
-
-
-@contextmanager
-def _borrowed(most: int) -> Iterator[int]:
-    """How many threads to run in place of BLAS's. It keeps them if it has more than `most`."""
-    with ExitStack() as stack:
-        if _borrowing.acquire(blocking=False):
-            stack.callback(_borrowing.release)
-            if 1 < (threads := _blas_threads()) <= most:
-                stack.enter_context(_blas().limit(limits=1))
-                # That does nothing while another thread has a limit in force.
-                if _blas_threads() == 1:
-                    yield threads
-                    return
-    yield 1
 
 
 class _Helper(Monitor):
@@ -71,12 +44,12 @@ def share_out(search: Callable[[Array, Monitor], T], queries: Array, monitor: Mo
     # A pool takes no work once the main thread has ended.
     if len(queries) < 2 * LEAST_SHARE or not threading.main_thread().is_alive():
         return [search(queries, monitor)]
-    with _borrowed(min(len(queries) // LEAST_SHARE, _MOST_THREADS)) as threads:
+    with blas.borrowed(min(len(queries) // LEAST_SHARE, _MOST_THREADS)) as threads:
         if threads == 1:
             return [search(queries, monitor)]
         shares = np.array_split(queries, threads * -(-len(queries) // (threads * MOST_SHARE)))
         # Some builds of BLAS keep a limit for each thread.
-        pool = ThreadPoolExecutor(threads, "mgknn", lambda: _blas().limit(limits=1))
+        pool = ThreadPoolExecutor(threads, "mgknn", blas.limit_to_one)
         helper = _Helper(monitor)
         try:
             results: list[T] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mgknn.arrays import Array
+from mgknn.search import blas
 
 #: Fewer rows than this are quick to screen in float32.
 LEAST_ROWS = 2**15
@@ -38,9 +39,10 @@ def most(n_rows: int, width: int) -> int:
 def apart(points: Array, others: Array | None = None) -> Array:
     """The Euclidean distance of each point from each of the others, or else of the points."""
     others = points if others is None else others
-    return np.sqrt(
-        np.maximum(0, _squares(points)[:, None] + _squares(others) - 2 * points @ others.T)
-    )
+    # Once woken, BLAS's threads spin on every core for a while, and slow the searches that follow.
+    with blas.borrowed():
+        products = points @ others.T
+        return np.sqrt(np.maximum(0, _squares(points)[:, None] + _squares(others) - 2 * products))
 
 
 def _squares(points: Array) -> Array:
@@ -71,16 +73,15 @@ def labels(points: Array) -> Array:
     enough = np.log(np.maximum(sizes, floor) / _LEAST_GAIN).mean()
     if logs.diagonal().mean() > enough:
         return none
-    centres, means = [], []
+    centres = []
     for _ in range(FIRST_CLUSTERS):
         centres.append(np.minimum(logs, best).mean(axis=1).argmin())
         best = np.minimum(best, logs[centres[-1]])
-        means.append(best.mean())
+    if best.mean() > enough:
+        return none
     # The last centres are left out if they add little. Each cluster needs one, however small.
     reach = np.maximum.accumulate((logs[centres].T - best[:, None]) <= np.log(2), axis=1)
     count = 1 + reach.all(axis=0).argmax()
-    if means[-1] > enough:
-        return none
     logs = logs[centres[:count]]
     return np.where(logs.min(axis=0) <= np.log(_radii(points)), logs.argmin(axis=0), -1)
 
