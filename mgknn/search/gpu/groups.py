@@ -58,14 +58,14 @@ def group(rows: Array, space: Space, monitor: Monitor) -> tuple[Ordering, Groups
 
 def _medians(space: Space, most: int) -> list[Array]:
     """Of the clusters that a sample shows, if any; and of those that a larger one adds."""
-    sample, points = space.sample()
-    if not (labels := clusters.labels(points)).any():
+    sample = space.sample()
+    if not (labels := clusters.labels(space.in_frame(sample))).any():
         return []
-    members = [labels == label for label in np.unique(labels[labels >= 0])]
-    medians, width = [spaces.median(sample[some]) for some in members], points.shape[1]
-    known = np.reshape([spaces.median(points[some]) for some in members], (-1, width))
-    sample, points = space.sample(min(_POINTS_FOR_ONE * most, _SAMPLED_VALUES // width))
-    medians += [spaces.median(sample[some]) for some in clusters.missed(known, points)]
+    medians = [spaces.median(sample[labels == label]) for label in np.unique(labels[labels >= 0])]
+    known = space.in_frame(np.reshape(medians, (-1, width := sample.shape[1])))
+    sample = space.sample(min(_POINTS_FOR_ONE * most, _SAMPLED_VALUES // width))
+    missed = clusters.missed(known, space.in_frame(sample))
+    medians += [spaces.median(sample[some]) for some in missed]
     return medians[:most]
 
 

@@ -59,7 +59,7 @@ class PrunedScreen(DirectScreen):
     def _tile(self, monitor: Monitor) -> _Tiling:
         """The rows go by their distance from the first pivot. They come sorted for a centre."""
         with monitor.slow_step():
-            sample = self.space.sample()[1]
+            sample = self.space.in_frame(self.space.sample())
             points = np.vstack([np.zeros(sample.shape[1]), sample])
             # Cosine's inverse norms leave no room for a second order within 16 bytes a row.
             first = 0 if self.space.directions is not None else _best_to_sort_by(points)

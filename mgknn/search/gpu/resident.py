@@ -103,7 +103,7 @@ class Resident:
         """How many queries fit in `scratch` bytes, if each one's lists take `list_bytes`."""
         n_rows, width = self.block.rows.shape
         most = clusters.most(n_rows, width) if self._unpaid < math.inf else 0
-        n_groups = self.copies.n_groups if self.copies else most + (most > 0)
+        n_groups = self.copies.n_groups if self.copies else 1 + most
         each = list_bytes + n_groups * clusters.query_bytes(width)
         return schedule.batch_size(each, width, scratch)
 

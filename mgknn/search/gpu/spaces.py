@@ -54,10 +54,12 @@ class Space:
         constant, linear, square = self.frame.score_slack()
         return constant, linear, square + forms.ROOT_ERROR * (self.whitening is not None)
 
-    def sample(self, size: int = SAMPLE) -> tuple[Array, Array]:
-        """A few of the rows, on the host: as a centre is given, and in the frame."""
-        sample = _sample(self.rows, self.metric, size)
-        return sample, (sample - self.frame.centre) * _factors(self.metric) * self.frame.scale
+    def sample(self, size: int = SAMPLE) -> Array:
+        """A few of the rows, on the host, as a centre is given."""
+        return _sample(self.rows, self.metric, size)
+
+    def in_frame(self, sample: Array) -> Array:
+        return (sample - self.frame.centre) * _factors(self.metric) * self.frame.scale
 
 
 @dataclass(frozen=True)
