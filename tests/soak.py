@@ -195,6 +195,7 @@ def soaking(options, n_workers, settings, spans=True):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         settings = {**settings, "mgknn.kill-limit": 10_000, "temporary-directory": folder}
         stack.enter_context(dask.config.set(settings))
+        stack.enter_context(injection.as_if_large())
         client = stack.enter_context(plain_cluster(n_workers))
         if not spans:
             client.run_on_scheduler(footprint.turn_spans_off)

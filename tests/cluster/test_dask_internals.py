@@ -73,6 +73,7 @@ async def test_what_the_nodes_know(scheduler, worker, client):
     for node in worker, client:
         assert dask_internals.scheduler_address(node) == scheduler.address
         assert dask_internals.is_running(node)
+    assert (dask_internals.is_idle(worker), worker.state.waiting) == (True, set())
     assert await client.submit(_secede) == (1, 1)
 
     assert not dask_internals.is_paused(scheduler, worker.address)
@@ -143,6 +144,7 @@ async def test_what_clients_wait_for(scheduler, worker, client):
     await until(lambda: "last" in scheduler.tasks and not scheduler.tasks["gate"].who_wants)
     assert dask_internals.awaited_keys(scheduler, ["first", "unknown"]) == ["last"]
     assert dask_internals.keys_held_up(scheduler, worker.address, client.id) == {"gate"}
+    await until(lambda: not dask_internals.is_idle(worker))
     assert dask_internals.keys_held_up(scheduler, worker.address, "another client") == set()
     dask_internals.cancel(scheduler, ["last"], "the reason")
     await until(last.cancelled)

@@ -1,16 +1,17 @@
 """With whole copies on several workers, the queries are split and the answers stay the same."""
 
-import importlib
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
+from distributed.protocol import dumps
+from distributed.utils import nbytes
 
 import mgknn
 from mgknn.cluster.client import dispatch, shares
-from mgknn.cluster.protocol import calls, costs
+from mgknn.cluster.protocol import calls, costs, dask_internals
 from tests import transports
 from tests.datasets import gaussian, rows_and_queries
 from tests.gate import searches_held
@@ -117,19 +118,16 @@ def _calls_made(dask_worker):
 def test_a_query_and_its_result_cross_the_wire_once(client, model, monkeypatch):
     if transports.default() == "ucx":
         pytest.skip("it counts the bytes of Dask's own comms")
-    tcp, index, traffic = importlib.import_module("distributed.comm.tcp"), model.index_, []
-    queries, before, write = np.tile(Q, (30, 1)), answered(index), tcp.TCP.write
+    index, traffic = model.index_, []
+    queries, before, send = np.tile(Q, (30, 1)), answered(index), dask_internals.send
 
-    async def counted_write(comm, message, **options):
-        size = await write(comm, message, **options)
-        traffic.append(
-            size * (isinstance(message, dict) and message.get("op") == "mgknn-coordinate")
-        )
-        return size
+    async def counted_send(comm, message):
+        traffic.append(sum(map(nbytes, dumps(message))) * (message["op"] == "mgknn-coordinate"))
+        await send(comm, message)
 
     client.run(_count_calls)
     with monkeypatch.context() as patch:
-        patch.setattr(tcp.TCP, "write", counted_write)
+        patch.setattr(dask_internals, "send", counted_send)
         index.search(queries, 2)
     assert queries.nbytes < sum(traffic) < 1.1 * queries.nbytes
     assert all(count > before[name] for name, count in answered(index).items())

@@ -12,6 +12,12 @@ def short_timeouts():
         yield
 
 
+@pytest.fixture(autouse=True)
+def queries_leave_through_threads():
+    with injection.as_if_large():
+        yield
+
+
 @pytest.fixture(scope="module")
 def three_workers():
     with plain_cluster(3) as client:

@@ -8,15 +8,22 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import psutil
 from distributed import Worker, WorkerPlugin
 
+from mgknn.cluster.protocol.dask_internals import sending
 from mgknn.cluster.worker import coordinator, executor
 from tests.support import wait_until
 
 POISON = 12345.0
+
+
+def as_if_large():
+    """This process's few queries leave through threads, as many do."""
+    return patch.object(sending, "_LEAST_BYTES", 4096)
 
 
 def _worker():

@@ -55,7 +55,7 @@ class Channel:
         async def exchange(comm: Any) -> Any:
             message = {"op": f"mgknn-{op}", "tick": self._limits.tick}
             wrapped = dask_internals.wrap(Parcel(arguments) if buffers else arguments)
-            await comm.write({**message, "arguments": wrapped}, on_error="raise")
+            await dask_internals.send(comm, {**message, "arguments": wrapped})
             while (reply := await comm.read()) == _BEAT:
                 self._quiet, self._accepted = 0.0, True
             if not dask_internals.is_wrapped(reply):

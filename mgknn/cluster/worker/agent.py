@@ -181,7 +181,7 @@ class Agent(WorkerPlugin):
 
     async def _idle(self) -> bool:
         """Whether it has no task of its own, and so could help with another worker's."""
-        return not dask_internals.running_tasks(self._worker)
+        return dask_internals.is_idle(self._worker)
 
     async def _coordinate(self, batch: Batch, attempt: Attempt) -> Answer:
         batch = self._fence.admit(batch)

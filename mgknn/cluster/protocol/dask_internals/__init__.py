@@ -26,6 +26,7 @@ try:
         event_loop,
         inherited,
         is_being_scraped,
+        is_idle,
         is_paused,
         is_running,
         leave_room_for_tasks,
@@ -42,6 +43,7 @@ try:
         surround_retirement,
         surround_users_calls,
     )
+    from mgknn.cluster.protocol.dask_internals.sending import send
     from mgknn.cluster.protocol.dask_internals.tasks import awaited_keys, cancel, keys_held_up
 except (ImportError, AttributeError):
     support.check()  # It has the clearer error, if Dask is the cause.
@@ -62,6 +64,7 @@ __all__ = [
     "forget_dead_workers",
     "inherited",
     "is_being_scraped",
+    "is_idle",
     "is_paused",
     "is_running",
     "is_wrapped",
@@ -73,6 +76,7 @@ __all__ = [
     "run_remotely",
     "running_tasks",
     "scheduler_address",
+    "send",
     "send_on_stream",
     "spare_restarting_workers",
     "support",

@@ -85,6 +85,11 @@ def running_tasks(worker: Any) -> int:
     return len(worker.state.executing) + len(worker.state.long_running)
 
 
+def is_idle(worker: Any) -> bool:
+    """It runs no task, and is fetching no task's inputs."""
+    return not (running_tasks(worker) or worker.state.waiting)
+
+
 def is_being_scraped(scheduler: Any) -> bool:
     """Whether a ``/metrics`` request is for `scheduler`; those in one process share a registry."""
     from distributed.http.scheduler.prometheus.core import PrometheusHandler
