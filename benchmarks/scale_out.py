@@ -19,6 +19,8 @@ import psutil
 from distributed import get_client
 
 import mgknn
+from mgknn.cluster.protocol.calls import Channel
+from mgknn.settings import Limits
 
 WIDTH, QUERIES = 128, 409_600
 #: Bytes of a row on a GPU, with its screening copy; and the share of a GPU that copies may fill.
@@ -66,6 +68,19 @@ def wire_bytes(function):
     return psutil.net_io_counters().bytes_sent - before
 
 
+def call_ms(client, count=300):
+    """This process's CPU time for a small call to a worker, as the scheduler's for a report is."""
+    worker, limits = min(client.nthreads()), Limits.current()
+
+    async def calls():
+        for _ in range(count):
+            await Channel(client, worker, limits).call("idle")
+
+    began = time.process_time()
+    client.sync(calls)
+    return 1e3 * (time.process_time() - began) / count
+
+
 def measure(name, options):
     case, client = CASES[name], get_client()
 
@@ -90,9 +105,8 @@ def measure(name, options):
             lazy = clusters.on_workers(client, count)
             report("Dask", count, partial(clusters.search_lazily, client, index, lazy))
         if case.size == 1:
-            print(
-                f"({wire_bytes(partial(index.search, Q)) / len(Q):.0f} bytes a query on the wire)"
-            )
+            each = wire_bytes(partial(index.search, Q)) / len(Q)
+            print(f"({each:.0f} bytes a query on the wire; {call_ms(client):.2f} ms a small call)")
 
 
 def main():

@@ -149,7 +149,8 @@ except ValueError as error:
 print(driver.gpu_count())') || fail "the workers were not started"
   if [ -z "$cpu" ] && [ "$gpus" != 0 ]; then
     installed dask_cuda || fail "there is a GPU: install mgknn's cuda12 or cuda13 extra (12 up to Volta), or use --cpu"
-    launcher=(cuda worker)
+    # With one thread, the GPU would be idle between two blocks of a lazy result.
+    launcher=(cuda worker --nthreads 2)
   else
     export CUDA_VISIBLE_DEVICES=
   fi

@@ -58,6 +58,7 @@ def test_one_worker_a_gpu():
     with mgknn.local_cluster() as client:
         firsts = [visible.split(",")[0] for visible in client.run(_visible).values()]
         assert len(set(firsts)) == len(firsts) == driver.gpu_count()
+        assert min(client.nthreads().values()) > 1 or 2 * len(firsts) > launch.CPU_COUNT
         status = mgknn.Index.build(np.eye(99), client=client).status()
         assert "CPU" not in [worker["device"] for worker in status["workers"].values()]
 

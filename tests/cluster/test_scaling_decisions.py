@@ -5,17 +5,21 @@ import threading
 from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mgknn.cluster.client.shares import Shares, Sizes
+from mgknn.cluster.client.shares import Shares, Sizes, batch_sizes
 from mgknn.cluster.protocol import costs
+from mgknn.cluster.protocol.messages import Batch, Route
+from mgknn.cluster.protocol.spec import Column
 from mgknn.cluster.scheduler import groups, routes, status
 from mgknn.cluster.scheduler.entry import Entry
 from mgknn.cluster.worker.queues import FairQueue, Turns
 from mgknn.search.devices import Device
-from tests.cluster.simulation import GPU, Simulation, spec
+from mgknn.search.query_types import Nearest
+from tests.cluster.simulation import GPU, LIMITS, Simulation, spec
 from tests.support import wait_until
 
 CPU = Device("cpu")
@@ -218,10 +222,10 @@ def share_out(total, speeds, sizes):
     speeds=st.lists(st.floats(0.01, 1), min_size=1, max_size=8),
     least=st.integers(64, 500),
     most=st.integers(500, 5000),
-    travels=st.booleans(),
+    begins_small=st.booleans(),
 )
-def test_every_query_is_in_one_batch(total, speeds, least, most, travels):
-    _, batches = share_out(total, speeds, Sizes(least, most, travels))
+def test_every_query_is_in_one_batch(total, speeds, least, most, begins_small):
+    _, batches = share_out(total, speeds, Sizes(least, most, begins_small))
     assert [query for batch in batches for query in batch] == list(range(total))
     assert all(least <= len(batch) <= most for batch in batches[:-1])
 
@@ -230,6 +234,28 @@ def test_every_query_is_in_one_batch(total, speeds, least, most, travels):
 def test_the_groups_finish_together(speeds):
     took, _ = share_out(409_600, speeds, Sizes(1024, 16384))
     assert took < 1.06 * 409_600 / sum(speeds)
+
+
+def cut(n_queries, groups, here=None):
+    """The sizes of the batches that are sent at once, for 128 columns on GPUs."""
+    index = replace(spec(16, n_rows=10 * 2**20), rows=Column((128,), np.dtype("f4")))
+    queries = np.broadcast_to(np.float32(0), (n_queries, 128))
+    route = Route(0, tuple(EIGHT), groups, None, False, GPU, (), ())
+    sizes = batch_sizes(route, Batch(index, queries, Nearest(10), LIMITS), groups, here)
+    shares = Shares(n_queries, 0.0)
+    return [len(some) for _, some in iter(lambda: shares.next_batch(groups, sizes, 0.0), None)]
+
+
+def test_a_tasks_own_group_takes_its_block_whole():
+    everyone = (dict.fromkeys(EIGHT, (0,)),)
+    assert cut(12_800, everyone, here="a") == [12_800]
+    assert cut(12_800, everyone)[0] < 12_800 / 2
+
+
+def test_only_a_large_call_is_cut_coarsely_for_many_groups():
+    apart = tuple({name: (0,)} for name in EIGHT)
+    assert len(cut(2**13, apart)) == 8
+    assert min(cut(2**20, apart)) > max(cut(2**13, apart))
 
 
 def test_a_slow_link_is_given_no_more_than_it_soon_delivers():

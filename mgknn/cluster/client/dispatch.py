@@ -84,7 +84,7 @@ class Dispatcher:
             while shares.answered < shares.total:
                 if shares.sent < shares.total:
                     groups, sizes = self._offer(route := self.router.route or route, call, turn)
-                elif sum(self._link.worker in group for group, _ in pending.labels) < 2:
+                elif sizes.last and sum(self._link.worker in g for g, _ in pending.labels) < 2:
                     turn.give_up()
                 while given := shares.next_batch(groups, sizes, time.monotonic()):
                     group, some = given
@@ -107,8 +107,9 @@ class Dispatcher:
             large = len(call.whole.queries) >= 2 * batch_sizes(route, call.whole, [own], here).least
             groups = turn.groups(own, others) if large else [own]
         sizes = batch_sizes(route, call.whole, groups, here)
-        # The turn passes on while a short last batch keeps the device busy.
-        return groups, replace(sizes, last=sizes.least) if turn.held else sizes
+        # The turn passes on while a short last batch keeps the device busy. In a larger group,
+        # the other workers' blocks do that.
+        return groups, replace(sizes, last=sizes.least) if turn.held and len(own) == 1 else sizes
 
     def _groups(self, route: Route, call: Call) -> Sequence[Group]:
         """Those to share the call among, best first."""

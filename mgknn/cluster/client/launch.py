@@ -93,6 +93,8 @@ def local_cluster(
     }
     try:
         if count <= len(gpus) and _has_dask_cuda():
+            # With its one thread, the GPU would be idle between two blocks of a lazy result.
+            options["threads_per_worker"] = 2
             cluster = importlib.import_module("dask_cuda").LocalCUDACluster(**options)
         else:
             # UCX offers GPU memory only if the context is there before it starts.

@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from mgknn import settings
 from mgknn.cluster.protocol import costs, messages
@@ -28,6 +29,10 @@ _USUAL_BYTES, _FULL_SPEED = 12 * 2**20, 4096
 _MOST_IN_FLIGHT = 128
 #: The part of what a group has yet to do that it takes at once.
 _SHARE_AT_ONCE = 0.6
+#: A group's next batch has up to so many times the queries that it has taken.
+_GROWTH = 4
+#: So many batches for each group are enough for all to finish together.
+_ENOUGH = 16
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,8 @@ class Sizes:
 
     least: int
     most: int
-    #: Whether a batch has to travel before its search can begin.
-    travels: bool = True
+    #: Whether a lone group's batches do, since it is idle while the first one travels.
+    begins_small: bool = True
     #: Queries that may be under way at once; or, if they are more, those answered in `seconds`.
     #: Beyond that, a slow link could hold a batch up until its worker seems to be silent.
     window: float = math.inf
@@ -56,11 +61,16 @@ def batch_sizes(route: Route, whole: Batch, groups: Sequence[Group], here: str |
     each, width = whole.query_bytes + whole.reply_bytes, max(1, len(groups[0]))
     fitting = messages.MESSAGE_BYTES // max(whole.query_bytes, whole.reply_bytes)
     most = max(1, min(BATCH, fitting, max(_USUAL_BYTES // each, _FULL_SPEED)))
-    least = min(most, costs.least_batch(whole.spec, route.device, width), 1 + _LEAST_BYTES // each)
+    worth = partial(costs.least_batch, whole.spec, route.device)
+    # One caller feeds all the groups, so it would rather send what is worth a journey to each.
+    fine = len(whole.queries) // (_ENOUGH * len(groups))
+    least = max(worth(width), min(worth(width * len(groups)), fine))
+    least = min(least, most, 1 + _LEAST_BYTES // each)
     if len(groups) == 1 and [*groups[0]] == [here]:
-        return Sizes(least, most, travels=False)
-    travels, window = not isinstance(whole.queries, range), _FIRST_WINDOW_BYTES / each
-    return Sizes(least, most, travels, window, whole.limits.stall / 4)
+        return Sizes(least, most, begins_small=False)
+    # A task's own group is kept busy by other blocks, and each batch costs it a pass over its rows.
+    begins_small = here not in groups[0] and not isinstance(whole.queries, range)
+    return Sizes(least, most, begins_small, _FIRST_WINDOW_BYTES / each, whole.limits.stall / 4)
 
 
 @dataclass
@@ -108,10 +118,10 @@ class Shares:
                 size = (
                     _SHARE_AT_ONCE * due if len(groups) > 1 else self.total - self.sent - sizes.last
                 )
-                if sizes.travels or len(groups) > 1:
-                    # One link feeds them all, so with more groups their batches grow more slowly.
-                    size = min(size, sizes.least + tally.taken * max(0.5, 4 / len(groups)))
-                size = min(size, window / (2 * len(groups)), window - self.sent + self.answered)
+                if sizes.begins_small or len(groups) > 1:
+                    grown = sizes.least + _GROWTH * tally.taken
+                    size = min(size, grown, window / (2 * len(groups)))
+                size = min(size, window - self.sent + self.answered)
                 return group, self._take(tally, max(int(size), sizes.least), sizes, now)
         return None
 
