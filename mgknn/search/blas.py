@@ -25,7 +25,7 @@ def _threads() -> int:
 
 
 def limit_to_one() -> Any:
-    """At once; and until the result is left, if it is entered."""
+    """It takes effect at once. As a context manager, the result lifts it again."""
     return _libraries().limit(limits=1)
 
 

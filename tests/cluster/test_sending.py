@@ -5,6 +5,7 @@ import gc
 import os
 import socket
 import threading
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -82,3 +83,15 @@ async def test_a_peer_that_dies_is_an_error_of_the_connection(near, far):
     for attempt in lambda: task, lambda: sending(near, LARGE):
         with pytest.raises(ConnectionError):
             await attempt()
+
+
+@between_two_comms
+async def test_the_loop_sends_if_no_thread_or_descriptor_is_to_be_had(near, far):
+    for shortage in [
+        patch.object(socket.socket, "dup", side_effect=OSError("Too many open files")),
+        patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread")),
+    ]:
+        with shortage:
+            await sending(near, LARGE[: 2**17])
+        message = await far.read()
+        np.testing.assert_array_equal(dask_internals.unwrap(message["it"]), LARGE[: 2**17])

@@ -12,6 +12,7 @@ import pytest
 import mgknn
 from mgknn.cluster.worker import coordinator
 from tests.faults.injection import pids
+from tests.faults.problem import wait_until_whole
 from tests.support import wait_until
 
 
@@ -35,14 +36,20 @@ def _make_searches_endless(folder):
 
 
 @pytest.mark.comms
+@pytest.mark.usefixtures("patient")
 @pytest.mark.parametrize("how", ["timeout", "ctrl-c"])
 def test_stopping_a_query(client, problem, tmp_path, request, how):
-    model, before = problem.fit(client), pids(client)
+    model = problem.fit(client)
+    problem.check(model)  # A worker that is still starting would be routed around.
+    wait_until_whole(model, 3)
+    before, seen = pids(client), []
     client.run(_make_searches_endless, tmp_path)
 
     def interrupt():
-        wait_until(lambda: len(list(tmp_path.iterdir())) == 3)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        try:
+            seen.append(wait_until(lambda: len(list(tmp_path.iterdir())) == 3))
+        finally:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     if how == "timeout":
         with pytest.raises(mgknn.DeadlineError, match="timeout=1 s"):
@@ -54,6 +61,7 @@ def test_stopping_a_query(client, problem, tmp_path, request, how):
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             model.kneighbors(problem.Q, 7)
+        assert seen
     wait_until(lambda: not any(tmp_path.iterdir()))
     problem.check(model.set_params(timeout=None))
     assert pids(client) == before

@@ -41,7 +41,7 @@ class Sizes:
 
     least: int
     most: int
-    #: Whether a lone group's batches do, since it is idle while the first one travels.
+    #: Whether even a lone group gets a small batch first, since it is idle while that travels.
     begins_small: bool = True
     #: Queries that may be under way at once; or, if they are more, those answered in `seconds`.
     #: Beyond that, a slow link could hold a batch up until its worker seems to be silent.
@@ -62,9 +62,9 @@ def batch_sizes(route: Route, whole: Batch, groups: Sequence[Group], here: str |
     fitting = messages.MESSAGE_BYTES // max(whole.query_bytes, whole.reply_bytes)
     most = max(1, min(BATCH, fitting, max(_USUAL_BYTES // each, _FULL_SPEED)))
     worth = partial(costs.least_batch, whole.spec, route.device)
-    # One caller feeds all the groups, so it would rather send what is worth a journey to each.
-    fine = len(whole.queries) // (_ENOUGH * len(groups))
-    least = max(worth(width), min(worth(width * len(groups)), fine))
+    # A batch should last while the caller feeds all the groups, if that leaves enough batches.
+    coarsest = len(whole.queries) // (_ENOUGH * len(groups))
+    least = max(worth(width), min(worth(width * len(groups)), coarsest))
     least = min(least, most, 1 + _LEAST_BYTES // each)
     if len(groups) == 1 and [*groups[0]] == [here]:
         return Sizes(least, most, begins_small=False)

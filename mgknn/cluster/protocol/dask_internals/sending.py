@@ -10,7 +10,7 @@ import socket
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -21,23 +21,25 @@ from mgknn.arrays import Array
 
 #: Fewer bytes than this are copied sooner than a thread starts.
 _LEAST_BYTES = 2**19
+#: Seconds. With no timeout at all, the loop's own socket would become a blocking one too.
+_NEVER = 10**6
 
 
 async def send(comm: Any, message: dict[str, Any]) -> None:
-    """As ``comm.write``, for a `connection`, which is cut if this fails or is cancelled."""
+    """As ``comm.write``, for a `connection`, which is cut if this fails or is cancelled.
+
+    Under TLS only the loop may touch the socket, but the `_frames` are still safer than Dask's.
+    """
     if not isinstance(comm, TCP):
         await comm.write(message, on_error="raise")
         return
     frames = await _frames(comm, message)
     if (stream := comm.stream) is None or stream.closed():
         raise ConnectionResetError
-    # Under TLS only the loop may touch the socket. An ending interpreter may start no thread.
-    able = type(comm) is TCP and not stream.writing() and threading.main_thread().is_alive()
-    if able and sum(map(len, frames)) >= _LEAST_BYTES:
-        await _in_a_thread(stream.socket, frames)
-        return
-    for frame in frames:
-        stream.write(frame.data)
+    large = sum(map(len, frames)) >= _LEAST_BYTES and type(comm) is TCP and not stream.writing()
+    if not (large and await _sent_by_a_thread(stream.socket, frames)):
+        for frame in frames:
+            stream.write(frame.data)
 
 
 async def _frames(comm: TCP, message: dict[str, Any]) -> list[Array]:
@@ -49,29 +51,36 @@ async def _frames(comm: TCP, message: dict[str, Any]) -> list[Array]:
     return [np.frombuffer(frame, np.uint8) for frame in frames]
 
 
-async def _in_a_thread(line: socket.socket, frames: Sequence[Array]) -> None:
-    """Not a pool's, which a frozen peer could fill. The loop may close `line` at any time."""
-    with line.dup() as ours:
-        sent: Future[None] = Future()
-        arguments = line.dup(), frames, sent
-        threading.Thread(None, _send_all, "mgknn-send", arguments, daemon=True).start()
+async def _sent_by_a_thread(original: socket.socket, frames: Sequence[Array]) -> bool:
+    """False if no thread or descriptor is to be had. A frozen peer could fill a pool's threads."""
+    sent: Future[None] = Future()
+    with ExitStack() as stack:
+        try:
+            # The loop may close the original at any time.
+            duplicate = stack.enter_context(original.dup())
+            with ExitStack() as unless_started:
+                arguments = unless_started.enter_context(original.dup()), frames, sent
+                threading.Thread(None, _send_all, "mgknn-send", arguments, daemon=True).start()
+                unless_started.pop_all()
+        except (OSError, RuntimeError):
+            return False
         try:
             await asyncio.wrap_future(sent)
         except BaseException:
             with suppress(OSError):
-                ours.shutdown(socket.SHUT_RDWR)  # That wakes the thread.
+                duplicate.shutdown(socket.SHUT_RDWR)  # That wakes the thread.
             raise
+    return True
 
 
-def _send_all(line: socket.socket, frames: Sequence[Array], sent: Future[None]) -> None:
-    with line:
+def _send_all(duplicate: socket.socket, frames: Sequence[Array], sent: Future[None]) -> None:
+    with duplicate:
         if not sent.set_running_or_notify_cancel():
             return
         try:
-            # With no timeout at all, the loop's socket would become a blocking one too.
-            line.settimeout(7 * 24 * 3600)
+            duplicate.settimeout(_NEVER)
             for frame in frames:
-                line.sendall(frame)
+                duplicate.sendall(frame)
         except Exception as error:
             sent.set_exception(error)
         else:
