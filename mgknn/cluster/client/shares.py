@@ -29,8 +29,6 @@ _USUAL_BYTES, _FULL_SPEED = 12 * 2**20, 4096
 _MOST_IN_FLIGHT = 128
 #: The part of what a group has yet to do that it takes at once.
 _SHARE_AT_ONCE = 0.6
-#: A group's next batch has up to so many times the queries that it has taken.
-_GROWTH = 4
 #: So many batches for each group are enough for all to finish together.
 _ENOUGH = 16
 
@@ -119,7 +117,8 @@ class Shares:
                     _SHARE_AT_ONCE * due if len(groups) > 1 else self.total - self.sent - sizes.last
                 )
                 if sizes.begins_small or len(groups) > 1:
-                    grown = sizes.least + _GROWTH * tally.taken
+                    # One link feeds them all, so with more groups their batches grow more slowly.
+                    grown = sizes.least + tally.taken * max(0.5, 4 / len(groups))
                     size = min(size, grown, window / (2 * len(groups)))
                 size = min(size, window - self.sent + self.answered)
                 return group, self._take(tally, max(int(size), sizes.least), sizes, now)
