@@ -40,6 +40,8 @@ STALLS = [*injection.STALLS, injection.endless_kernel]
 EXCEPTIONS = [injection.exception, injection.allocation_fails]
 #: A call that takes this many seconds is taken to hang.
 HANG = 120
+#: Seconds for which a fault waits for an index to have several groups again.
+REGROUPING = 5
 #: Live Python allocations that come and go, and those that Dask may keep from each dead worker.
 CHURN, PER_FAULT = 4000, 25
 #: Dask's histories are bounded, but take many minutes to fill, and would hide a leak meanwhile.
@@ -103,11 +105,11 @@ class User(threading.Thread):
 class Soak:
     """One worker is never struck, so that growth in a long-lived worker would show."""
 
-    def __init__(self, client, users, folder):
-        self.client, self.users, self.folder = client, users, Path(folder)
+    def __init__(self, client, users, folder, grouped):
+        self.client, self.users, self.folder, self.grouped = client, users, Path(folder), grouped
         self.spared, self.struck = min(pids(client).values()), set()
         self.delays, self.tally = defaultdict(list), Counter()
-        #: The sizes of the first user's groups, at each fault.
+        #: The sizes of the groups at each fault, of the index that has most.
         self.arrangements = Counter()
 
     def healthy(self):
@@ -115,11 +117,17 @@ class Soak:
         usable = {w: pid for w, pid in pids(self.client).items() if pid not in self.struck}
         return {w: pid for w, pid in usable.items() if up.get(w, {}).get("state") == "up"}
 
+    def groups(self):
+        indexes = [user.model.index_ for user in self.users if user.kind == "query"]
+        return max((index.status()["groups"] for index in indexes), key=len)
+
     def strike(self, fault, phase, rng, healthy):
         """Once `healthy` workers are up. Returns whether the phase came up in time."""
         workers = wait_until(lambda: len(found := self.healthy()) >= healthy and found, HANG)
         worker, pid = rng.choice(sorted(item for item in workers.items() if item[1] != self.spared))
-        groups = self.users[0].model.index_.status()["groups"]
+        end = time.monotonic() + REGROUPING * self.grouped
+        wait_until(lambda: len(self.groups()) > 1 or time.monotonic() > end)
+        groups = self.groups()
         if phase == "idle":
             os.kill(pid, SIGNALS[fault])
             moment = time.monotonic()
@@ -214,7 +222,7 @@ def soaking(options, n_workers, settings, spans=True):
         for user in users:
             user.start()
         try:
-            yield Soak(client, users, folder)
+            yield Soak(client, users, folder, grouped=n_groups > 1)
         finally:
             for user in users:
                 user.stopping.set()
