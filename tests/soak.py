@@ -24,6 +24,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import dask
+import psutil
 
 from tests import transports
 from tests.faults import exits, footprint, injection
@@ -107,14 +108,16 @@ class Soak:
 
     def __init__(self, client, users, folder, grouped):
         self.client, self.users, self.folder, self.grouped = client, users, Path(folder), grouped
-        self.spared, self.struck = min(pids(client).values()), set()
+        self.spared = min(pids(client).values())
+        #: Processes, by their worker's address and id. In a long run, ids alone come round again.
+        self.struck = {}
         self.delays, self.tally = defaultdict(list), Counter()
         #: The sizes of the groups at each fault, of the index that has most.
         self.arrangements = Counter()
 
     def healthy(self):
         up = self.users[0].model.index_.status()["workers"]
-        usable = {w: pid for w, pid in pids(self.client).items() if pid not in self.struck}
+        usable = {w: pid for w, pid in pids(self.client).items() if (w, pid) not in self.struck}
         return {w: pid for w, pid in usable.items() if up.get(w, {}).get("state") == "up"}
 
     def groups(self):
@@ -125,7 +128,7 @@ class Soak:
         """Once `healthy` workers are up. Returns whether the phase came up in time."""
         workers = wait_until(lambda: len(found := self.healthy()) >= healthy and found, HANG)
         worker, pid = rng.choice(sorted(item for item in workers.items() if item[1] != self.spared))
-        end = time.monotonic() + REGROUPING * self.grouped
+        process, end = psutil.Process(pid), time.monotonic() + REGROUPING * self.grouped
         wait_until(lambda: len(self.groups()) > 1 or time.monotonic() > end)
         groups = self.groups()
         if phase == "idle":
@@ -142,7 +145,7 @@ class Soak:
                 return False
             moment = trap.time
         if fault not in EXCEPTIONS:
-            self.struck.add(pid)
+            self.struck[worker, pid] = process
         delay = max(user.first_call_after(moment) for user in self.users if user.kind == "query")
         self.delays["stall" if fault in STALLS else "crash or exception"].append(delay)
         self.tally[phase] += 1
@@ -183,7 +186,8 @@ class Soak:
             print(f"delay after a {kind} ({len(delays)}): {figures}")
         print("calls checked:", *(f"{user.count} {user.kind}" for user in self.users))
         problems = [failure for user in self.users for failure in user.failures]
-        return problems + [f"process {pid} was not replaced" for pid in self.struck if alive(pid)]
+        left = [each.pid for each in self.struck.values() if each.is_running() and alive(each.pid)]
+        return problems + [f"process {pid} was not replaced" for pid in left]
 
 
 def disk_usage(folder):
