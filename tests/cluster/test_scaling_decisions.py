@@ -140,6 +140,20 @@ def test_a_group_loses_a_worker_and_another_joins():
     assert [len(group) for group in groups_of(world, entry)] == [2] * 4
 
 
+def test_status_lists_a_cached_copy_that_stands_in_for_a_durable_one():
+    world, entry = cluster(hosts="h" * 4)
+    busy(world)
+    world.join("e", "h")  # Some durable copies are now to be on it.
+    found = status.status(entry, world.members)
+    assert found["state"] == "ok"
+    assert {len(shard["copies"]) for shard in found["shards"]} == {INDEX.replicas}
+    world.cache_size = 0
+    world.wait(5)
+    for name in "abcd":
+        world.sync(name)
+    assert min(world.copies().values()) >= INDEX.replicas
+
+
 def test_copies_that_have_long_been_unused_go():
     world, entry = cluster()
     busy(world)

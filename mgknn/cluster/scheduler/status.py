@@ -39,11 +39,15 @@ def has_last_copies(entry: Entry, member: Member, members: Members) -> bool:
 def status(entry: Entry, members: Members) -> dict[str, Any]:
     """docs/api.md lists the entries."""
     cached, shards = {key: entry.cached(key) for key in members}, []
+    wanted = _copies_wanted(entry, members)
     for shard, planned in enumerate(entry.placement):
         holders = sorted(entry.in_reach(shard, members), key=lambda member: member.key)
         serving = [member for member in holders if entry.is_served(shard, member)]
+        durable = [m for m in holders if m.key in planned or shard not in cached[m.key]]
+        # A cached copy stays on its disk for as long as a durable one is missing.
+        standing_in = [m for m in holders if m not in durable][: max(0, wanted - len(durable))]
         where = {
-            "copies": [m for m in holders if m.key in planned or shard not in cached[m.key]],
+            "copies": [m for m in holders if m in durable or m in standing_in],
             "serving": serving,
             "cached": [member for member in serving if shard in cached[member.key]],
         }
