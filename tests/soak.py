@@ -84,6 +84,7 @@ class User(threading.Thread):
                     self.call()
                 except Exception as error:
                     self.failures.append(f"{self.kind}: {type(error).__name__}: {error}")
+                    print(self.failures[-1], file=sys.stderr)  # The run may never reach its report.
                 self.calls = [*self.calls[-499:], (began, time.monotonic())]
                 self.count += 1
 
