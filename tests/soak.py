@@ -112,6 +112,8 @@ class Soak:
         self.spared = min(pids(client).values())
         #: Processes, by their worker's address and id. In a long run, ids alone come round again.
         self.struck = {}
+        #: All that have been up, likewise.
+        self.seen = set()
         self.delays, self.tally = defaultdict(list), Counter()
         #: The sizes of the groups at each fault, of the index that has most.
         self.arrangements = Counter()
@@ -119,7 +121,9 @@ class Soak:
     def healthy(self):
         up = self.users[0].model.index_.status()["workers"]
         usable = {w: pid for w, pid in pids(self.client).items() if (w, pid) not in self.struck}
-        return {w: pid for w, pid in usable.items() if up.get(w, {}).get("state") == "up"}
+        found = {w: pid for w, pid in usable.items() if up.get(w, {}).get("state") == "up"}
+        self.seen.update(found.items())
+        return found
 
     def groups(self):
         indexes = [user.model.index_ for user in self.users if user.kind == "query"]
@@ -136,10 +140,11 @@ class Soak:
             os.kill(pid, SIGNALS[fault])
             moment = time.monotonic()
         else:
-            trap, end = (
-                Trap(self.client, self.folder, phase, fault, [worker]),
-                time.monotonic() + 20,
-            )
+            try:
+                trap = Trap(self.client, self.folder, phase, fault, [worker])
+            except OSError:  # The worker has gone, which the report will say.
+                return False
+            end = time.monotonic() + 20
             wait_until(lambda: trap.sprung or time.monotonic() > end)
             trap.disarm()
             if not trap.sprung:
@@ -169,7 +174,8 @@ class Soak:
         with ExitStack() as stack:
             for user in self.users:
                 stack.enter_context(user.resting())
-            # Cached copies come and go, so they are counted as gone.
+            # Cached copies and NCCL's groups come and go, so they are counted as gone.
+            self.client.run(injection.dissolve_group)
             stack.enter_context(dask.config.set({"mgknn.cache-size": 0}))
             for user in self.users[:-1]:
                 wait_until(lambda: len(user.model.index_.status()["groups"]) == 1, HANG)  # noqa: B023
@@ -185,6 +191,8 @@ class Soak:
         for kind, delays in sorted(self.delays.items()):
             figures = f"median {statistics.median(delays):.2f} s, worst {max(delays):.2f} s"
             print(f"delay after a {kind} ({len(delays)}): {figures}")
+        unstruck = self.seen - self.struck.keys() - pids(self.client).items()
+        print(f"workers that ended without being struck: {len(unstruck)}")
         print("calls checked:", *(f"{user.count} {user.kind}" for user in self.users))
         problems = [failure for user in self.users for failure in user.failures]
         left = [each.pid for each in self.struck.values() if each.is_running() and alive(each.pid)]
