@@ -1,7 +1,7 @@
 """Look for cliffs on one GPU: ``python benchmarks/cliffs.py``.
 
 Each line changes one thing in case A step by step, and gives the ms of each step. One that is
-over three times slower than the one before is marked.
+over three times slower than one beside it is marked.
 """
 
 from functools import partial
@@ -50,7 +50,7 @@ def milliseconds(width=128, k=10, n_queries=QUERIES, **more):
 def main():
     for name, steps in SWEEPS.items():
         times = [milliseconds(**options) for options in steps.values()]
-        marks = ["!" * (time > 3 * before) for time, before in zip(times, times[:1] + times)]  # noqa: B905
+        marks = ["!" * (t > 3 * min(times[max(0, i - 1) : i + 2])) for i, t in enumerate(times)]
         cells = (
             f"{s}: {time:.1f}{mark}" for s, time, mark in zip(steps, times, marks, strict=True)
         )

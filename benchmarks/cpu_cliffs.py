@@ -76,6 +76,8 @@ def inputs():
     )
     cosine = ours(X, metric="cosine").kneighbors
     compare("Zero vectors as cosine queries", partial(cosine, 0 * Q), partial(cosine, Q))
+    canberra = ours(X, metric="canberra").kneighbors
+    compare("As canberra queries", partial(canberra, 0 * Q), partial(canberra, Q))
     compare("Correlation", partial(ours(X, metric="correlation").kneighbors, Q), partial(cosine, Q))
     for width in 64, 3:
         models = ours(X[:, :width], **weighted(width, 2)), ours(X[:, :width])
@@ -85,9 +87,10 @@ def inputs():
 
 def metrics():
     names = "euclidean sqeuclidean cosine correlation manhattan chebyshev canberra braycurtis"
+    names += " hamming haversine nan_euclidean"
     for n_rows, width, n_queries in (10_000, 64, 128), (20_000, 4, 128), (50_000, 64, 1):
-        cases = {name: {"metric": name} for name in [*names.split(), "hamming", "haversine"]}
-        cases |= {"p = 3": {"p": 3}} | {f"p = {p}, weighted": weighted(width, p) for p in (1, 2, 3)}
+        cases = {name: {"metric": name} for name in names.split()} | {"p = 3": {"p": 3}}
+        cases |= {f"p = {p}, weighted": weighted(width, p) for p in (1, 2, 3, 40)}
         shape = f"{n_rows:,} x {width}, {n_queries} at a time"
         table(shape, f"k = {K}: mgknn", "scikit-learn, brute", "Radius: mgknn", "scikit-learn")
         for name, options in cases.items():

@@ -5,8 +5,9 @@
 Unless its name says otherwise, a variant is case A of search.py.
 """
 
+import gc
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from unittest.mock import patch
 
@@ -68,45 +69,60 @@ def leading_axes(count):
     return {"case": "R", "metric": "euclidean", "change": change}
 
 
-def unlike(change):
-    return {"case": "R", "change": lambda X, Q: (X, change(Q))}
+def unlike(change, case="R"):
+    return {"case": case, "change": lambda X, Q: (X, change(Q))}
+
+
+def some_zero(Q):
+    return Q * (cp.arange(len(Q)) % 10 > 0)[:, None]
+
+
+def shape_of(case):
+    return dict(zip(("n_rows", "width", "k"), CASES[case], strict=True))
 
 
 D = CASES["D"][0]
-MMA, FP16 = {"copies.architecture": lambda: "sm_80"}, {"choice.NARROW": 10**6}
+MMA = {"copies.architecture": lambda: "sm_80"}
+#: What forces each of the tensor cores' screens.
+SCREENS = {"fp16": {"choice.NARROW": 10**6}, "int8": {"choice._PRICE": 10**18}}
 HARD = [blobs, scaled_column, outliers, half_identical, trend]
 METRICS = "cosine", "inner_product", "correlation", "manhattan", "canberra", "braycurtis"
-VARIANTS = {
+#: These also run with each screen forced.
+CHOICES = {
     **{f"{case}, k = {k}": {"case": case, "k": k} for case in "RS" for k in (10, 100, 1000)},
+    "R, Gaussian queries": unlike(lambda Q: gaussian(1, 384)[1]),
+    "R, offset queries": unlike(lambda Q: Q + 10),
+    "R, a tenth of the queries zero": unlike(some_zero),
+    **{f"case {case}": shape_of(case) for case in "ABCD"},
+    "k = 1000": {"k": 1000},
+    **{spoil.__name__.replace("_", " "): {"spoil": spoil} for spoil in HARD},
+}
+VARIANTS = {
+    **{
+        name + suffix: options | {"force": force}
+        for name, options in CHOICES.items()
+        for suffix, force in {"": {}, **{f", on {n}": f for n, f in SCREENS.items()}}.items()
+    },
     **{f"R, batch of {n}": {"case": "R", "n_queries": n} for n in (1, 64, 512)},
     "R, correlation": {"case": "R", "metric": "correlation"},
     "mahalanobis": {"metric": "mahalanobis"},
     "R, weighted": {"case": "R", "metric": "minkowski", "weights": True},
     **{f"R, {count} leading axes": leading_axes(count) for count in (8, 16)},
-    "R, Gaussian queries": unlike(lambda Q: gaussian(1, 384)[1]),
-    "R, offset queries": unlike(lambda Q: Q + 10),
-    "R, a tenth of the queries zero": unlike(lambda Q: Q * (cp.arange(len(Q)) % 10 > 0)[:, None]),
     **{metric: {"metric": metric} for metric in METRICS},
+    **{
+        f"{metric}, a tenth of the queries zero": unlike(some_zero, None) | {"metric": metric}
+        for metric in ("canberra", "braycurtis")
+    },
     "hamming": {"metric": "hamming", "spoil": codes},
     **{f"minkowski, p = {p}": {"metric": "minkowski", "p": p} for p in (0.5, 1.5, 3)},
     "haversine": {"metric": "haversine", "spoil": places, "width": 2, "n_queries": 1024},
     **{f"width {width}": {"width": width} for width in (2, 3, 96, 100, 384, 784, 1536)},
     "1,000,003 rows": {"n_rows": 1_000_003},
     **{f"batch of {n}": {"n_queries": n} for n in (1, 8, 64, 512)},
-    **{f"k = {k}": {"k": k} for k in (1, 1000)},
-    **{spoil.__name__.replace("_", " "): {"spoil": spoil} for spoil in HARD},
+    "k = 1": {"k": 1},
     "mma.sync, R": {"case": "R", "force": MMA},
     "mma.sync, D": {"n_rows": D, "force": MMA},
-    **{
-        f"on fp16, {case}, k = {k}": {"case": case, "k": k, "force": FP16}
-        for case in "RS"
-        for k in (10, 100, 1000)
-    },
-    **{
-        f"{name}, {case}": dict(zip(("n_rows", "width", "k"), CASES[case], strict=True)) | options
-        for name, options in {"uint8": {"dtype": cp.uint8}, "on fp16": {"force": FP16}}.items()
-        for case in "ABCD"
-    },
+    **{f"uint8, {case}": shape_of(case) | {"dtype": cp.uint8} for case in "ABCD"},
 }
 
 
@@ -145,12 +161,18 @@ def expected(X, Q, k, options):
         return mgknn.Index.build(X, **options).search(Q[:32], k)[1].get()
 
 
-def run(top, k=10, force=None, **more):
-    X, Q, options = prepare(**more)
-    few = len(Q) < QUERIES
+@contextmanager
+def forcing(force):
     with ExitStack() as stack:
         for name, value in (force or {}).items():
             stack.enter_context(patch(f"mgknn.search.gpu.{name}", value))
+        yield
+
+
+def run(top, k=10, force=None, **more):
+    X, Q, options = prepare(**more)
+    few = len(Q) < QUERIES
+    with forcing(force):
         search = partial(mgknn.Index.build(X, **options).search, Q, k)
         search()  # It may change its screen after this.
         seconds, (_, found) = timed(search, 101 if few else 3)
@@ -161,15 +183,31 @@ def run(top, k=10, force=None, **more):
     return f"{seconds * 1e3:.2f} | {share:.0%} | {exact:.1%}"
 
 
-def self_join():
+def fit():
+    (X, Q), pool = real("R"), cp.get_default_memory_pool()
+    build = partial(mgknn.Index.build, X, "cosine")
+    for name, force in {"as chosen": {}, "on fp16": SCREENS["fp16"]}.items():
+        with forcing(force):
+            times = [timed(call, 5)[0] * 1e3 for call in (build, lambda: build().search(Q[:1]))]
+            gc.collect()
+            before, index, sizes = pool.used_bytes(), build(), []
+            for k in 10, 1000, 1000:
+                index.search(Q, k)
+                sizes.append((pool.used_bytes() - before) / len(X) - X[0].nbytes)
+            index.close()
+        print(f"| R, fit from the GPU, {name}; with one query | {times[0]:.1f}; {times[1]:.1f} |")
+        print(f"| Its bytes beside a row, after k = 10; 1000 | {sizes[0]:.0f}; {sizes[2]:.0f} |")
+
+
+def self_join(k=15):
     X, _ = real("R")
-    index, on_host = mgknn.Index.build(X, "cosine"), X.get()
-    for name, function in {
-        "R, fit from the GPU": partial(mgknn.Index.build, X, "cosine"),
-        "R, self-join, k = 15": partial(index.search, None, 15),
-        "R, kneighbors_graph": partial(mgknn.kneighbors_graph, on_host, 15, metric="cosine"),
-    }.items():
-        print(f"| {name} | {timed(function, 1)[0] * 1e3:.0f} | | |", flush=True)
+    index, best = mgknn.Index.build(X, "cosine"), truth(X, X, k + 1, "cosine")
+    others = np.array([row[row != own][:k] for own, row in enumerate(best)])
+    seconds, (_, found) = timed(partial(index.search, None, k), 3)
+    print(f"| R, self-join | {seconds * 1e3:.0f} | | {exact_share(found, others):.1%} |")
+    seconds, graph = timed(partial(mgknn.kneighbors_graph, X.get(), k, metric="cosine"), 3)
+    exact = exact_share(graph.indices.reshape(-1, k), others)
+    print(f"| R, kneighbors_graph | {seconds * 1e3:.0f} | | {exact:.1%} |", flush=True)
 
 
 def bits():
@@ -192,7 +230,7 @@ def main():
     for name, options in VARIANTS.items():
         if any(word in name for word in words):
             print(f"| {name} | {run(top, **options)} |", flush=True)
-    for name, more in {"self-join": self_join, "bits": bits}.items():
+    for name, more in {"fit": fit, "self-join": self_join, "bits": bits}.items():
         if any(word in name for word in words):
             more()
 

@@ -165,6 +165,11 @@ class Metric:
         return self.function.takes_gaps if self.function else self.name == "nan_euclidean"
 
     @property
+    def ties_at_zero(self) -> bool:
+        """Whether a row's distance from the zero vector depends only on which values are 0."""
+        return self.name in ("canberra", "braycurtis")
+
+    @property
     def keeps_integers(self) -> bool:
         """Whether rows of 64-bit integers stay so. As float64, unequal values could be equal."""
         return self.name == "hamming" and not self.packed

@@ -137,6 +137,23 @@ def test_a_query_with_no_direction_takes_the_first_rows(verified, name):
     assert sum(verified) < 2 * 6 * len(Q)
 
 
+@pytest.mark.parametrize("name", ["canberra", "braycurtis"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int8])
+def test_a_zero_query_takes_the_rows_with_the_most_zeros(verified, name, dtype):
+    X = (100 * np.random.default_rng(0).uniform(-1, 1, (500, WIDTH))).astype(dtype)
+    X[[401, 77]], X[300, 1:], X[200::9, 0] = 0, 0, -0.0
+    for flags in None, np.arange(len(X)) % 3 == 2:
+        check(X, np.zeros((3, WIDTH)), 5, Metric(name), flags, radius=False)
+    assert sum(verified) == 2 * 3 * 5
+
+
+@pytest.mark.parametrize("n_queries", [1, 2, 3])
+def test_few_queries_among_rows_with_gaps(n_queries):
+    X, Q = rows_and_queries(gaussian, 2, 5000, WIDTH)
+    X[X > 0], X[20:, 0], Q[0, 1:] = np.nan, np.nan, np.nan
+    check(X, Q[:n_queries], 30, Metric("nan_euclidean"))
+
+
 @pytest.mark.parametrize(("name", "width"), [("cosine", 1), ("correlation", 2)])
 def test_rows_that_differ_only_in_length(verified, name, width):
     X, Q = rows_and_queries(gaussian, 3, 2000, width)

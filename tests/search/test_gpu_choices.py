@@ -208,3 +208,20 @@ def test_a_query_with_no_direction_looks_at_only_k_rows(monkeypatch, metric):
     assert_exact(X, Q, 6, index.search(Q, 6), metric)
     assert index.search(Q, 3, where=np.arange(9000) % 2 == 1)[1][0].tolist() == [1, 3, 5]
     assert spans == [range(6), range(3)]
+
+
+@pytest.mark.parametrize("metric", ["canberra", "braycurtis"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_zero_queries_are_searched_once(cp, monkeypatch, metric, streamed):
+    from mgknn.search.gpu.nearest import NearestSearch
+
+    X, Q = rows_and_queries(gaussian, 7, 9000, 40)
+    X[8000], X[7000, 3:], Q[1::4], sizes, run = 0, 0, 0, set(), NearestSearch.run
+    monkeypatch.setattr(NearestSearch, "run", lambda *a: sizes.add(len(a[1])) or run(*a))
+    if streamed:
+        monkeypatch.setattr("mgknn.search.gpu.resident.MAX_ROWS", 0)
+        monkeypatch.setattr("mgknn.search.gpu.streaming._PIECE_BYTES", 4000 * X[0].nbytes)
+    index = mgknn.Index.build(X, metric, device="gpu")
+    assert_exact(X, Q, 6, found := index.search(Q, 6), metric)
+    assert_identical([array.get() for array in index.search(cp.asarray(Q), 6)], found)
+    assert sizes == {len(Q) - len(Q[1::4]) + 1}

@@ -32,8 +32,6 @@ def screen_for(rows: Array, metric: Metric, monitor: Monitor | None = None) -> S
         return FunctionScreen(rows, metric)
     if metric.packed:
         return KeyScreen(rows, metric)
-    if metric.name == "nan_euclidean":
-        return GapScreen(rows)
     if metric.name == "mahalanobis":
         return FormScreen(rows, np.reshape(metric.weights, (rows.shape[1], -1)))
     if metric.name in _PREPARING:
@@ -94,6 +92,19 @@ class FunctionScreen(KeyScreen):
     def _keys(self, queries: Array, rows: Array) -> Array:
         assert self._metric.function
         return self._metric.function.table(queries, rows)
+
+
+class NanEuclideanScreen(KeyScreen):
+    """For a query or two, verifying a row is quicker than getting it ready for a product."""
+
+    step_work, price, row_price = GapScreen.step_work, GapScreen.price, GapScreen.row_price
+
+    def __init__(self, rows: Array, metric: Metric) -> None:
+        super().__init__(rows, metric)
+        self._product = GapScreen(rows)
+
+    def probe(self, queries: Array) -> Probe:
+        return self._product.probe(queries) if len(queries) > 2 else super().probe(queries)
 
 
 class DifferenceScreen(KeyScreen):
@@ -252,7 +263,12 @@ def _on_sphere(angles: Array) -> Array:
     return np.column_stack([*point, np.ones(len(angles)), errors])
 
 
-_PLAIN = {"canberra": CanberraScreen, "chebyshev": ChebyshevScreen, "hamming": HammingScreen}
+_PLAIN = {
+    "canberra": CanberraScreen,
+    "chebyshev": ChebyshevScreen,
+    "hamming": HammingScreen,
+    "nan_euclidean": NanEuclideanScreen,
+}
 _PREPARING: dict[str, Callable[[Array, Metric, Monitor | None], Screen]] = {
     "braycurtis": BrayCurtisScreen,
     "haversine": SphereScreen,

@@ -18,6 +18,8 @@ from mgknn.search.cpu.screens import Probe, Scores
 _MODERATE, _TINY = 2.0**200, 2.0**-500
 #: The score of rows that have no column in common with the query, and of no others.
 _LOWEST = float(np.finfo(np.float64).min)
+#: Values that are extended at a time, and then stay in the cache.
+_PIECE = 2**14
 
 
 class _Quadratic:
@@ -53,16 +55,21 @@ class _Quadratic:
         extended, sizes = self._extended(queries, True)
 
         def scores(slots: slice | Array) -> Scores:
-            theirs, row_sizes = self._extended(rows := self._rows[slots], False)
-            products = extended @ theirs.T
-            products += _TINY
+            rows, step = self._rows[slots], max(len(queries), _PIECE // queries.shape[1])
+            upper, row_sizes = np.empty((len(queries), len(rows))), np.empty(len(rows))
+            for start in range(0, len(rows), step):
+                part = slice(start, start + step)
+                theirs, row_sizes[part] = self._extended(rows[part], False)
+                products = extended @ theirs.T
+                products += _TINY
+                upper[:, part] = self._scaled(products, queries, rows[part])
 
             def lower(query: Array, columns: Array, upper: Array) -> Array:
                 error = self._gamma * (sizes[query] + row_sizes[columns]) + _TINY
                 # `_scaled` multiplies by the width at most.
                 return np.minimum(upper, 0) - 3 * queries.shape[1] * error
 
-            return Scores(self._scaled(products, queries, rows), lower, _LOWEST)
+            return Scores(upper, lower, _LOWEST)
 
         def least(bounds: Array) -> Array:
             with np.errstate(over="ignore"):

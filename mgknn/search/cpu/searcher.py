@@ -21,7 +21,7 @@ from mgknn.search.cpu.nearest import shortlist
 from mgknn.search.cpu.order import Visit
 from mgknn.search.cpu.radius import verify_within
 from mgknn.search.cpu.screens import Probe, Screen
-from mgknn.search.cpu.spaces import tied_with_all
+from mgknn.search.cpu.spaces import blank
 from mgknn.search.footprint import screening_bytes
 from mgknn.search.hits import Hits, TooMany, unite
 from mgknn.search.mask import Mask
@@ -99,8 +99,8 @@ class CpuSearcher:
         keys, rows = np.empty((len(host), k)), np.empty((len(host), k), np.int64)
         ways = self._paths_for(host.size * n_rows, monitor)
         asked: slice | Array = slice(None)
-        if (tied := tied_with_all(host, self._metric)).any():
-            asked, first = ~tied, self._first_rows(k, mask)
+        if (tied := blank(host, self._metric)).any():
+            asked, first = ~tied, self._nearest_to_blank(k, mask, monitor)
             keys[tied], rows[tied] = self._table(host[tied], first, monitor), first
             self._count(ways.screens[0].name, int(tied.sum()), 0)
         known = None if bounds is None else bounds[asked]
@@ -167,6 +167,18 @@ class CpuSearcher:
         zero = self._table(queries, first, monitor) == 0
         found = zero.sum(axis=1) >= k
         return found, first[np.argsort(~zero[found], axis=1, kind="stable")[:, :k]]
+
+    def _nearest_to_blank(self, k: int, mask: Mask | None, monitor: Monitor) -> Array:
+        if not self._metric.ties_at_zero:
+            return self._first_rows(k, mask)
+        rows, step = self._first_rows(len(self.block), mask), 1 + 2**20 // self.block.rows.shape[1]
+        counts = np.empty(len(rows), np.int64)
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            counts[part] = np.count_nonzero(self.block.rows.take(rows[part], axis=0), axis=1)
+            monitor.step()
+        keys = counts if self._metric.name == "canberra" else counts > 0
+        return rows[np.argsort(keys, kind="stable")[:k]]
 
     def _first_rows(self, count: int, mask: Mask | None) -> Array:
         return np.arange(min(count, len(self.block))) if mask is None else mask.rows()[:count]

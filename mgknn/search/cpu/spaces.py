@@ -42,12 +42,12 @@ def space_of(rows: Array, metric: Metric) -> Space:
     return Space(Metric("euclidean"), stretched, np.zeros(np.count_nonzero(roots)), 2.0**-46)
 
 
-def tied_with_all(queries: Array, metric: Metric) -> Array:
-    """Which queries are equally far from every row: those with no direction, or with no value."""
+def blank(queries: Array, metric: Metric) -> Array:
+    """Which queries have no direction, or no value. Most rows tie for them, or all."""
     if metric.takes_gaps and not metric.function:
         return np.isnan(queries).all(axis=1)
     if metric.name == "correlation":
         return (queries == queries[:, :1]).all(axis=1)
-    if metric.name in ("cosine", "inner_product"):
+    if metric.name in ("cosine", "inner_product") or metric.ties_at_zero:
         return ~queries.any(axis=1)
     return np.zeros(len(queries), bool)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from operator import itemgetter
 
+import numpy as np
+
 from mgknn import settings
-from mgknn.arrays import Array
+from mgknn.arrays import Array, to_host
 from mgknn.search import driver
 from mgknn.search.gpu.nearest import NearestSearch, Part
 from mgknn.search.monitor import Monitor
@@ -25,6 +27,23 @@ def in_batches(
     earlier: Neighbors | None = None,
 ) -> Neighbors | None:
     """None if even the smallest batch runs out of memory."""
+    if parts[0].rows.metric.ties_at_zero:
+        host = to_host(queries)
+        if len(zeros := np.flatnonzero(~host.any(axis=1))) > 1:
+            # Every row is verified for such a query, so the first one stands for the others.
+            asked = np.delete(sources := np.arange(len(host)), zeros[1:])
+            sources[zeros] = zeros[0]
+            best = earlier and earlier.map(lambda array: to_host(array)[asked])
+            found = _in_batches(parts, host[asked], k, monitor, best)
+            with suppress(MemoryError):
+                return found and found.map(itemgetter(asked.searchsorted(sources))).like(queries)
+            return None
+    return _in_batches(parts, queries, k, monitor, earlier)
+
+
+def _in_batches(
+    parts: Sequence[Part], queries: Array, k: int, monitor: Monitor, earlier: Neighbors | None
+) -> Neighbors | None:
     scratch, found, start = settings.size("scratch"), [], 0
     while start < len(queries):
         search = NearestSearch(parts, k, scratch, monitor)
