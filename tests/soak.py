@@ -5,6 +5,7 @@
     python -m tests.soak writers    workers, scheduler and client killed under writes
     python -m tests.soak exits      scripts that must end cleanly
 
+In the first two, workers also join and are retired.
 A fault's delay is the duration of the slowest query that was under way when it struck.
 """
 
@@ -24,6 +25,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import dask
+import numpy as np
 import psutil
 
 from tests import transports
@@ -31,6 +33,7 @@ from tests.faults import exits, footprint, injection
 from tests.faults.injection import Trap, alive, pids
 from tests.faults.problem import Problem
 from tests.live import soak as writers
+from tests.oracle import assert_identical
 from tests.support import another_client, plain_cluster, search_until_grouped, wait_until
 
 PHASES = ["store", "copy", "repair", "load", "search", "idle"]
@@ -41,6 +44,8 @@ STALLS = [*injection.STALLS, injection.endless_kernel]
 EXCEPTIONS = [injection.exception, injection.allocation_fails]
 #: A call that takes this many seconds is taken to hang.
 HANG = 120
+#: So many times the usual queries are shared out among all the groups.
+LARGE = 2000
 #: Seconds for which a fault waits for an index to have several groups again.
 REGROUPING = 5
 #: Live Python allocations that come and go, and those that Dask may keep from each dead worker.
@@ -114,7 +119,7 @@ class Soak:
         self.struck = {}
         #: All that have been up, likewise.
         self.seen = set()
-        self.delays, self.tally = defaultdict(list), Counter()
+        self.delays, self.tally, self.rotations = defaultdict(list), Counter(), 0
         #: The sizes of the groups at each fault, of the index that has most.
         self.arrangements = Counter()
 
@@ -159,6 +164,31 @@ class Soak:
         print(f"{self.tally.total()}: {fault.__name__} in {phase}, {delay:.2f} s", file=sys.stderr)
         return True
 
+    def rotate(self, rng):
+        """A worker joins, and shares the searches. Then another is retired."""
+        cluster, began = self.client.cluster, time.monotonic()
+        old = wait_until(
+            lambda: len(found := self.healthy()) == len(cluster.workers) and found, HANG
+        )
+        cluster.scale(len(old) + 1)
+
+        def newcomer_answers():
+            """The users' own calls are small, and so each keeps to one group."""
+            model, problem = self.users[0].model, self.users[0].problem
+            found = model.kneighbors(np.tile(problem.Q, (LARGE, 1)))
+            assert_identical(found, [np.tile(part, (LARGE, 1)) for part in problem.neighbors])
+            workers = model.index_.status()["workers"].items()
+            return any(facts["answered"] for worker, facts in workers if worker not in old)
+
+        wait_until(newcomer_answers, HANG)
+        name, nanny = rng.choice([n for n in cluster.workers.items() if n[1].pid != self.spared])
+        self.struck[nanny.worker_address, nanny.pid] = psutil.Process(nanny.pid)
+        cluster.sync(cluster.scale_down, [name], callback_timeout=HANG)
+        for user in self.users:
+            user.first_call_after(time.monotonic())
+        self.rotations += 1
+        print(f"a worker joined and one left, in {time.monotonic() - began:.1f} s", file=sys.stderr)
+
     def run_in_both(self, function):
         """In this process, and on the spared worker."""
         spared = [worker for worker, pid in pids(self.client).items() if pid == self.spared]
@@ -187,6 +217,7 @@ class Soak:
 
     def report(self):
         print(f"{self.tally.total()} faults: {dict(self.tally)}")
+        print(f"workers that joined, each for one that was retired: {self.rotations}")
         print(f"workers in each group: {dict(self.arrangements)}")
         for kind, delays in sorted(self.delays.items()):
             figures = f"median {statistics.median(delays):.2f} s, worst {max(delays):.2f} s"
@@ -255,6 +286,7 @@ def matrix(options):
     with soaking(options, 3, {}) as soak:
         for fault, phase in combinations(options.device)[options.part :: options.parts]:
             wait_until(lambda: soak.strike(fault, phase, rng, healthy=3), HANG)  # noqa: B023
+        soak.rotate(rng)
         soak.usage()
         problems = soak.report()
     for kind, limit in ("crash or exception", 2), ("stall", 15):
@@ -274,6 +306,7 @@ def random_faults(options):
                 # The next fault need not wait for the last one's victim to be back.
                 soak.strike(*rng.choice(choices), rng, healthy=4)
                 soak.run_in_both(footprint.forget_task_names)
+            soak.rotate(rng)
             usages.append(soak.usage())
         problems = soak.report()
         for name, early in usages[0].items():
