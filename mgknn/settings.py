@@ -22,10 +22,10 @@ def _parse(value: Any, kind: str) -> Any:
     return parse_bytes(value) if kind == "size" else parse_timedelta(value)
 
 
-def _positive(name: str, kind: str) -> float:
+def _positive(name: str, kind: str, or_zero: bool = False) -> float:
     value = dask.config.get(f"mgknn.{name}")
     try:
-        if (number := _parse(value, kind)) > 0:
+        if (number := _parse(value, kind)) > 0 or (or_zero and number == 0):
             return float(number)
     except (ValueError, TypeError, KeyError, IndexError):
         pass
@@ -39,8 +39,8 @@ def size(name: str) -> int:
 
 def cache_size() -> float:
     """In bytes; infinite if there is no limit."""
-    value = dask.config.get("mgknn.cache-size")
-    return math.inf if value is None else 0 if str(value) == "0" else size("cache-size")
+    unlimited = dask.config.get("mgknn.cache-size") is None
+    return math.inf if unlimited else _positive("cache-size", "size", or_zero=True)
 
 
 def flag(name: str) -> bool:

@@ -5,6 +5,7 @@ import threading
 from dataclasses import replace
 from unittest.mock import patch
 
+import dask
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -19,6 +20,7 @@ from mgknn.cluster.scheduler.entry import Entry
 from mgknn.cluster.worker.queues import FairQueue, Turns
 from mgknn.search.devices import Device
 from mgknn.search.query_types import Nearest
+from mgknn.settings import cache_size
 from tests.cluster.simulation import GPU, LIMITS, Simulation, spec
 from tests.support import wait_until
 
@@ -138,6 +140,43 @@ def test_a_group_loses_a_worker_and_another_joins():
     world.settle()
     busy(world)
     assert [len(group) for group in groups_of(world, entry)] == [2] * 4
+
+
+def hosts_of_groups(world, entry):
+    found = groups_of(world, entry)
+    return sorted("".join(sorted(world.members[name].host for name in each)) for each in found)
+
+
+def test_workers_left_over_on_two_hosts_stay_with_their_own():
+    world, entry = cluster(8, hosts="xxxxyyyy")
+    busy(world)
+    for name in "ae":
+        world.crash(name)
+    world.wait(20)
+    world.settle()
+    busy(world)
+    assert hosts_of_groups(world, entry) == ["xxx", "yyy"]
+    for name, host in "ix", "jy":
+        world.join(name, host)
+    world.settle()
+    busy(world)
+    assert hosts_of_groups(world, entry) == ["xx", "xx", "yy", "yy"]
+
+
+def test_a_group_spans_hosts_until_one_of_them_has_room():
+    world, entry = cluster(8, hosts="wxyz")
+    busy(world)
+    assert hosts_of_groups(world, entry) == ["wx", "yz"]
+    world.join("e", "w")
+    world.settle()
+    busy(world)
+    assert hosts_of_groups(world, entry) == ["ww", "xyz"]
+
+
+@pytest.mark.parametrize("zero", [0, 0.0, "0", "0B", "0 GB"])
+def test_any_zero_turns_the_copies_off(zero):
+    with dask.config.set({"mgknn.cache-size": zero}):
+        assert cache_size() == 0
 
 
 def test_status_lists_a_cached_copy_that_stands_in_for_a_durable_one():

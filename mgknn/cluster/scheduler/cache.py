@@ -50,7 +50,7 @@ class Cache:
     limit: float
 
     def improved(self, entry: Entry, ahead: float, now: float) -> list[Assignment] | None:
-        """More or wider groups, if there is room and the searches repay them.
+        """Groups of more `groups.merit`, if there is room and the searches repay them.
 
         They have lost ``entry.wasted`` seconds so far, and those at hand will lose `ahead` more.
         """
@@ -61,13 +61,18 @@ class Cache:
         }
         outside = {k: host for k, host in able.items() if not entry.assigned(k)}
         capacity, n_shards = self._capacities(entry, list(able)), entry.spec.n_shards
-        # An index that has earned its groups gets one more on workers that have joined.
-        if entry.groups and (formed := groups.form(outside, capacity, n_shards)):
-            return [*entry.groups, *self._assigned(entry, formed)]
         formed = groups.form(able, capacity, n_shards)
-        now_has = (len(entry.groups), sum(map(len, entry.groups)))
-        new = self._assigned(entry, formed) if len(formed) >= max(2, len(entry.groups)) else []
-        if (len(new), sum(map(len, new))) <= now_has:
+        # An index that has earned its groups gets more on workers that have joined.
+        roomy = {able[group[0]] for group in formed if groups.is_local(group, able)}
+        added = [
+            group
+            for group in groups.form(outside, capacity, n_shards)
+            if groups.is_local(group, able) or roomy.isdisjoint(able[key] for key in group)
+        ]
+        if entry.groups and added:
+            return [*entry.groups, *self._assigned(entry, added)]
+        new = self._assigned(entry, formed) if len(formed) >= 2 else []
+        if groups.merit(new, entry.hosts) <= groups.merit(entry.groups, entry.hosts):
             return None
         return new if entry.wasted + ahead >= self._cost(entry, new) else None
 

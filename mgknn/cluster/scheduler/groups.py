@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 #: The shards that each member of one group is to serve.
 Assignment = Mapping[str, frozenset[int]]
@@ -22,6 +22,15 @@ def form(hosts: Mapping[str, str], capacity: Mapping[str, int], n_shards: int) -
         groups += (here := _split(members, capacity, n_shards))
         scattered += [] if here else members
     return groups + _split(scattered, capacity, n_shards)
+
+
+def is_local(group: Iterable[str], hosts: Mapping[str, str]) -> bool:
+    return len({hosts[member] for member in group}) == 1
+
+
+def merit(groups: Sequence[Assignment], hosts: Mapping[str, str]) -> tuple[int, int, int]:
+    """More groups are better; then more that are within a host; then more members."""
+    return len(groups), sum(is_local(group, hosts) for group in groups), sum(map(len, groups))
 
 
 def _split(members: Sequence[str], capacity: Mapping[str, int], n_shards: int) -> list[list[str]]:
