@@ -6,7 +6,7 @@
     python -m tests.soak exits      scripts that must end cleanly
 
 In the first two, workers also join and are retired.
-A fault's delay is the duration of the slowest query that was under way when it struck.
+A fault's delay is the longest call of the two "query" users: the one under way, or the next.
 """
 
 import argparse
