@@ -147,7 +147,7 @@ class Soak:
         else:
             try:
                 trap = Trap(self.client, self.folder, phase, fault, [worker])
-            except OSError:  # The worker has gone, which the report will say.
+            except OSError:  # The worker has gone, for which the report fails the run.
                 return False
             end = time.monotonic() + 20
             wait_until(lambda: trap.sprung or time.monotonic() > end)
@@ -222,10 +222,10 @@ class Soak:
         for kind, delays in sorted(self.delays.items()):
             figures = f"median {statistics.median(delays):.2f} s, worst {max(delays):.2f} s"
             print(f"delay after a {kind} ({len(delays)}): {figures}")
-        unstruck = self.seen - self.struck.keys() - pids(self.client).items()
-        print(f"workers that ended without being struck: {len(unstruck)}")
         print("calls checked:", *(f"{user.count} {user.kind}" for user in self.users))
         problems = [failure for user in self.users for failure in user.failures]
+        unstruck = self.seen - self.struck.keys() - pids(self.client).items()
+        problems += [f"worker {worker} ended without being struck" for worker, _ in unstruck]
         left = [each.pid for each in self.struck.values() if each.is_running() and alive(each.pid)]
         return problems + [f"process {pid} was not replaced" for pid in left]
 
