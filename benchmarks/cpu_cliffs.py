@@ -104,6 +104,11 @@ def metrics():
                 *(milliseconds(partial(model.kneighbors, Q)) for model in models),
                 *(milliseconds(partial(model.radius_neighbors, Q, radius)) for model in models),
             )
+    table("10,000 x 64, 128 at a time", "k = 1000: mgknn", "scikit-learn, brute")
+    X, Q = gaussian(10_000, 64), gaussian(128, 64, 1)
+    for name in "euclidean", "cosine":
+        models = ours(X, metric=name), NearestNeighbors(algorithm="brute", metric=name).fit(X)
+        row(name, *(milliseconds(partial(model.kneighbors, Q, 1000)) for model in models))
 
 
 def swept(metric, width=32, k=K, batch=128, copies=1, apart=0, n_rows=20_000):
