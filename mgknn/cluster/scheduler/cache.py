@@ -59,18 +59,18 @@ class Cache:
             for key, host in entry.hosts.items()
             if self.members[key].up and entry.uncached.get(key, now) <= now
         }
-        outside = {k: host for k, host in able.items() if not entry.assigned(k)}
         capacity, n_shards = self._capacities(entry, list(able)), entry.spec.n_shards
         formed = groups.form(able, capacity, n_shards)
-        # An index that has earned its groups gets more on workers that have joined.
-        roomy = {able[group[0]] for group in formed if groups.is_local(group, able)}
-        added = [
-            group
-            for group in groups.form(outside, capacity, n_shards)
-            if groups.is_local(group, able) or roomy.isdisjoint(able[key] for key in group)
-        ]
-        if entry.groups and added:
-            return [*entry.groups, *self._assigned(entry, added)]
+        if entry.groups:
+            # An index that has earned its groups gets more on workers that have joined.
+            outside = {k: host for k, host in able.items() if not entry.assigned(k)}
+            roomy = {able[group[0]] for group in formed if groups.is_local(group, able)}
+            if added := [
+                group
+                for group in groups.form(outside, capacity, n_shards)
+                if groups.is_local(group, able) or roomy.isdisjoint(able[key] for key in group)
+            ]:
+                return [*entry.groups, *self._assigned(entry, added)]
         new = self._assigned(entry, formed) if len(formed) >= 2 else []
         if groups.merit(new, entry.hosts) <= groups.merit(entry.groups, entry.hosts):
             return None
