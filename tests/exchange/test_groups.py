@@ -11,15 +11,22 @@ import pytest
 
 import mgknn
 from mgknn.cluster.client import shares
-from mgknn.cluster.protocol.transports import nccl_rule
+from mgknn.cluster.protocol.transports import nccl_binding, nccl_rule
 from mgknn.cluster.worker import executor
 from tests import transports
 from tests.exchange import fake
-from tests.exchange.timelines import nccl_ranks, traced
+from tests.exchange.timelines import exchanges, nccl_ranks, traced
 from tests.faults import injection as faults
 from tests.faults.injection import Trap, alive, pids
 from tests.faults.problem import Problem, actions, wait_until_whole
-from tests.support import addresses, another_client, patient_workers, plain_cluster, wait_until
+from tests.support import (
+    PATIENCE,
+    addresses,
+    another_client,
+    patient_workers,
+    plain_cluster,
+    wait_until,
+)
 
 PHASES = ["join", "broadcast", "exchange", "leave"]
 FAULTS = [faults.segfault, faults.freeze, faults.exception, faults.allocation_fails]
@@ -69,6 +76,13 @@ def generation(client, problem, model):
     return wait_until(formed)
 
 
+def waiting_for_a_group(client, problem):
+    """An index whose first search will wait for a new generation."""
+    client.run(faults.dissolve_group)
+    wait_until_whole(model := problem.fit(client), 3)
+    return model
+
+
 def matrix():
     """All of it on the GPU. On the CPU, each fault and each phase once."""
     for (i, phase), (j, fault) in itertools.product(enumerate(PHASES), enumerate(FAULTS)):
@@ -86,7 +100,7 @@ def test_a_rank_fails(client, problem, tmp_path, phase, fault, rank):
         # The group is torn down in mid-query, because another rank fails.
         Trap(client, tmp_path, "exchange", faults.exception, [addresses(client)[rank - 1]])
     if phase == "join":
-        client.run(faults.dissolve_group)
+        model = waiting_for_a_group(client, problem)
     problem.check(model)
     wait_until(lambda: trap.sprung)
     fatal = fault in (faults.segfault, faults.freeze)
@@ -94,6 +108,46 @@ def test_a_rank_fails(client, problem, tmp_path, phase, fault, rank):
     assert generation(client, problem, model) != old
     assert before - set(pids(client).values()) == ({trap.pid} if fatal else set())
     assert "retry" in actions(model)
+
+
+def _hold_up(phase, gate):
+    def hook(current):
+        if current == phase:
+            gate.touch()
+            wait_until(lambda: not gate.exists())
+
+    executor.hooks.append(hook)
+
+
+@pytest.mark.parametrize("phase", ["offer", "join"])
+@pytest.mark.usefixtures("patient")
+def test_searches_go_on_while_a_generation_forms(client, problem, tmp_path, phase):
+    dask.config.set({"mgknn.stall-timeout": PATIENCE})  # Until the end of the client's fixture.
+    model, gate = problem.fit(client), tmp_path / "gate"
+    old = generation(client, problem, model)
+    client.run(_hold_up, phase, gate, workers=addresses(client)[1:2])
+    client.run(faults.dissolve_group)
+    problem.check(model)
+    wait_until(gate.exists)
+    moves = exchanges(traced(lambda: problem.check(model)))
+    client.run(_tidy)
+    gate.unlink()
+    assert {move["args"]["transport"] for move in moves} == {"tcp"}
+    assert generation(client, problem, model) == (old[0], old[1] + 1)
+    assert actions(model) == []
+
+
+@pytest.mark.parametrize("fault", [faults.segfault, faults.stuck, faults.exception])
+def test_a_rank_fails_in_a_set_up_that_nobody_waits_for(client, problem, tmp_path, fault):
+    model = problem.fit(client)
+    old, before = generation(client, problem, model), set(pids(client).values())
+    trap = Trap(client, tmp_path, "join", fault, addresses(client)[1:2])
+    client.run(faults.dissolve_group)
+    wait_until(lambda: problem.check(model) or trap.sprung)
+    fatal = fault is not faults.exception
+    wait_until(lambda: problem.check(model) or alive(trap.pid) != fatal)
+    assert generation(client, problem, model) != old
+    assert before - set(pids(client).values()) == ({trap.pid} if fatal else set())
 
 
 def _cue(**cues):
@@ -116,7 +170,7 @@ def test_the_binding_misbehaves(client, problem, operation, cue):
     model = problem.fit(client)
     old, before = generation(client, problem, model), pids(client)
     if operation == "join":
-        client.run(faults.dissolve_group)
+        model = waiting_for_a_group(client, problem)
     client.run(_cue, **{operation: cue}, workers=addresses(client)[1:2])
     problem.check(model)
     assert generation(client, problem, model) > old
@@ -156,11 +210,40 @@ def test_threads_clients_and_indexes_share_one_schedule(client, problem, device,
     assert {(move["transport"], move.get("generation")) for move in moves} == {("nccl", old[1])}
 
 
+def _obstruct(dask_worker):
+    dask_worker.plugins["mgknn"]._coordinator._rank.group.binding.attach = _out_of_order
+
+
+def _out_of_order(choice):
+    raise nccl_binding.Unusable("it is out of order.")
+
+
+def _mend(dask_worker):
+    del dask_worker.plugins["mgknn"]._coordinator._rank.group.binding.attach
+
+
+def test_a_refusal_reaches_a_caller_that_has_stopped_waiting(client, problem):
+    model = problem.fit(client)
+    generation(client, problem, model)
+    client.run(_obstruct, workers=(second := addresses(client)[1:2]))
+    try:
+        client.run(faults.dissolve_group)
+        with pytest.raises(ValueError, match="it is out of order"):
+            wait_until(lambda: problem.check(model))
+        with pytest.raises(ValueError, match="it is out of order"):
+            problem.check(model)
+    finally:
+        client.run(_mend, workers=second)
+    assert len(nccl_ranks(traced(lambda: problem.check(model)))) == 3
+
+
 def test_auto_takes_nccl_for_large_batches_with_a_gpu_a_worker(client, problem, device):
     queries = np.zeros((nccl_rule.LEAST_BATCH, 24))
 
     def uses_nccl(queries):
         with mgknn.Index.build(problem.X, client=client) as index:
+            index.search(queries, 2)
+            wait_until(lambda: not any(client.run(faults.is_setting_up).values()))
             return bool(nccl_ranks(traced(lambda: index.search(queries, 2))))
 
     generation(client, problem, problem.fit(client))

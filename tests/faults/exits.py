@@ -68,6 +68,12 @@ def script(seed, device):
         form_a_group()
         client.run(dissolve_group)
 
+    def leave_a_group_forming():
+        indexes.append(index := mgknn.Index.build(X, client=client, device=device))
+        index.search(X[:5], 1)
+        client.run(dissolve_group)
+        index.search(X[:5], 1)
+
     steps = [task, fit, fit, query, query, lazy_query, task]
     steps += [form_a_group, tear_a_group_down] * transports.is_nccl()
     rng.shuffle(steps)
@@ -75,6 +81,8 @@ def script(seed, device):
         if not indexes and step in (query, lazy_query):
             fit()
         step()
+    if transports.is_nccl() and seed % 4 < 2:
+        leave_a_group_forming()
     closers = [index.close for index in indexes] + [client.close, cluster.close]
     for close in rng.sample(closers, rng.randint(0, len(closers))):
         close()

@@ -169,6 +169,11 @@ def dissolve_group(dask_worker):
     dask_worker.plugins["mgknn"]._coordinator._leader._dissolve()
 
 
+def is_setting_up(dask_worker):
+    """Whether this worker is forming an NCCL group."""
+    return bool(dask_worker.plugins["mgknn"]._coordinator._leader._set_ups)
+
+
 def always(phase, fault):
     """To be run on a worker."""
     executor.hooks.append(lambda current: current == phase and fault())

@@ -145,9 +145,10 @@ class Dispatcher:
         self, claim: Claim | None, batch: Batch, attempt: Attempt, route: Route, history: History
     ) -> Any:
         first, key = history.last is None, tuple(attempt.shards_of)
-        ranks = self._nccl.ranks(batch, attempt.shards_of, route) if first else ()
         epoch = claim.epoch if claim else None
-        batch = replace(batch, first=first, ranks=ranks, route=route.version, epoch=epoch)
+        batch = replace(batch, first=first, route=route.version, epoch=epoch)
+        if first and (ranks := self._nccl.ranks(batch, attempt.shards_of, route)):
+            batch = replace(batch, ranks=ranks, waits=self._nccl.waits(batch))
         if claim and not batch.joinable:
             claim.secure_if_long()
         self._load[key] += 1
@@ -171,7 +172,9 @@ class Dispatcher:
             )
         except Fault as fault:
             raise fault.located(worker, "search", attempt.shards_of.get(worker, ())) from None
-        if batch.ranks and not answer.over_nccl:
+        finally:
+            self._nccl.ended(batch)
+        if answer.declined:
             self._nccl.declined(batch)
         return answer.found
 

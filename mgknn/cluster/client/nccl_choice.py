@@ -13,10 +13,11 @@ _REST = 60.0
 
 
 class NcclChoice:
-    """Owns the record of the workers that have declined."""
+    """Owns the record of the workers that have declined, for one caller of one index."""
 
     def __init__(self) -> None:
         self._resting_until: dict[tuple[str, ...], float] = {}
+        self._has_waited = False
 
     def ranks(self, batch: Batch, group: Group, route: Route) -> tuple[str, ...]:
         """The workers to form an NCCL group of, its leader first; none if it is not worth it."""
@@ -30,6 +31,13 @@ class NcclChoice:
         resting = mode == "auto" and time.monotonic() < self._resting_until.get(ranks, 0)
         worth = nccl_rule.worth_asking(mode, batch.spec.device, len(batch.queries), len(ranks))
         return ranks if worth and not resting else ()
+
+    def waits(self, batch: Batch) -> bool:
+        """A caller that insists on NCCL waits for it at first, and so learns if it is refused."""
+        return batch.limits.exchange == "nccl" and not self._has_waited
+
+    def ended(self, batch: Batch) -> None:
+        self._has_waited |= batch.waits
 
     def declined(self, batch: Batch) -> None:
         now = time.monotonic()

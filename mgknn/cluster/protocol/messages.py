@@ -105,6 +105,8 @@ class Batch:
     first: bool = False
     #: The workers of the NCCL group to try, its leader first.
     ranks: tuple[str, ...] = ()
+    #: Whether it waits for that group to form, rather than go over Dask's comms meanwhile.
+    waits: bool = False
     #: The version of the route that it follows. A worker that knows a later one refuses it.
     route: float = math.inf
     #: For the start of a call by name: the names' epoch when the caller looked the name up.
@@ -173,7 +175,8 @@ class Answer:
     """What a coordinator found for a batch."""
 
     found: Any
-    over_nccl: bool
+    #: Whether the batch's ranks would form no NCCL group.
+    declined: bool = False
 
 
 def check_each_shard_once(spec: Spec, searched: Iterable[tuple[int, ...]]) -> None:

@@ -65,16 +65,15 @@ class Coordinator:
         """One failure fails the attempt; the caller decides what next."""
         with self._queue.admitting(batch):
             if batch.joinable:
-                return Answer(await self._queue.join(batch, attempt), over_nccl=False)
+                return Answer(await self._queue.join(batch, attempt))
             if isinstance(rows := batch.queries, range):
                 batch = batch.of(await self._own_rows(batch, rows, attempt))
-            found = await self._leader.run(batch, attempt) if batch.ranks else None
-            over_nccl = found is not None
-            whole = await self._fan_out(batch, attempt) if found is None else found
+            nccl = await self._leader.run(batch, attempt) if batch.ranks else Answer(None)
+            whole = await self._fan_out(batch, attempt) if nccl.found is None else nccl.found
             if batch.leave_out:
                 shorten = whole.without_self
                 whole = await self._executors.merges.run("merge", lambda _: shorten(rows[0]))
-            return Answer(whole, over_nccl)
+            return Answer(whole, nccl.declined)
 
     async def _read(self, spec: Spec, shard: int, rows: slice) -> Block:
         block = (await self._store.readable(spec, shard)).read(shard, rows)

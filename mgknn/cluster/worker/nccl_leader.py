@@ -1,16 +1,19 @@
 """The one rank that orders a group's NCCL operations.
 
 It runs one batch at a time, and begins a step only when every rank has ended the last. A batch
-that does not end well ends its generation. So the ranks cannot disagree on the order.
+that does not end well ends its generation. So the ranks cannot disagree on the order. Setting up
+the next generation can take seconds, and so goes on in the background.
 """
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,11 +22,12 @@ from mgknn.arrays import Array
 from mgknn.cluster.protocol import calls
 from mgknn.cluster.protocol.calls import Channel
 from mgknn.cluster.protocol.faults import Fault, Kind
-from mgknn.cluster.protocol.messages import Attempt, Batch, check_each_shard_once
+from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, check_each_shard_once
 from mgknn.cluster.protocol.transports import nccl_group, nccl_rule
 from mgknn.cluster.protocol.transports.nccl_rule import Offer
 from mgknn.cluster.worker.nccl_rank import ENGAGED, Rank, Step
 from mgknn.cluster.worker.span_exporter import SpanExporter
+from mgknn.errors import Refusal
 from mgknn.search.neighbors import Neighbors, concatenate
 
 logger = logging.getLogger("mgknn")
@@ -32,6 +36,19 @@ logger = logging.getLogger("mgknn")
 _LONGEST_REST = 300.0
 #: Faults that say that NCCL failed, and nothing against the worker.
 _OF_THE_GROUP = (Kind.RAISED, Kind.UNGROUPED)
+_DECLINED = Answer(None, declined=True)
+
+
+@dataclass
+class _Generation:
+    """One group, from its invitation until it is dissolved."""
+
+    last: Step
+    ranks: tuple[str, ...]
+    #: The ranks' offers, by an index's ``device``. There are none until all have joined.
+    offers: dict[str, dict[str, Offer]] = field(default_factory=dict)
+    #: When its last batch ended.
+    used: float = -math.inf
 
 
 class Leader:
@@ -39,81 +56,121 @@ class Leader:
 
     def __init__(self, worker: Any, rank: Rank, span_exporter: SpanExporter) -> None:
         self._worker, self._rank, self._span_exporter = worker, rank, span_exporter
-        self._one_batch = asyncio.Lock()
-        self._generation = 0
-        #: The group's last step and its ranks; None if there is no group.
-        self._formed: tuple[Step, tuple[str, ...]] | None = None
-        self._offers: tuple[object, dict[str, Offer]] = None, {}
-        self._faults = 0
-        self._rest = self._rest_until = self._ended = 0.0
+        self._one_batch, self._one_set_up = asyncio.Lock(), asyncio.Lock()
+        self._generations = self._faults = 0
+        self._current: _Generation | None = None
+        #: The ranks whose last set-up was refused; and those of one that formed no group, until a
+        #: caller has been told.
+        self._refused: tuple[str, ...] = ()
+        self._declined: tuple[str, ...] = ()
+        self._rest = self._rest_until = 0.0
+        self._set_ups: set[asyncio.Future[None]] = set()
         self._farewells: set[asyncio.Future[Any]] = set()
 
-    async def run(self, batch: Batch, attempt: Attempt) -> Neighbors | None:
-        """None if the batch should go over Dask's comms."""
-        asked, faults = time.time(), self._faults
-        async with self._one_batch:
+    async def run(self, batch: Batch, attempt: Attempt) -> Answer:
+        """Nothing is found if the batch should go over Dask's comms, as while its group forms."""
+        if time.monotonic() < self._rest_until:
+            return _DECLINED
+        if answer := await self._if_formed(batch, attempt):
+            return answer
+        # A refusal has to reach a caller.
+        if batch.waits or (batch.limits.exchange == "nccl" and batch.ranks == self._refused):
+            await asyncio.shield(self._start_set_up(batch, attempt))
+            return await self._if_formed(batch, attempt) or _DECLINED
+        if batch.ranks == self._declined:
+            self._declined = ()
+            return _DECLINED
+        if not self._set_ups:
+            self._start_set_up(batch, attempt)
+        return Answer(None)
+
+    async def _if_formed(self, batch: Batch, attempt: Attempt) -> Answer | None:
+        asked = time.time()
+        async with self._turn(self._one_batch):
             if recorder := self._span_exporter.recorder(batch.limits.trace):
                 recorder.since("queue", asked)
+            group = await self._formed(batch, attempt)
+            if group is None or (offers := group.offers.get(batch.spec.device)) is None:
+                return None
+            if nccl_rule.fabric_for(batch.limits.exchange, offers) is None:
+                return _DECLINED
+            found = await self._batch(batch, attempt)
+            self._rest, group.used = 0, time.monotonic()
+            return Answer(found)
+
+    @asynccontextmanager
+    async def _turn(self, lock: asyncio.Lock) -> AsyncIterator[None]:
+        """Work that is broken off ends the generation."""
+        faults = self._faults
+        async with lock:
             if self._faults != faults:
                 # Its caller's list of workers is from before that fault.
                 raise Fault(Kind.UNGROUPED, self._worker.address, "queue")
-            if time.monotonic() < self._rest_until:
-                return None
             try:
-                offers = await self._ask_offers(batch, attempt)
-                if (fabric := nccl_rule.fabric_for(batch.limits.exchange, offers)) is None:
-                    return None
-                if not await self._is_formed(batch, attempt):
-                    asking = self._everyone("engaged", batch, attempt, lambda _: (batch.ranks,))
-                    if any(await asking):
-                        return None
-                    await self._form(batch, attempt, fabric)
-                found = await self._batch(batch, attempt)
+                yield
             except asyncio.CancelledError:
                 self._dissolve()
                 raise
             except Fault as fault:
                 raise self._failed(fault) from None
-            self._rest, self._ended = 0, time.monotonic()
-            return found
 
-    async def _is_formed(self, batch: Batch, attempt: Attempt) -> bool:
-        """Whether the batch's group is formed. While it is idle, another may take its ranks."""
-        if self._formed is None or self._formed[1] != batch.ranks:
-            return False
-        step, lately = self._formed[0], time.monotonic() - self._ended < ENGAGED / 2
-        return lately or all(await self._everyone("member", batch, attempt, lambda _: (step,)))
+    async def _formed(self, batch: Batch, attempt: Attempt) -> _Generation | None:
+        """The batch's group, if it is formed. While it is idle, another may take its ranks."""
+        if (group := self._current) is None or group.ranks != batch.ranks or not group.offers:
+            return None
+        if time.monotonic() - group.used < ENGAGED / 2:
+            return group
+        members = await self._everyone("member", batch, attempt, lambda _: (group.last,))
+        return group if all(members) else None
 
     def _failed(self, fault: Fault) -> Fault:
         self._dissolve()
         self._faults += 1
         if fault.kind not in _OF_THE_GROUP:
             return fault
-        logger.warning("mgknn: NCCL generation %d has ended: %s", self._generation, fault.cause)
+        logger.warning("mgknn: NCCL generation %d has ended: %s", self._generations, fault.cause)
         self._rest_until = time.monotonic() + self._rest
         self._rest = min(_LONGEST_REST, 2 * self._rest + 1)
         return replace(fault, kind=Kind.UNGROUPED)
 
-    async def _ask_offers(self, batch: Batch, attempt: Attempt) -> dict[str, Offer]:
-        key = batch.ranks, batch.spec.device
-        if self._formed is None or self._offers[0] != key:
-            offers = await self._everyone("offer", batch, attempt, lambda _: (batch.spec.device,))
-            self._offers = key, dict(zip(batch.ranks, offers, strict=True))
-        return self._offers[1]
+    def _start_set_up(self, batch: Batch, attempt: Attempt) -> asyncio.Future[None]:
+        return calls.in_background(self._set_up(batch.of(None), attempt), self._set_ups)
 
-    async def _form(self, batch: Batch, attempt: Attempt, fabric: nccl_rule.Fabric) -> None:
-        self._dissolve()
-        self._generation += 1
-        step = Step(self._worker.address, self._generation, 0, batch.limits)
+    async def _set_up(self, batch: Batch, attempt: Attempt) -> None:
+        """Form the batch's group, if the rule allows it and its ranks are free."""
+        ranks, device = batch.ranks, batch.spec.device
+        async with self._turn(self._one_set_up):
+            replies = await self._everyone("offer", batch, attempt, lambda _: (device,))
+            offers, self._refused = dict(zip(ranks, replies, strict=True)), ()
+            try:
+                fabric = nccl_rule.fabric_for(batch.limits.exchange, offers)
+            except Refusal:
+                self._refused = ranks
+                raise
+            if (group := await self._formed(batch, attempt)) is None:
+                if not fabric or any(
+                    await self._everyone("engaged", batch, attempt, lambda _: (ranks,))
+                ):
+                    self._declined = ranks
+                    return
+                group = await self._form(batch, attempt, fabric)
+            group.offers[device], self._declined = offers, ()
+
+    async def _form(self, batch: Batch, attempt: Attempt, fabric: nccl_rule.Fabric) -> _Generation:
+        async with self._one_batch:
+            self._dissolve()
+        self._generations += 1
+        step = Step(self._worker.address, self._generations, 0, batch.limits)
         invitation = step, await self._rank.new_id(fabric), batch.ranks, fabric
-        self._formed = step, batch.ranks
+        group = self._current = _Generation(step, batch.ranks)
         await self._everyone("join", batch, attempt, lambda _: invitation)
+        return group
 
     def _next_step(self, batch: Batch) -> Step:
-        assert self._formed is not None
-        step, ranks = self._formed
-        self._formed = replace(step, number=step.number + 1, limits=batch.limits), ranks
-        return self._formed[0]
+        if (group := self._current) is None:
+            raise Fault(Kind.UNGROUPED, self._worker.address, detail="The group was dissolved.")
+        group.last = replace(group.last, number=group.last.number + 1, limits=batch.limits)
+        return group.last
 
     async def _batch(self, batch: Batch, attempt: Attempt) -> Neighbors:
         queries: Array = batch.queries
@@ -169,13 +226,15 @@ class Leader:
         return replies
 
     def _dissolve(self) -> None:
-        if self._formed is None:
+        group, self._current = self._current, None
+        if group is None:
             return
-        (step, ranks), self._formed = self._formed, None
-        for worker in ranks:
-            channel = Channel(self._worker, worker, step.limits, connect=1)
-            calls.in_background(channel.call("nccl-leave", step), self._farewells)
+        for worker in group.ranks:
+            channel = Channel(self._worker, worker, group.last.limits, connect=1)
+            calls.in_background(channel.call("nccl-leave", group.last), self._farewells)
 
     def close(self) -> None:
-        for farewell in self._farewells:
-            farewell.cancel()
+        """The ranks of a set-up leave when it hangs up on them."""
+        self._current = None
+        for task in *self._set_ups, *self._farewells:
+            task.cancel()
