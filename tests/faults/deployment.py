@@ -61,6 +61,7 @@ class Deployment(ExitStack):
     def start_worker(self, host=None, prefix=()):
         ucx = transports.ucx_preloads() if transports.default() == "ucx" else ()
         options = "--nthreads", "1", *(f"--preload-nanny={preload}" for preload in ucx)
+        options += ("--preload=tests.exchange.fake",) * (transports.default() == "fake-nccl")
         return self._dask("worker", *options, host=host or self._host, prefix=prefix)
 
     @property
