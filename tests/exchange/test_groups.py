@@ -130,6 +130,12 @@ def test_searches_go_on_while_a_generation_forms(client, problem, tmp_path, phas
     problem.check(model)
     wait_until(gate.exists)
     moves = exchanges(traced(lambda: problem.check(model)))
+    # Under auto, not even the first search of an index waits.
+    with (
+        dask.config.set({"mgknn.exchange": "auto"}),
+        mgknn.Index.build(problem.X, client=client) as index,
+    ):
+        moves += exchanges(traced(lambda: index.search(np.zeros((nccl_rule.LEAST_BATCH, 24)), 2)))
     client.run(_tidy)
     gate.unlink()
     assert {move["args"]["transport"] for move in moves} == {"tcp"}
@@ -148,6 +154,21 @@ def test_a_rank_fails_in_a_set_up_that_nobody_waits_for(client, problem, tmp_pat
     wait_until(lambda: problem.check(model) or alive(trap.pid) != fatal)
     assert generation(client, problem, model) != old
     assert before - set(pids(client).values()) == ({trap.pid} if fatal else set())
+
+
+def _rests(dask_worker):
+    return dask_worker.plugins["mgknn"]._coordinator._leader._setbacks._rest
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_set_ups_that_keep_failing_are_rested(client, problem):
+    model = problem.fit(client)
+    leader, count = generation(client, problem, model)
+    client.run(faults.always, "join", faults.exception, workers=addresses(client)[1:2])
+    client.run(faults.dissolve_group)
+    wait_until(lambda: problem.check(model) or client.run(_rests)[leader] >= 3)
+    client.run(_tidy)
+    assert generation(client, problem, model)[1] <= count + 4
 
 
 def _cue(**cues):

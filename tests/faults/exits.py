@@ -9,6 +9,8 @@ import random
 import signal
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -31,7 +33,7 @@ def script(seed, device):
     import mgknn
     from tests import transports
     from tests.exchange.timelines import nccl_ranks, traced
-    from tests.faults.injection import dissolve_group
+    from tests.faults.injection import always, dissolve_group, is_setting_up
 
     rng, X = random.Random(seed), np.random.default_rng(0).normal(size=(2000, 24))
     transport = transports.default()
@@ -72,7 +74,10 @@ def script(seed, device):
         indexes.append(index := mgknn.Index.build(X, client=client, device=device))
         index.search(X[:5], 1)
         client.run(dissolve_group)
+        # The first rank begins late, and the others wait for it.
+        client.run(always, "join", partial(time.sleep, 2), workers=[min(client.nthreads())])
         index.search(X[:5], 1)
+        assert any(client.run(is_setting_up).values())
 
     steps = [task, fit, fit, query, query, lazy_query, task]
     steps += [form_a_group, tear_a_group_down] * transports.is_nccl()

@@ -60,10 +60,13 @@ class Dispatcher:
 
     def search(self, call: Call, deadline: Deadline) -> Any:
         whole = call.whole
-        if whole.joinable or whole.has_table:
-            return self._small(call, deadline)
-        with closing(self._answers(call, deadline)) as answers:
-            return whole.query_type.gather(answers, len(whole.queries))
+        try:
+            if whole.joinable or whole.has_table:
+                return self._small(call, deadline)
+            with closing(self._answers(call, deadline)) as answers:
+                return whole.query_type.gather(answers, len(whole.queries))
+        finally:
+            self._nccl.call_ended()
 
     def _route(self, deadline: Deadline) -> Route:
         return self.router.cached() or self._link.run(self.router.fetch(), deadline)
@@ -172,8 +175,6 @@ class Dispatcher:
             )
         except Fault as fault:
             raise fault.located(worker, "search", attempt.shards_of.get(worker, ())) from None
-        finally:
-            self._nccl.ended(batch)
         if answer.declined:
             self._nccl.declined(batch)
         return answer.found

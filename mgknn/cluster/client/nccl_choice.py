@@ -17,7 +17,7 @@ class NcclChoice:
 
     def __init__(self) -> None:
         self._resting_until: dict[tuple[str, ...], float] = {}
-        self._has_waited = False
+        self._waiting = self._has_waited = False
 
     def ranks(self, batch: Batch, group: Group, route: Route) -> tuple[str, ...]:
         """The workers to form an NCCL group of, its leader first; none if it is not worth it."""
@@ -33,11 +33,13 @@ class NcclChoice:
         return ranks if worth and not resting else ()
 
     def waits(self, batch: Batch) -> bool:
-        """A caller that insists on NCCL waits for it at first, and so learns if it is refused."""
-        return batch.limits.exchange == "nccl" and not self._has_waited
+        """One that insists on NCCL waits for it in its first call, and so learns of a refusal."""
+        waits = batch.limits.exchange == "nccl" and not self._has_waited
+        self._waiting |= waits
+        return waits
 
-    def ended(self, batch: Batch) -> None:
-        self._has_waited |= batch.waits
+    def call_ended(self) -> None:
+        self._has_waited = self._waiting
 
     def declined(self, batch: Batch) -> None:
         now = time.monotonic()

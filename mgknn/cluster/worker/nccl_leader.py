@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,16 +26,18 @@ from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, check_each_s
 from mgknn.cluster.protocol.transports import nccl_group, nccl_rule
 from mgknn.cluster.protocol.transports.nccl_rule import Offer
 from mgknn.cluster.worker.nccl_rank import ENGAGED, Rank, Step
+from mgknn.cluster.worker.nccl_setbacks import Setbacks
 from mgknn.cluster.worker.span_exporter import SpanExporter
-from mgknn.errors import Refusal
 from mgknn.search.neighbors import Neighbors, concatenate
 
 logger = logging.getLogger("mgknn")
 
-#: Most seconds that NCCL is rested after failing time and again.
-_LONGEST_REST = 300.0
+#: The steps in which ranks wait for each other.
+_COLLECTIVES = ("join", "broadcast", "exchange")
 #: Faults that say that NCCL failed, and nothing against the worker.
 _OF_THE_GROUP = (Kind.RAISED, Kind.UNGROUPED)
+#: Those for which a set-up is to blame, having reached the worker.
+_OF_A_SET_UP = (*_OF_THE_GROUP, Kind.CRASHED, Kind.STALLED)
 _DECLINED = Answer(None, declined=True)
 
 
@@ -47,8 +49,8 @@ class _Generation:
     ranks: tuple[str, ...]
     #: The ranks' offers, by an index's ``device``. There are none until all have joined.
     offers: dict[str, dict[str, Offer]] = field(default_factory=dict)
-    #: When its last batch ended.
-    used: float = -math.inf
+    #: When its last batch ended, if it has had one.
+    used: float | None = None
 
 
 class Leader:
@@ -59,26 +61,22 @@ class Leader:
         self._one_batch, self._one_set_up = asyncio.Lock(), asyncio.Lock()
         self._generations = self._faults = 0
         self._current: _Generation | None = None
-        #: The ranks whose last set-up was refused; and those of one that formed no group, until a
-        #: caller has been told.
-        self._refused: tuple[str, ...] = ()
-        self._declined: tuple[str, ...] = ()
-        self._rest = self._rest_until = 0.0
+        self._setbacks = Setbacks()
         self._set_ups: set[asyncio.Future[None]] = set()
         self._farewells: set[asyncio.Future[Any]] = set()
+        self._closed = False
 
     async def run(self, batch: Batch, attempt: Attempt) -> Answer:
         """Nothing is found if the batch should go over Dask's comms, as while its group forms."""
-        if time.monotonic() < self._rest_until:
-            return _DECLINED
         if answer := await self._if_formed(batch, attempt):
             return answer
+        if self._closed or self._setbacks.resting:
+            return _DECLINED
         # A refusal has to reach a caller.
-        if batch.waits or (batch.limits.exchange == "nccl" and batch.ranks == self._refused):
+        if batch.waits or self._setbacks.was_refused(batch):
             await asyncio.shield(self._start_set_up(batch, attempt))
             return await self._if_formed(batch, attempt) or _DECLINED
-        if batch.ranks == self._declined:
-            self._declined = ()
+        if self._setbacks.was_just_declined(batch):
             return _DECLINED
         if not self._set_ups:
             self._start_set_up(batch, attempt)
@@ -89,49 +87,47 @@ class Leader:
         async with self._turn(self._one_batch):
             if recorder := self._span_exporter.recorder(batch.limits.trace):
                 recorder.since("queue", asked)
-            group = await self._formed(batch, attempt)
-            if group is None or (offers := group.offers.get(batch.spec.device)) is None:
-                return None
-            if nccl_rule.fabric_for(batch.limits.exchange, offers) is None:
-                return _DECLINED
-            found = await self._batch(batch, attempt)
-            self._rest, group.used = 0, time.monotonic()
+            with self._resting_after(_OF_THE_GROUP), self._at_stake():
+                group = await self._formed(batch, attempt)
+                if group is None or (offers := group.offers.get(batch.spec.device)) is None:
+                    return None
+                if nccl_rule.fabric_for(batch.limits.exchange, offers) is None:
+                    return _DECLINED
+                found = await self._batch(batch, attempt)
+            group.used = time.monotonic()
+            self._setbacks.worked()
             return Answer(found)
 
     @asynccontextmanager
     async def _turn(self, lock: asyncio.Lock) -> AsyncIterator[None]:
-        """Work that is broken off ends the generation."""
         faults = self._faults
         async with lock:
             if self._faults != faults:
                 # Its caller's list of workers is from before that fault.
                 raise Fault(Kind.UNGROUPED, self._worker.address, "queue")
-            try:
-                yield
-            except asyncio.CancelledError:
-                self._dissolve()
-                raise
-            except Fault as fault:
-                raise self._failed(fault) from None
+            yield
+
+    @contextmanager
+    def _at_stake(self) -> Iterator[None]:
+        """The generation ends, unless the work within ends well."""
+        try:
+            yield
+        except asyncio.CancelledError:
+            self._dissolve()
+            raise
+        except Fault:
+            self._dissolve()
+            self._faults += 1
+            raise
 
     async def _formed(self, batch: Batch, attempt: Attempt) -> _Generation | None:
         """The batch's group, if it is formed. While it is idle, another may take its ranks."""
         if (group := self._current) is None or group.ranks != batch.ranks or not group.offers:
             return None
-        if time.monotonic() - group.used < ENGAGED / 2:
+        if group.used and time.monotonic() - group.used < ENGAGED / 2:
             return group
         members = await self._everyone("member", batch, attempt, lambda _: (group.last,))
         return group if all(members) else None
-
-    def _failed(self, fault: Fault) -> Fault:
-        self._dissolve()
-        self._faults += 1
-        if fault.kind not in _OF_THE_GROUP:
-            return fault
-        logger.warning("mgknn: NCCL generation %d has ended: %s", self._generations, fault.cause)
-        self._rest_until = time.monotonic() + self._rest
-        self._rest = min(_LONGEST_REST, 2 * self._rest + 1)
-        return replace(fault, kind=Kind.UNGROUPED)
 
     def _start_set_up(self, batch: Batch, attempt: Attempt) -> asyncio.Future[None]:
         return calls.in_background(self._set_up(batch.of(None), attempt), self._set_ups)
@@ -140,31 +136,43 @@ class Leader:
         """Form the batch's group, if the rule allows it and its ranks are free."""
         ranks, device = batch.ranks, batch.spec.device
         async with self._turn(self._one_set_up):
-            replies = await self._everyone("offer", batch, attempt, lambda _: (device,))
-            offers, self._refused = dict(zip(ranks, replies, strict=True)), ()
-            try:
-                fabric = nccl_rule.fabric_for(batch.limits.exchange, offers)
-            except Refusal:
-                self._refused = ranks
-                raise
-            if (group := await self._formed(batch, attempt)) is None:
-                if not fabric or any(
-                    await self._everyone("engaged", batch, attempt, lambda _: (ranks,))
-                ):
-                    self._declined = ranks
-                    return
-                group = await self._form(batch, attempt, fabric)
-            group.offers[device], self._declined = offers, ()
+            with self._resting_after(_OF_A_SET_UP):
+                replies = await self._everyone("offer", batch, attempt, lambda _: (device,))
+                offers = dict(zip(ranks, replies, strict=True))
+                with self._setbacks.noting_refusal(batch):
+                    fabric = nccl_rule.fabric_for(batch.limits.exchange, offers)
+                if (group := await self._formed(batch, attempt)) is None:
+                    asking = partial(self._everyone, "engaged", batch, attempt, lambda _: (ranks,))
+                    if fabric is None or any(await asking()):
+                        return self._setbacks.declined(batch)
+                    group = await self._form(batch, attempt, fabric)
+                group.offers[device] = offers
 
     async def _form(self, batch: Batch, attempt: Attempt, fabric: nccl_rule.Fabric) -> _Generation:
         async with self._one_batch:
+            if self._current and not self._current.used:
+                # Or two groups could take turns to form, and neither ever be used.
+                self._setbacks.rest()
             self._dissolve()
         self._generations += 1
         step = Step(self._worker.address, self._generations, 0, batch.limits)
-        invitation = step, await self._rank.new_id(fabric), batch.ranks, fabric
-        group = self._current = _Generation(step, batch.ranks)
-        await self._everyone("join", batch, attempt, lambda _: invitation)
+        with self._at_stake():
+            invitation = step, await self._rank.new_id(fabric), batch.ranks, fabric
+            group = self._current = _Generation(step, batch.ranks)
+            await self._everyone("join", batch, attempt, lambda _: invitation)
         return group
+
+    @contextmanager
+    def _resting_after(self, kinds: Collection[Kind]) -> Iterator[None]:
+        try:
+            yield
+        except Fault as fault:
+            if fault.kind in kinds:
+                logger.warning("mgknn: an NCCL group has failed: %s", fault.cause)
+                self._setbacks.rest()
+            if fault.kind in _OF_THE_GROUP:
+                raise replace(fault, kind=Kind.UNGROUPED) from None
+            raise
 
     def _next_step(self, batch: Batch) -> Step:
         if (group := self._current) is None:
@@ -217,7 +225,8 @@ class Leader:
                 if fault.kind not in _OF_THE_GROUP:
                     raise fault from None
                 echoes.append(fault)
-                self._dissolve()
+                if op in _COLLECTIVES:
+                    self._dissolve()
 
         echoes: list[Fault] = []
         replies = await calls.together(map(ask, batch.ranks))
@@ -235,6 +244,6 @@ class Leader:
 
     def close(self) -> None:
         """The ranks of a set-up leave when it hangs up on them."""
-        self._current = None
+        self._closed, self._current = True, None
         for task in *self._set_ups, *self._farewells:
             task.cancel()

@@ -75,6 +75,7 @@ class Rank:
         #: The ranks of the group that it last joined, and when it last took a step.
         self._ranks: tuple[str, ...] = ()
         self._stepped = 0.0
+        self._closed = False
         steps: list[Any] = [self.offer, self.engaged, self.member, self.join]
         steps += [self.broadcast, self.exchange, self.leave]
         self.handlers = {f"nccl-{step.__name__}": step for step in steps}
@@ -158,7 +159,7 @@ class Rank:
         """Do the work if it is next in the schedule. Unless it succeeds, the group is left."""
         at = self._at
         in_order = at is not None and (at.group, at.number + 1) == (step.group, step.number)
-        if step.group == self._left or (step.number and not in_order):
+        if self._closed or step.group == self._left or (step.number and not in_order):
             work.close()
             raise Fault(Kind.UNGROUPED, detail="It is no longer in this group.")
         if not step.number:
@@ -195,6 +196,7 @@ class Rank:
 
     async def close(self) -> None:
         """A process that ends with NCCL under way can segfault."""
+        self._closed = True
         self._quit()
         if self._aborts:
             await asyncio.wait(self._aborts, timeout=3)
