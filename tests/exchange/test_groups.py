@@ -19,6 +19,7 @@ from tests.exchange.timelines import exchanges, nccl_ranks, traced
 from tests.faults import injection as faults
 from tests.faults.injection import Trap, alive, pids
 from tests.faults.problem import Problem, actions, wait_until_whole
+from tests.oracle import assert_identical
 from tests.support import (
     PATIENCE,
     addresses,
@@ -156,6 +157,10 @@ def test_a_rank_fails_in_a_set_up_that_nobody_waits_for(client, problem, tmp_pat
     assert before - set(pids(client).values()) == ({trap.pid} if fatal else set())
 
 
+def _requests(dask_worker):
+    return dask_worker.plugins["mgknn"]._coordinator._queue._requests
+
+
 def _rests(dask_worker):
     return dask_worker.plugins["mgknn"]._coordinator._leader._setbacks._rest
 
@@ -169,6 +174,23 @@ def test_set_ups_that_keep_failing_are_rested(client, problem):
     wait_until(lambda: problem.check(model) or client.run(_rests)[leader] >= 3)
     client.run(_tidy)
     assert generation(client, problem, model)[1] <= count + 4
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.usefixtures("patient")
+def test_callers_that_wait_share_one_set_up(client, problem, tmp_path):
+    dask.config.set({"mgknn.stall-timeout": PATIENCE})  # Until the end of the client's fixture.
+    leader, _ = generation(client, problem, problem.fit(client))
+    models, gate = [waiting_for_a_group(client, problem) for _ in range(4)], tmp_path / "gate"
+    client.run(_hold_up, "offer", gate, workers=(second := addresses(client)[1:2]))
+    client.run(faults.always, "offer", faults.exception, workers=second)
+    with ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(model.kneighbors, problem.Q) for model in models]
+        wait_until(lambda: gate.exists() and client.run(_requests)[leader] == 4)
+        gate.unlink()
+        for call in calls:
+            assert_identical(call.result(), problem.neighbors)
+    assert client.run(_rests)[leader] == 1
 
 
 def _cue(**cues):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -26,7 +26,7 @@ from mgknn.cluster.protocol.messages import Answer, Attempt, Batch, check_each_s
 from mgknn.cluster.protocol.transports import nccl_group, nccl_rule
 from mgknn.cluster.protocol.transports.nccl_rule import Offer
 from mgknn.cluster.worker.nccl_rank import ENGAGED, Rank, Step
-from mgknn.cluster.worker.nccl_setbacks import Setbacks
+from mgknn.cluster.worker.nccl_setbacks import Setbacks, wish
 from mgknn.cluster.worker.span_exporter import SpanExporter
 from mgknn.search.neighbors import Neighbors, concatenate
 
@@ -62,25 +62,28 @@ class Leader:
         self._generations = self._faults = 0
         self._current: _Generation | None = None
         self._setbacks = Setbacks()
-        self._set_ups: set[asyncio.Future[None]] = set()
-        self._farewells: set[asyncio.Future[Any]] = set()
+        #: Batches with the same `wish` share one.
+        self._set_ups: dict[Hashable, asyncio.Future[None]] = {}
+        self._tasks: set[asyncio.Future[Any]] = set()
         self._closed = False
 
     async def run(self, batch: Batch, attempt: Attempt) -> Answer:
         """Nothing is found if the batch should go over Dask's comms, as while its group forms."""
         if answer := await self._if_formed(batch, attempt):
             return answer
-        if self._closed or self._setbacks.resting:
-            return _DECLINED
         # A refusal has to reach a caller.
-        if batch.waits or self._setbacks.was_refused(batch):
-            await asyncio.shield(self._start_set_up(batch, attempt))
-            return await self._if_formed(batch, attempt) or _DECLINED
-        if self._setbacks.was_just_declined(batch):
-            return _DECLINED
-        if not self._set_ups:
-            self._start_set_up(batch, attempt)
-        return Answer(None)
+        waits = batch.waits or self._setbacks.was_refused(batch)
+        if (set_up := self._set_ups.get(wish(batch))) is None:
+            put_off = not waits and self._setbacks.was_just_declined(batch)
+            if put_off or self._closed or self._setbacks.resting:
+                return _DECLINED
+            if self._set_ups and not waits:
+                return Answer(None)
+            set_up = self._start_set_up(batch.of(None), attempt)
+        if not waits:
+            return Answer(None)
+        await asyncio.shield(set_up)
+        return await self._if_formed(batch, attempt) or _DECLINED
 
     async def _if_formed(self, batch: Batch, attempt: Attempt) -> Answer | None:
         asked = time.time()
@@ -94,8 +97,9 @@ class Leader:
                 if nccl_rule.fabric_for(batch.limits.exchange, offers) is None:
                     return _DECLINED
                 found = await self._batch(batch, attempt)
+            if not group.used:
+                self._setbacks.overcome()
             group.used = time.monotonic()
-            self._setbacks.worked()
             return Answer(found)
 
     @asynccontextmanager
@@ -130,7 +134,19 @@ class Leader:
         return group if all(members) else None
 
     def _start_set_up(self, batch: Batch, attempt: Attempt) -> asyncio.Future[None]:
-        return calls.in_background(self._set_up(batch.of(None), attempt), self._set_ups)
+        async def set_up() -> None:
+            try:
+                await self._set_up(batch, attempt)
+            except Fault as fault:
+                if fault.kind not in _OF_A_SET_UP:
+                    logger.warning("mgknn: an NCCL group could not be set up: %s", fault.cause)
+                    self._setbacks.declined(batch)
+                raise
+            finally:
+                del self._set_ups[wish(batch)]
+
+        self._set_ups[wish(batch)] = task = calls.in_background(set_up(), self._tasks)
+        return task
 
     async def _set_up(self, batch: Batch, attempt: Attempt) -> None:
         """Form the batch's group, if the rule allows it and its ranks are free."""
@@ -240,10 +256,10 @@ class Leader:
             return
         for worker in group.ranks:
             channel = Channel(self._worker, worker, group.last.limits, connect=1)
-            calls.in_background(channel.call("nccl-leave", group.last), self._farewells)
+            calls.in_background(channel.call("nccl-leave", group.last), self._tasks)
 
     def close(self) -> None:
         """The ranks of a set-up leave when it hangs up on them."""
         self._closed, self._current = True, None
-        for task in *self._set_ups, *self._farewells:
+        for task in self._tasks:
             task.cancel()

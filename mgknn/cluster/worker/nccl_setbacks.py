@@ -30,35 +30,36 @@ class Setbacks:
         return time.monotonic() < self._rest_until
 
     def rest(self) -> None:
-        """For longer each time, until a batch has `worked`."""
+        """For longer each time, until that is `overcome`."""
         self._rest_until = time.monotonic() + self._rest
         self._rest = min(_LONGEST_REST, 2 * self._rest + 1)
 
-    def worked(self) -> None:
+    def overcome(self) -> None:
+        """A new generation has answered a batch."""
         self._rest = 0
 
     @contextmanager
     def noting_refusal(self, batch: Batch) -> Iterator[None]:
         with suppress(ValueError):
-            self._refused.remove(_wish(batch))
+            self._refused.remove(wish(batch))
         try:
             yield
         except Refusal:
-            self._refused.append(_wish(batch))
+            self._refused.append(wish(batch))
             raise
 
     def was_refused(self, batch: Batch) -> bool:
-        return _wish(batch) in self._refused
+        return wish(batch) in self._refused
 
     def declined(self, batch: Batch) -> None:
         now = time.monotonic()
-        recent = {wish: until for wish, until in self._declined_until.items() if until > now}
-        self._declined_until = {**recent, _wish(batch): now + ENGAGED}
+        recent = {key: until for key, until in self._declined_until.items() if until > now}
+        self._declined_until = {**recent, wish(batch): now + ENGAGED}
 
     def was_just_declined(self, batch: Batch) -> bool:
-        return time.monotonic() < self._declined_until.get(_wish(batch), 0)
+        return time.monotonic() < self._declined_until.get(wish(batch), 0)
 
 
-def _wish(batch: Batch) -> Hashable:
+def wish(batch: Batch) -> Hashable:
     """All that decides whether a batch gets a group."""
     return batch.ranks, batch.spec.device, batch.limits.exchange
