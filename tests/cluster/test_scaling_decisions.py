@@ -350,3 +350,15 @@ def test_a_thread_that_gives_up_its_turn_goes_behind_one_that_waits():
     turns.take()
     other.join()
     assert order == ["other"]
+
+
+@pytest.mark.parametrize(
+    ("total", "lengths"), [(12_000, [8000, 4000]), (30_000, [16_000, 10_000, 4000]), (3000, [3000])]
+)
+def test_a_lone_groups_last_batch_is_one_of_its_own(total, lengths):
+    shares, group, found = Shares(total, 0), {"a": (0,)}, []
+    sizes = Sizes(1000, 16_000, begins_small=False, last=4000)
+    while given := shares.next_batch([group], sizes, 0):
+        found.append(len(given[1]))
+        shares.finish(*given, 0)
+    assert found == lengths

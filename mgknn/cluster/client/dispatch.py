@@ -110,9 +110,12 @@ class Dispatcher:
             large = len(call.whole.queries) >= 2 * batch_sizes(route, call.whole, [own], here).least
             groups = turn.groups(own, others) if large else [own]
         sizes = batch_sizes(route, call.whole, groups, here)
-        # The turn passes on while a short last batch keeps the device busy. In a larger group the
-        # other workers' blocks do that, so there is no such batch, and the turn is kept to the end.
-        return groups, replace(sizes, last=sizes.least) if turn.held and len(own) == 1 else sizes
+        # The turn passes on while a last batch keeps the device busy. In a larger group the other
+        # workers' blocks do that, so there is no such batch, and the turn is kept to the end.
+        if turn.held and len(own) == 1:
+            last = max(sizes.least, min(len(call.whole.queries), sizes.most) // 3)
+            sizes = replace(sizes, last=last)
+        return groups, sizes
 
     def _groups(self, route: Route, call: Call) -> Sequence[Group]:
         """Those to share the call among, best first."""

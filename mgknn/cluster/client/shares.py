@@ -113,9 +113,9 @@ class Shares:
         for group, tally, due in sorted(offers, key=lambda offer: offer[1].batches):
             # One travels while another is searched; among several workers, a third is merged.
             if not tally.batches or (due > 0 and tally.batches < 2 + (len(group) > 1)):
-                size = (
-                    _SHARE_AT_ONCE * due if len(groups) > 1 else self.total - self.sent - sizes.last
-                )
+                unsent = self.total - self.sent
+                alone = unsent - sizes.last if unsent > sizes.last else unsent
+                size = _SHARE_AT_ONCE * due if len(groups) > 1 else alone
                 if sizes.begins_small or len(groups) > 1:
                     # One link feeds them all, so with more groups their batches grow more slowly.
                     grown = sizes.least + tally.taken * max(0.5, 4 / len(groups))
