@@ -65,6 +65,9 @@ NO_HISTORIES = {
 class User(threading.Thread):
     """A client of its own, which repeats one kind of call and checks every answer."""
 
+    #: An index that lasts for the whole run.
+    witness = None
+
     def __init__(self, kind, client, problem):
         super().__init__(daemon=True)
         self.kind, self.client, self.problem = kind, client, problem
@@ -90,8 +93,15 @@ class User(threading.Thread):
                 except Exception as error:
                     self.failures.append(f"{self.kind}: {type(error).__name__}: {error}")
                     print(self.failures[-1], file=sys.stderr)  # The run may never reach its report.
+                    self.explain()
                 self.calls = [*self.calls[-499:], (began, time.monotonic())]
                 self.count += 1
+
+    def explain(self):
+        """What the scheduler makes of the workers, and what it has done lately."""
+        status = self.witness.status()
+        states = {worker: facts["state"] for worker, facts in status["workers"].items()}
+        print(states, *status["events"][-10:], sep="\n", file=sys.stderr)
 
     @contextmanager
     def resting(self):
@@ -264,6 +274,7 @@ def soaking(options, n_workers, settings, spans=True):
             for user in users[: 1 if cache_size else -1]:
                 search_until_grouped(user.model.index_, user.problem.Q, n_groups)
         for user in users:
+            user.witness = users[0].model.index_
             user.start()
         try:
             yield Soak(client, users, folder, grouped=n_groups > 1)

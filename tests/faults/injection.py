@@ -50,10 +50,14 @@ def stuck():
 
 def stuck_with_gil():
     """Once no task is running, since from outside that task would be as likely a culprit."""
-    while _worker().plugins["mgknn"].ledger.foreign_code_runs:
+    ledger, sleep = _worker().plugins["mgknn"].ledger, ctypes.PyDLL(None).sleep
+    # Or a task could begin between the last look and the sleep.
+    sys.setswitchinterval(3600)
+    time.sleep(0.01)
+    while ledger.foreign_code_runs:
         time.sleep(0.001)
     while True:
-        ctypes.PyDLL(None).sleep(3600)
+        sleep(3600)
 
 
 def spin():
