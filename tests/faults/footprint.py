@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import linecache
 import sys
 
 import psutil
@@ -17,6 +18,7 @@ def measure():
     """RSS includes what the allocators have freed and kept. The other figures are of live things:
     Python's allocations of any size, and the bytes of large objects, arrays and libraries."""
     forget_task_names()
+    linecache.clearcache()  # The first traceback through a file keeps all its lines.
     gc.collect()
     process = psutil.Process()
     sizes = {"RSS MiB": process.memory_info().rss}
