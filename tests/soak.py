@@ -293,9 +293,10 @@ def combinations(device):
 
 
 def matrix(options):
-    rng = random.Random(options.seed)
+    rng, cases = random.Random(options.seed), combinations(options.device)
+    cases = [(fault, phase) for fault, phase in cases if options.stalls or fault not in STALLS]
     with soaking(options, 3, {}) as soak:
-        for fault, phase in combinations(options.device)[options.part :: options.parts]:
+        for fault, phase in cases[options.part :: options.parts]:
             wait_until(lambda: soak.strike(fault, phase, rng, healthy=3), HANG)  # noqa: B023
         soak.rotate(rng)
         soak.usage()
@@ -367,6 +368,9 @@ def main():
     parser.add_argument("--jobs", type=int, default=max(1, os.cpu_count() // 2), help="exits")
     parser.add_argument("--parts", type=int, default=1, help="matrix: split it into this many")
     parser.add_argument("--part", type=int, default=0, help="matrix: and run this one")
+    parser.add_argument(
+        "--no-stalls", dest="stalls", action="store_false", help="matrix: crashes and exceptions"
+    )
     parser.add_argument("--transport", choices=transports.NAMES, default="tcp")
     options = parser.parse_args()
     os.environ[transports.VARIABLE] = options.transport
