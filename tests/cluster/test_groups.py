@@ -136,6 +136,16 @@ def test_a_query_and_its_result_cross_the_wire_once(client, model, monkeypatch):
     assert set().union(*client.run(_calls_made).values()) == set()
 
 
+def test_the_queries_are_split_for_an_index_of_small_segments(client):
+    rows, queries = np.tile(X, (20, 1)), np.tile(Q, (5, 1))
+    with mgknn.Index.create(X.shape[1], client=client, device="cpu") as index:
+        index.upsert(rows)
+        expected = mgknn.Index.build(rows, device="cpu").search(queries, 2)
+        assert_identical(index.search(queries, 2), expected)
+        wait_until(lambda: sum(answered(index).values()) == len(queries))
+        assert all(answered(index).values())
+
+
 def test_idle_groups_help_with_a_large_block(client, model):
     index, queries = model.index_, np.tile(Q, (100, 1))
     before, lazy = answered(index), index.search(da.from_array(queries, -1), 2)

@@ -59,7 +59,7 @@ def batch_sizes(route: Route, whole: Batch, groups: Sequence[Group], here: str |
     each, width = whole.query_bytes + whole.reply_bytes, max(1, len(groups[0]))
     fitting = messages.MESSAGE_BYTES // max(whole.query_bytes, whole.reply_bytes)
     most = max(1, min(BATCH, fitting, max(_USUAL_BYTES // each, _FULL_SPEED)))
-    worth = partial(costs.least_batch, whole.spec, route.device)
+    worth = partial(costs.least_batch, whole.searched, route.device)
     # A batch should last while the caller feeds all the groups, if that leaves enough batches.
     coarsest = len(whole.queries) // (_ENOUGH * len(groups))
     least = max(worth(width), min(worth(width * len(groups)), coarsest))

@@ -46,9 +46,8 @@ class RemoteSnapshot:
         head, (least, beyond) = self.head, lookup.extent(where)
         wanted = [each for each in head.sharded if least < each.stop and each.start < beyond]
         for number, (start, _, spec) in enumerate(wanted or [Sharded(0, 0, self.index.spec)]):
-            scope = Scope(
-                self.index.spec.id, head.serial, where, head.deleted, head.small, start, not number
-            )
+            version = self.index.spec.id, head.serial, where, head.deleted, head.small
+            scope = Scope(*version, start, not number, 0 if number else head.small_rows)
             yield self.segments.get(spec.id, self.index), scope
 
     def search(

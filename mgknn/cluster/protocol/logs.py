@@ -46,6 +46,11 @@ class Head:
     #: The runs of deleted positions.
     deleted: tuple[str, ...] = ()
 
+    @property
+    def small_rows(self) -> int:
+        """In the small segments, less the version's deleted ones."""
+        return max(0, self.summary.n_rows - sum(each.spec.n_rows for each in self.sharded))
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -60,6 +65,8 @@ class Scope:
     start: int
     #: True for one of a version's segments, with whose first shard the small ones are searched.
     leads: bool
+    #: Roughly how many rows that adds to the search.
+    small_rows: int
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,13 @@ class Batch:
         return replace(self, queries=queries)
 
     @property
+    def searched(self) -> Spec:
+        """For weighing its work: the spec, with the rows of any small segments counted in."""
+        if not self.scope:
+            return self.spec
+        return replace(self.spec, n_rows=self.spec.n_rows + self.scope.small_rows)
+
+    @property
     def joinable(self) -> bool:
         """Whether it may share a batch. A retry may be poison, and a radius search be refused."""
         if not (self.small and self.first) or self.ranks or isinstance(self.queries, range):

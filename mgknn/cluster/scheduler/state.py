@@ -216,7 +216,8 @@ class ClusterState:
             self._searched(self.entries[index], report.demand[index], now)
         if now - member.relieved > 4 * _REVIEW and (surplus := self._cache.surplus(member)):
             member.relieved = now  # Its next reading may still show the copy.
-            self._uncache(surplus, member, "it is short of room", now, self.limits.stall)
+            why = "it is short of room, or over mgknn.cache-size"
+            self._uncache(surplus, member, why, now, self.limits.stall)
         if member.up:  # Until then it is given no files to read.
             building = orders.settled(member, self.entries, self.members).building
             for entry in filter(None, map(self.entries.get, member.building - building)):
