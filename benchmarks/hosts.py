@@ -72,6 +72,8 @@ def measure(client, links, name, case, options):
         ideal = count * case.size * emulation.SECONDS_A_QUERY * options.slower / case.workers
         searches = partial(index.search, Q), partial(clusters.search_lazily, client, index, lazy)
         cells = []
+        for search in searches:  # A worker's first lazy block makes its connections.
+            search()
         for gbit in options.gbit:
             limit(links, gbit * 1e9 / options.slower)
             cells.append("; ".join(f"{ideal / clusters.seconds(each):.0%}" for each in searches))
@@ -104,8 +106,9 @@ def main():
             quiet = {"env": {**os.environ, "PYTHONPATH": path}, "stderr": subprocess.DEVNULL}
             start(stack, *there, sys.executable, *worker, *sizes, **quiet)
         client.wait_for_workers(4, timeout=120)
-        print("Efficiency with queries from NumPy; from a Dask array\n")
+        print("Emulated efficiency with queries from NumPy; from a Dask array\n")
         print("| Index | Hosts in a group |", *(f"{gbit:g} Gbit/s |" for gbit in options.gbit))
+        print("|---|--:|" + "--:|" * len(options.gbit))
         measure(client, links, "Fits one GPU", Case(4, 4), options)
         measure(client, links, "Needs two", Case(4, 2, size=8), options)
         with dask.config.set({"mgknn.cache-size": 0}):

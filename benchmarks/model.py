@@ -32,10 +32,10 @@ SOURCES = {
 
 
 def main():
-    print("| Queries from | 8 GPUs | 64 GPUs | 1,024 GPUs |\n|---|--:|--:|--:|")
+    print("| Queries from | 64 GPUs | 1,024 GPUs |\n|---|--:|--:|")
     for source, limits_of in SOURCES.items():
         cells = []
-        for gpus in 8, 64, 1024:
+        for gpus in 64, 1024:
             limits = {"the GPUs": gpus * GPU, **limits_of(gpus)}
             first = min(limits, key=limits.get)
             cells.append(f"{limits[first] / 1e6:.1f} million, {first}")

@@ -119,7 +119,9 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    print("The GPUs are emulated.\n")
     print("| Case | Queries from | Queries | ms | A second | Efficiency | CPU here, ms |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     for workers in sorted({CASES[name].workers for name in options.cases or CASES}):
         with mgknn.local_cluster(workers, "cpu"):
             for name in options.cases or CASES:
