@@ -72,7 +72,7 @@ def measure(client, links, name, case, options):
         ideal = count * case.size * emulation.SECONDS_A_QUERY * options.slower / case.workers
         searches = partial(index.search, Q), partial(clusters.search_lazily, client, index, lazy)
         cells = []
-        for search in searches:  # A worker's first lazy block makes its connections.
+        for search in searches:  # The first lazy search is slower, on any link.
             search()
         for gbit in options.gbit:
             limit(links, gbit * 1e9 / options.slower)
