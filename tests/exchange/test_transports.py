@@ -175,6 +175,11 @@ def test_a_ucx_listener_can_be_stopped_while_it_is_dialled(tmp_path):
     run_with_ucx(tmp_path, "stopping")
 
 
+@pytest.mark.comms
+def test_ucx_can_be_imported_while_a_client_connects(tmp_path):
+    run_with_ucx(tmp_path, "importing")
+
+
 def offers(hosts, gpus, trusted=False):
     return {
         f"{h}{i}": Offer(h, g, "", trusted)

@@ -33,10 +33,15 @@ _lingering: dict[Any, asyncio.Task[None]] = {}
 
 def make_safe() -> None:
     """If this process uses UCX. Repeating it is harmless."""
-    if "ucxx" in sys.modules:
+    if _imported("ucxx"):
         _patch_handshake()
-    if comms := sys.modules.get("distributed_ucxx.ucxx"):
+    if comms := _imported("distributed_ucxx.ucxx"):
         patch_listeners(comms.UCXXListener)
+
+
+def _imported(name: str) -> Any:
+    """Waits for a thread that is still importing it. To import its parts meanwhile breaks both."""
+    return sys.modules.get(name) and importlib.import_module(name)
 
 
 @functools.cache
