@@ -142,7 +142,9 @@ def test_a_query_that_crashes_every_group_takes_three_workers(client, problem, g
 
 def test_a_worker_joins_during_a_search_and_shares_it(problem, monkeypatch):
     monkeypatch.setattr(shares, "BATCH", len(problem.Q))
-    with plain_cluster(1) as client, ThreadPoolExecutor(1) as pool:
+    # A first NCCL group can hold a search up for over 2 s, and its worker would then be replaced.
+    patient = dask.config.set({"mgknn.stall-timeout": "10s"})
+    with patient, plain_cluster(1) as client, ThreadPoolExecutor(1) as pool:
         model, copies = problem.fit(client), 40
         with searches_held(client) as gate:
             call = pool.submit(model.kneighbors, np.tile(problem.Q, (copies, 1)))
