@@ -142,7 +142,7 @@ def test_a_query_that_crashes_every_group_takes_three_workers(client, problem, g
 
 def test_a_worker_joins_during_a_search_and_shares_it(problem, monkeypatch):
     monkeypatch.setattr(shares, "BATCH", len(problem.Q))
-    # A first NCCL group can hold a search up for over 2 s, and its worker would then be replaced.
+    # Over NCCL a fresh GPU worker can stall for 2 s, and would then be replaced.
     patient = dask.config.set({"mgknn.stall-timeout": "10s"})
     with patient, plain_cluster(1) as client, ThreadPoolExecutor(1) as pool:
         model, copies = problem.fit(client), 40
@@ -153,4 +153,6 @@ def test_a_worker_joins_during_a_search_and_shares_it(problem, monkeypatch):
             wait_until_whole(model, 2)
         expected = [np.tile(part, (copies, 1)) for part in problem.neighbors]
         assert_identical(call.result(), expected)
-        assert all(w["answered"] for w in model.index_.status()["workers"].values())
+        workers = model.index_.status()["workers"]
+        assert set(gate.workers) < set(workers), "the first worker was replaced"
+        assert all(w["answered"] for w in workers.values())
