@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mgknn import allocator
 from mgknn.arrays import Array
 from mgknn.cluster.protocol.transports.nccl_rule import Fabric
 from mgknn.search import devices, driver
@@ -135,6 +136,8 @@ class Binding:
         try:
             if communicator is not None:
                 communicator.abort()
+                # The next one has new threads, which need not get the heaps that these had.
+                allocator.give_back()
         finally:
             environment.hide()
 

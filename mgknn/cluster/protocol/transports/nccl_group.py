@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from mgknn import allocator
 from mgknn.arrays import Array, on_gpu, to_host
 from mgknn.cluster.protocol.transports.nccl_binding import Binding
 from mgknn.cluster.protocol.transports.nccl_rule import Fabric
@@ -73,8 +72,6 @@ class NcclGroup:
 
     def leave(self, monitor: Monitor) -> None:
         self.binding.abort()
-        # The next generation has new threads, which need not get the heaps that these had.
-        allocator.give_back()
 
     def _complete(self, start: Callable[[], None], seconds: float, monitor: Monitor) -> None:
         """Whatever goes wrong, NCCL is aborted while the caller still holds the buffers."""
