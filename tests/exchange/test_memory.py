@@ -1,22 +1,67 @@
-"""What a rank keeps of a generation that has ended."""
+"""What a rank keeps of a generation that has ended. The allocator is real, the communicator not."""
 
+import multiprocessing
 import platform
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from mgknn import allocator
 from mgknn.cluster.protocol.transports.nccl_binding import Binding
 
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+MIB = 30
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-def test_the_memory_that_nccl_frees_goes_back_to_the_system():
-    # The buffers that stay are spread among the 128 MiB, so freeing alone gives back none of it.
-    buffers = [bytearray(b"x") * 2**16 for _ in range(2048)]
-    staying = buffers[15::16]
-    binding = object.__new__(Binding)  # Making one would load NCCL.
-    binding._communicator = SimpleNamespace(abort=buffers.clear)
+
+def in_a_new_process(function, *arguments):
+    """Its heaps have no holes yet, and the allocator's settings end with it."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, allocator.keep_freed, (2**26,)) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def buffers_of_an_ended_thread(count):
+    with ThreadPoolExecutor(1) as pool:
+        size = MIB * 2**20 // count
+        return pool.submit(lambda: [bytearray(b"x") * size for _ in range(count)]).result()
+
+
+def mib_returned_by(call):
     before = psutil.Process().memory_info().rss
-    binding.abort()
-    assert before - psutil.Process().memory_info().rss > 64 * 2**20
-    assert all(each == b"x" * 2**16 for each in staying)
+    call()
+    return (before - psutil.Process().memory_info().rss) / 2**20
+
+
+def binding_that_aborts_by(call):
+    binding = object.__new__(Binding)  # Making one would load NCCL.
+    binding._communicator = SimpleNamespace(abort=call)
+    return binding
+
+
+def returned_by_an_abort(count, staying):
+    buffers = buffers_of_an_ended_thread(count)
+    kept = buffers[staying]
+    returned = mib_returned_by(binding_that_aborts_by(buffers.clear).abort)
+    assert all(set(each) == set(b"x") for each in kept)
+    return returned
+
+
+def returned_after_an_abort_that_raises():
+    with pytest.raises(ZeroDivisionError):
+        binding_that_aborts_by(lambda: 1 / 0).abort()
+    return mib_returned_by(buffers_of_an_ended_thread(1).clear)
+
+
+@pytest.mark.parametrize(
+    ("count", "staying"),
+    [(1, slice(0)), (480, slice(15, None, 16))],
+    ids=["at the end of a heap", "between buffers that stay"],
+)
+def test_what_an_abort_frees_goes_back_to_the_system(count, staying):
+    assert in_a_new_process(returned_by_an_abort, count, staying) > MIB * 3 / 4
+
+
+def test_what_is_freed_later_is_kept_again():
+    assert in_a_new_process(returned_after_an_abort_that_raises) < MIB / 4

@@ -135,9 +135,9 @@ class Binding:
         communicator, self._communicator = self._communicator, None
         try:
             if communicator is not None:
-                communicator.abort()
-                # The next one has new threads, which need not get the heaps that these had.
-                allocator.give_back()
+                # The next communicator's threads may get other heaps, and reuse none of this.
+                with allocator.giving_back():
+                    communicator.abort()
         finally:
             environment.hide()
 
