@@ -141,7 +141,8 @@ class Soak:
         return found
 
     def groups(self):
-        indexes = [user.model.index_ for user in self.users if user.kind == "query"]
+        """Under a cap, whichever lasting index first earns cached copies has them."""
+        indexes = [user.model.index_ for user in self.users if user.kind != "fit"]
         return max((index.status()["groups"] for index in indexes), key=len)
 
     def strike(self, fault, phase, rng, healthy):
