@@ -1,24 +1,32 @@
 """What a rank keeps of a generation that has ended. The allocator is real, the communicator not."""
 
 import multiprocessing
+import os
 import platform
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import pytest
 
-from mgknn import allocator
 from mgknn.cluster.protocol.transports.nccl_binding import Binding
+from mgknn.cluster.worker.host_memory import keep_freed_memory
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 MIB = 30
+NANNYS = {"MALLOC_TRIM_THRESHOLD_": "65536"}
+OPERATORS = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
-def in_a_new_process(function, *arguments):
-    """Its heaps have no holes yet, and the allocator's settings end with it."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, allocator.keep_freed, (2**26,)) as pool:
+def as_a_worker(variables, function, *arguments):
+    """In a new process: its heaps have no holes yet, and the allocator's settings end with it."""
+    tuning = "MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD"
+    others = {name: value for name, value in os.environ.items() if not name.startswith(tuning)}
+    with (
+        patch.dict(os.environ, others | variables, clear=True),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_memory) as pool,
+    ):
         return pool.submit(function, *arguments).result()
 
 
@@ -60,8 +68,12 @@ def returned_after_an_abort_that_raises():
     ids=["at the end of a heap", "between buffers that stay"],
 )
 def test_what_an_abort_frees_goes_back_to_the_system(count, staying):
-    assert in_a_new_process(returned_by_an_abort, count, staying) > MIB * 3 / 4
+    assert as_a_worker(NANNYS, returned_by_an_abort, count, staying) > MIB * 3 / 4
 
 
 def test_what_is_freed_later_is_kept_again():
-    assert in_a_new_process(returned_after_an_abort_that_raises) < MIB / 4
+    assert as_a_worker(NANNYS, returned_after_an_abort_that_raises) < MIB / 4
+
+
+def test_an_operators_threshold_stands():
+    assert as_a_worker(OPERATORS, returned_by_an_abort, 1, slice(0)) < MIB / 4
